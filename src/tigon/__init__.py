@@ -1,0 +1,3 @@
+"""Triton kernels for training language models."""
+
+__version__ = "0.1.0"

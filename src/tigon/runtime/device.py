@@ -1,0 +1,84 @@
+"""Facts about devices, from which every launch setting is computed."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+
+@dataclasses.dataclass(frozen=True)
+class Limits:
+    """What a device allows, and how much work keeps it busy."""
+
+    processors: int
+    warp_size: int = 32
+    shared_memory: int = 64 * 1024
+    descriptors: bool = False  # tiles can be moved by a copy engine, through tensor descriptors
+    max_block: int = 16384  # elements of a row that one program holds at a time
+    product_tile: tuple[int, int, int] = (128, 128, 64)  # rows, columns and depth of one 16-bit matrix step
+    logit_tile: tuple[int, int] = (8192, 8192)  # tokens and classes of the least block worth a matrix product
+
+
+# So tight that inputs of a few thousand elements take every path that spans blocks.
+CRAMPED: dict[str, Any] = {"processors": 2, "max_block": 64, "product_tile": (16, 32, 16), "logit_tile": (64, 128)}
+
+_forced: dict[str, Any] = {}
+
+
+def limits(device: torch.device) -> Limits:
+    found = _read_limits(device)
+    return dataclasses.replace(found, **_forced) if _forced else found
+
+
+@contextlib.contextmanager
+def force_limits(**fields: Any) -> Iterator[None]:
+    """Override fields of `Limits` for every device, and for every thread, since backward has its own."""
+    global _forced
+    before, _forced = _forced, {**_forced, **fields}
+    try:
+        yield
+    finally:
+        _forced = before
+
+
+@functools.cache
+def _read_limits(device: torch.device) -> Limits:
+    if device.type == "cpu":  # the interpreter, which takes an H100's paths
+        return Limits(processors=4, shared_memory=227 * 1024, descriptors=True, product_tile=(128, 256, 64))
+    if device.type == "xpu":
+        return Limits(processors=torch.xpu.get_device_properties(device).gpu_subslice_count, max_block=4096)
+    found = torch.cuda.get_device_properties(device)
+    if torch.version.hip:
+        return Limits(processors=found.multi_processor_count, warp_size=found.warp_size)
+    shared_memory = found.shared_memory_per_block_optin
+    roomy = found.major >= 9 and shared_memory >= 200 * 1024
+    return Limits(
+        processors=found.multi_processor_count,
+        shared_memory=shared_memory,
+        descriptors=roomy,
+        product_tile=(128, 256, 64) if roomy else (128, 128, 64),
+    )
+
+
+def default_device() -> torch.device:
+    """The current accelerator, or else the CPU."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is None:
+        return torch.device("cpu")
+    return torch.device(accelerator.type, torch.accelerator.current_device_index())
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether work is being recorded in a graph, where the host cannot read a result."""
+    if device.type != "cuda":
+        return False
+    with torch.cuda.device(device):
+        return torch.cuda.is_current_stream_capturing()
+
+
+def allows_tf32(device: torch.device) -> bool:
+    """Whether the user lets PyTorch round the operands of fp32 products to TF32."""
+    return device.type == "cuda" and not torch.version.hip and torch.backends.cuda.matmul.fp32_precision == "tf32"

@@ -1,0 +1,34 @@
+"""Tests run the real kernels: on the GPU where there is one, and else under Triton's interpreter."""
+
+import os
+
+import pytest
+import torch
+
+HAS_GPU = torch.cuda.is_available() or torch.xpu.is_available()
+if not HAS_GPU:
+    os.environ.setdefault("TRITON_INTERPRET", "1")  # read once, when Triton and Tigon are imported
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture
+def device():
+    """Where tensors must be for the kernels to run."""
+    from tigon.runtime.device import default_device
+
+    return default_device() if HAS_GPU else torch.device("cpu")
+
+
+@pytest.fixture
+def pytorch_path():
+    """CPU tensors take the PyTorch code, as on a laptop."""
+    from tigon.runtime.gate import kernels_on_cpu
+
+    with kernels_on_cpu(False):
+        yield
