@@ -1,0 +1,28 @@
+"""The `tigon` command. Each subcommand is a plain function in a module of its own."""
+
+from typing import Annotated
+
+import typer
+
+from tigon import __version__
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+
+def _print_version(requested: bool) -> None:
+    if requested:
+        print(f"tigon {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version and exit.")
+    ] = False,
+) -> None:
+    """Triton kernels for training language models."""
+
+
+def main() -> None:
+    app(prog_name="tigon")
