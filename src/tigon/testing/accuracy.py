@@ -1,0 +1,155 @@
+"""Holds a function's outputs and gradients to the accuracy of its PyTorch reference."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from tigon.testing.call import Call, Tensors, gradient_name, named_leaves
+from tigon.testing.memory import replica, same_bits
+from tigon.testing.perturbation import Chance, Float64, NoisyFloat64
+from tigon.testing.rule import SAMPLES, Gauge, Sample
+from tigon.testing.verdict import Result, Verdict
+
+
+def assert_accurate(fn: Callable[..., Any], reference: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+    """Assert that `fn(*args, **kwargs)` is as accurate as `reference(*args, **kwargs)`, forward and backward.
+
+    `reference` is plain PyTorch, written as a model would write it. Its own distance from a float64 run sets the
+    error allowed in each element of each output, and of the gradient of each input that requires one. Both functions
+    get copies of the tensors, and `fn` must not write to them or to its upstream gradient.
+
+    Raises:
+        AssertionError: with the tensor, the limit that it passed and its worst elements.
+    """
+    __tracebackhide__ = True
+    Yardstick(reference, args, kwargs).check(fn).raise_if_failed()
+
+
+class Yardstick:
+    """The error to expect of `reference` on one input, measured once for any number of functions.
+
+    Every forward runs in the autocast state in which the yardstick was made.
+    """
+
+    @torch.inference_mode(False)
+    def __init__(
+        self,
+        reference: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        *,
+        seed: int = 0,
+        loss_scale: float = 1.0,
+    ) -> None:
+        self._reference, self._call, self._chance = reference, Call(reference, args, kwargs), Chance(seed)
+        inputs = _replicas(self._call.inputs)
+        outputs = named_leaves("output", self._call.forward(reference, inputs))
+        tensors = _tensor_outputs(outputs)
+        self._output_names = list(outputs)
+        self._upstream = {n: self._chance.normal_like(x, loss_scale) for n, x in tensors.items() if x.requires_grad}
+        gradients = self._call.backward(outputs, inputs, _replicas(self._upstream))
+        # The reference gives these no gradient, which is the same as zeros.
+        self._unused = {gradient_name(n) for n, x in inputs.items() if x.requires_grad} - gradients.keys()
+        self._gauges = self._calibrate(_gather(tensors, inputs, gradients))
+
+    @torch.inference_mode(False)
+    def check(self, fn: Callable[..., Any]) -> Result:
+        inputs, upstream = _replicas(self._call.inputs), _replicas(self._upstream)
+        returned = tree_leaves(self._call.forward(fn, inputs))
+        if len(returned) != len(self._output_names):
+            message = f"has {len(returned)} members, and the reference's has {len(self._output_names)}"
+            return Result((Verdict("output", message),))
+        outputs = dict(zip(self._output_names, returned, strict=True))
+        if mismatches := tuple(self._mismatches(outputs)):
+            return Result(mismatches)
+
+        found = outputs | self._call.backward(outputs, inputs, upstream)
+        verdicts = [
+            gauge.judge(found[name].detach()) if name in found else Verdict(name, "is missing")
+            for name, gauge in self._gauges.items()
+            if name in found or name not in self._unused
+        ]
+        verdicts += _overwritten("input", self._call.inputs, inputs)
+        verdicts += _overwritten("upstream gradient of", self._upstream, upstream)
+        return Result(tuple(verdicts))
+
+    def _mismatches(self, outputs: Mapping[str, Any]) -> Iterator[Verdict]:
+        for name, output in outputs.items():
+            expected = self._gauges[name].own if name in self._gauges else None
+            if _describe(output) != _describe(expected):
+                yield Verdict(name, f"is {_describe(output)}, and the reference's is {_describe(expected)}")
+            elif name in self._upstream and not output.requires_grad:
+                yield Verdict(name, "does not require grad, and the reference's does")
+
+    def _calibrate(self, own: Tensors) -> dict[str, Gauge]:
+        given = (self._call.inputs, self._upstream)
+        wide = _change(_double, *given)
+        exact = self._run(*wide, Float64())
+        steps = self._find_steps(own, exact, *wide)
+        samples: dict[str, list[Sample]] = {name: [] for name in own}
+        for _ in range(SAMPLES):
+            moved = _change(self._chance.jitter, *given)
+            jittered, jittered_exact = self._run(*moved), self._run(*_change(_double, *moved), Float64())
+            noisy = self._run(*_change(self._chance.shake, *wide), NoisyFloat64(self._chance))
+            for n in own:
+                samples[n].append(Sample.of(exact[n], noisy[n], jittered[n], jittered_exact[n], steps.get(n)))
+        return {n: Gauge(n, exact[n], own[n], samples.pop(n), steps.get(n)) for n in own}
+
+    def _find_steps(self, own: Tensors, exact: Tensors, inputs: Tensors, upstream: Tensors) -> Tensors:
+        """Masks of the step-valued elements: integers, and floats with no gradient that ignore a tiny nudge."""
+        names = [name for name in self._output_names if name in own and name not in self._upstream]
+        steps = {n: torch.ones_like(own[n], dtype=torch.bool) for n in names if not own[n].is_floating_point()}
+        if floats := [name for name in names if name not in steps]:
+            nudged = self._run(*_change(self._chance.shake, inputs, upstream), Float64())
+            steps |= {name: nudged[name] == exact[name] for name in floats}
+        return steps
+
+    def _run(self, inputs: Tensors, upstream: Tensors, mode: Float64 | None = None) -> Tensors:
+        """The reference's outputs and gradients."""
+        inputs = {n: x.clone().requires_grad_(self._call.inputs[n].requires_grad) for n, x in inputs.items()}
+        upstream = {name: x.clone() for name, x in upstream.items()}
+        with mode or contextlib.nullcontext():
+            outputs = named_leaves("output", self._call.forward(self._reference, inputs, autocast=mode is None))
+            gradients = self._call.backward(outputs, inputs, upstream)
+        return _gather(_tensor_outputs(outputs), inputs, gradients)
+
+
+def _tensor_outputs(outputs: Mapping[str, Any]) -> Tensors:
+    tensors = {name: x for name, x in outputs.items() if x is not None}
+    if not tensors:
+        raise TypeError("reference must return at least one tensor")
+    for name, x in tensors.items():
+        if not isinstance(x, Tensor) or x.is_complex():
+            raise TypeError(f"reference must return real tensors or None, but its {name} is {_describe(x)}")
+    return tensors
+
+
+def _gather(outputs: Tensors, inputs: Tensors, gradients: Tensors) -> Tensors:
+    zeros = {gradient_name(name): x.new_zeros(()).expand_as(x) for name, x in inputs.items() if x.requires_grad}
+    return {name: x.detach() for name, x in (outputs | zeros | gradients).items()}
+
+
+def _overwritten(role: str, originals: Tensors, copies: Tensors) -> list[Verdict]:
+    return [Verdict(f"{role} {n}", "was overwritten") for n, x in originals.items() if not same_bits(x, copies[n])]
+
+
+def _change(how: Callable[[Tensor], Tensor], inputs: Tensors, upstream: Tensors) -> tuple[Tensors, Tensors]:
+    return {n: how(x.detach()) for n, x in inputs.items()}, {n: how(x) for n, x in upstream.items()}
+
+
+def _replicas(tensors: Tensors) -> Tensors:
+    return {name: replica(x) for name, x in tensors.items()}
+
+
+def _double(x: Tensor) -> Tensor:
+    return x.double() if x.is_floating_point() else x
+
+
+def _describe(value: Any) -> str:
+    if isinstance(value, Tensor):
+        return f"{value.dtype} {list(value.shape)} on {value.device}"
+    return "None" if value is None else f"of type {type(value).__name__}"

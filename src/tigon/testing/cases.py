@@ -1,0 +1,16 @@
+"""Applies the accuracy rule to the cases in an op's spec."""
+
+import torch
+
+from tigon.ops.spec import Case, Draw, Spec
+from tigon.runtime.device import force_limits
+from tigon.testing.accuracy import Yardstick
+from tigon.testing.verdict import Result
+
+
+def check_case(spec: Spec, case: Case, dtype: torch.dtype, device: torch.device, seed: int = 0) -> Result:
+    arguments = case.build(Draw(dtype, device, seed))
+    with torch.autocast(device.type, dtype, enabled=case.autocast and dtype != torch.float32):
+        yardstick = Yardstick(spec.reference, (), arguments, seed=seed, loss_scale=case.loss_scale)
+    with force_limits(**case.limits):
+        return yardstick.check(spec.op)
