@@ -1,0 +1,1 @@
+"""Times ops and training steps beside their floors and their peers."""

@@ -1,0 +1,87 @@
+"""Cross entropy in plain PyTorch."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tigon.runtime.precision import widen
+
+
+class CrossEntropyStats(NamedTuple):
+    """A cross entropy and its by-products. Only `loss` has a gradient."""
+
+    loss: Tensor  # includes the z-loss term
+    z_loss: Tensor  # that term alone, reduced as the loss is
+    accuracy: Tensor  # the share of scored tokens whose largest logit is the target's
+    predicted: Tensor  # each token's first class with the largest logit, or -1 if it is ignored
+
+
+def cross_entropy_stats(
+    logits: Tensor,
+    target: Tensor,
+    *,
+    weight: Tensor | None = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
+    softcap: float | None = None,
+) -> CrossEntropyStats:
+    loss, z_term, logits, scored = _terms(
+        logits, target, weight, ignore_index, reduction, label_smoothing, z_loss, softcap
+    )
+    predicted = logits.argmax(-1).where(scored, -1)
+    accuracy = (scored & (predicted == target)).sum().to(loss.dtype) / scored.sum().clamp(min=1)
+    return CrossEntropyStats(loss, z_term.detach(), accuracy, predicted)
+
+
+def cross_entropy(
+    logits: Tensor,
+    target: Tensor,
+    *,
+    weight: Tensor | None = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
+    softcap: float | None = None,
+) -> Tensor:
+    return _terms(logits, target, weight, ignore_index, reduction, label_smoothing, z_loss, softcap)[0]
+
+
+def cap(logits: Tensor, softcap: float | None) -> Tensor:
+    return logits if softcap is None else softcap * torch.tanh(logits / softcap)
+
+
+def _terms(
+    logits: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    ignore_index: int,
+    reduction: str,
+    label_smoothing: float,
+    z_loss: float,
+    softcap: float | None,
+) -> tuple[Tensor, ...]:
+    """The loss, its z-loss term, the capped logits, and which tokens are scored."""
+    logits, target = cap(widen(logits), softcap), target.long()
+    scored = target != ignore_index
+    weight = None if weight is None else weight.to(logits.dtype)
+    losses = torch.nn.functional.cross_entropy(
+        logits.reshape(-1, logits.shape[-1]),
+        target.reshape(-1),
+        weight,
+        ignore_index=ignore_index,
+        reduction="none",
+        label_smoothing=label_smoothing,
+    ).view(target.shape)
+    z_terms = (z_loss * logits.logsumexp(-1).square()).where(scored, 0) if z_loss else torch.zeros_like(losses)
+    if reduction == "none":
+        return losses + z_terms, z_terms, logits, scored
+    loss, z_term = losses.sum(), z_terms.sum()
+    if reduction == "mean":
+        count = scored.sum()
+        mass = count if weight is None else (weight[target.where(scored, 0)] * scored).sum()
+        loss, z_term = loss / mass.where(mass != 0, 1), z_term / count.clamp(min=1)
+    return loss + z_term, z_term, logits, scored

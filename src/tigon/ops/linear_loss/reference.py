@@ -1,0 +1,57 @@
+"""The losses on a linear head in plain PyTorch, with all logits in memory."""
+
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from tigon.ops.cross_entropy.reference import CrossEntropyStats, cap, cross_entropy, cross_entropy_stats
+from tigon.runtime.precision import widen
+
+
+def linear_cross_entropy(
+    hidden: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    *,
+    linear_bias: Tensor | None = None,
+    logit_scale: float = 1.0,
+    memory_budget: int | None = None,
+    **options: Any,
+) -> Tensor:
+    return cross_entropy(_logits(hidden, linear_weight, linear_bias, logit_scale), target, **options)
+
+
+def linear_cross_entropy_stats(
+    hidden: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    *,
+    linear_bias: Tensor | None = None,
+    logit_scale: float = 1.0,
+    memory_budget: int | None = None,
+    **options: Any,
+) -> CrossEntropyStats:
+    return cross_entropy_stats(_logits(hidden, linear_weight, linear_bias, logit_scale), target, **options)
+
+
+def linear_logprobs(
+    hidden: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    *,
+    linear_bias: Tensor | None = None,
+    ignore_index: int = -100,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    temperature: float = 1.0,
+    memory_budget: int | None = None,
+) -> Tensor:
+    logits = cap(_logits(hidden, linear_weight, linear_bias, logit_scale), softcap)
+    logits = logits if temperature == 1 else logits / temperature
+    return -cross_entropy(logits, target, ignore_index=ignore_index, reduction="none")
+
+
+def _logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, scale: float) -> Tensor:
+    logits = widen(F.linear(hidden, weight, bias))
+    return logits if scale == 1 else logits * scale

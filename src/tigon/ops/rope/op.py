@@ -1,0 +1,89 @@
+"""Rotary position embedding: checks, autograd and the public function."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tigon.ops.rope import reference
+from tigon.runtime.checks import check_floats, check_shape
+from tigon.runtime.gate import runs_kernels
+from tigon.runtime.operator import Outputs, kernel_operator
+
+
+def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    """Rotates queries and keys, both [batch, heads, tokens, channels]; their head counts may differ.
+
+    `cos` and `sin` are [batch or 1, tokens, R]. Channel i turns with channel i + R/2, and channels from R on pass
+    through. Each result has its input's dtype.
+    """
+    _check(q, k, cos, sin)
+    if not runs_kernels(q, k, cos, sin):
+        return reference.rope(q, k, cos, sin)
+    turned_q, turned_k = _rotate(q, k, cos, sin, False, bool(q.stride(1) < q.stride(2)))
+    return turned_q, turned_k
+
+
+def _check(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> None:
+    check_floats("q", q)
+    check_floats("k", k, q)
+    check_floats("cos", cos, q)
+    check_floats("sin", sin, q)
+    if q.ndim != 4:
+        raise ValueError(f"q has shape {list(q.shape)}; expected [batch, heads, tokens, channels]")
+    batch, _, tokens, channels = q.shape
+    if k.ndim != 4 or k.shape[0] != batch or k.shape[2] != tokens or k.shape[3] != channels:
+        raise ValueError(f"k has shape {list(k.shape)}; expected [{batch}, heads, {tokens}, {channels}], as q has")
+    fits = cos.ndim == 3 and (cos.shape[0] == 1 or cos.shape[0] == batch) and cos.shape[1] == tokens
+    if not fits or cos.shape[2] % 2 != 0 or cos.shape[2] > channels:
+        raise ValueError(
+            f"cos has shape {list(cos.shape)}; expected [{batch} or 1, {tokens}, an even number up to {channels}]"
+        )
+    check_shape("sin", sin, cos.shape, "as cos has")
+
+
+def _empty_heads(x: Tensor | None, token_major: bool) -> Tensor | None:
+    """Models transpose [batch, tokens, heads, channels]. Keeping that order in memory saves them a copy."""
+    if x is None:
+        return None
+    _, heads, tokens, channels = x.shape
+    if token_major:
+        return x.new_empty_strided(x.shape, (tokens * heads * channels, channels, heads * channels, 1))
+    return x.new_empty(x.shape)
+
+
+@kernel_operator("rope", "tigon.ops.rope.kernels:rotate")
+def _rotate(
+    q: Tensor | None, k: Tensor | None, cos: Tensor, sin: Tensor, transposed: bool, token_major: bool
+) -> tuple[Tensor | None, Tensor | None]:
+    """The rotation is linear, so its backward is itself, `transposed`."""
+    return _empty_heads(q, token_major), _empty_heads(k, token_major)
+
+
+@kernel_operator("rope_table_gradients", "tigon.ops.rope.kernels:table_gradients")
+def _table_gradients(left: Tensor, right: Tensor, cos: Tensor) -> tuple[Tensor, Tensor]:
+    return cos.new_empty(cos.shape, dtype=torch.float32), cos.new_empty(cos.shape, dtype=torch.float32)
+
+
+def _save(ctx: Any, inputs: Outputs, outputs: Outputs) -> None:
+    q, k, cos, sin, ctx.transposed, ctx.token_major = inputs
+    if cos.requires_grad or sin.requires_grad:
+        ctx.save_for_backward(cos, sin, q, k)
+    else:
+        ctx.save_for_backward(cos, sin)
+        frozen = [y for x, y in zip((q, k), outputs, strict=True) if x is not None and not x.requires_grad]
+        ctx.mark_non_differentiable(*frozen)
+
+
+def _gradients(ctx: Any, d_q: Tensor | None, d_k: Tensor | None) -> Outputs:
+    cos, sin, *heads = ctx.saved_tensors
+    want_q, want_k, want_cos, want_sin = ctx.needs_input_grad[:4]
+    found = _rotate(d_q if want_q else None, d_k if want_k else None, cos, sin, not ctx.transposed, ctx.token_major)
+    if not heads:
+        return found
+    pairs = [(d_y, x) for d_y, x in zip((d_q, d_k), heads, strict=True) if d_y is not None]
+    d_cos, d_sin = zip(*[_table_gradients(*(pair[::-1] if ctx.transposed else pair), cos) for pair in pairs], strict=True)
+    return *found, sum(d_cos) if want_cos else None, sum(d_sin) if want_sin else None
+
+
+_rotate.differentiate(_save, _gradients)

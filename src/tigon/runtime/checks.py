@@ -1,0 +1,68 @@
+"""Argument checks. Each error names the argument, its value and what is expected."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+_FLOATS = (torch.bfloat16, torch.float32, torch.float16, torch.float64)
+_INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+
+
+def check_floats(name: str, value: Tensor, beside: Tensor | None = None, min_axes: int = 0) -> None:
+    """`value` is a floating-point tensor, on the device of `beside`."""
+    _check_tensor(name, value, beside, _FLOATS)
+    if value.ndim < min_axes:
+        raise ValueError(f"{name} has shape {list(value.shape)}; expected {min_axes} or more axes")
+
+
+def check_integers(name: str, value: Tensor, beside: Tensor) -> None:
+    _check_tensor(name, value, beside, _INTEGERS)
+
+
+def check_shape(name: str, value: Tensor, shape: Sequence[int], meaning: str) -> None:
+    if value.shape != shape:
+        raise ValueError(f"{name} has shape {list(value.shape)}; expected {list(shape)}, {meaning}")
+
+
+def check_dtype(name: str, value: Tensor, dtype: torch.dtype, meaning: str) -> None:
+    if value.dtype != dtype:
+        raise TypeError(f"{name} has dtype {value.dtype}; expected {dtype}, {meaning}")
+
+
+def check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} is {value!r}; expected one of {list(choices)}")
+
+
+def check_number(name: str, value: float, least: float = -math.inf, most: float = math.inf) -> None:
+    """`value` is a finite Python number from `least` to `most`."""
+    _check_python_number(name, value)
+    if not (least <= value <= most and -math.inf < value < math.inf):
+        raise ValueError(f"{name} is {value}; expected a finite number from {least} to {most}")
+
+
+def check_positive(name: str, value: float) -> None:
+    _check_python_number(name, value)
+    if not 0 < value < math.inf:
+        raise ValueError(f"{name} is {value}; expected a finite number above 0")
+
+
+def check_integer(name: str, value: int) -> None:
+    if not isinstance(value, (int, torch.SymInt)) or isinstance(value, bool):
+        raise TypeError(f"{name} is {value!r}; expected an int")
+
+
+def _check_python_number(name: str, value: float) -> None:
+    if not isinstance(value, (float, int, torch.SymFloat, torch.SymInt)) or isinstance(value, bool):
+        raise TypeError(f"{name} is {value!r}; expected a Python number")
+
+
+def _check_tensor(name: str, value: Tensor, beside: Tensor | None, dtypes: tuple[torch.dtype, ...]) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} is a {type(value).__name__}; expected a tensor")
+    if value.dtype not in dtypes:
+        raise TypeError(f"{name} has dtype {value.dtype}; expected one of {list(dtypes)}")
+    if beside is not None and value.device != beside.device:
+        raise ValueError(f"{name} is on {value.device}; expected {beside.device}, where the first argument is")

@@ -1,0 +1,119 @@
+"""Joins kernels to autograd and to PyTorch's tracers.
+
+A registered custom op costs about four times the host time of a classic `autograd.Function`, and host time decides
+small models. So each op has both forms, made from the same functions, and a call takes the registered one only when
+something is watching.
+"""
+
+import contextlib
+import functools
+import inspect
+import pkgutil
+import typing
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Outputs = tuple[Any, ...]  # tensors, and None for those not asked for
+
+_NO_SWITCH = contextlib.nullcontext()
+
+
+def is_traced(*args: object) -> bool:
+    """Whether a compiler, a dispatch mode or a tensor subclass has to see this call."""
+    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
+        return True
+    for arg in args:  # noqa: SIM110 (a generator would double the time)
+        if isinstance(arg, Tensor) and type(arg).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+            return True
+    return False
+
+
+def on_device_of(x: Tensor) -> contextlib.AbstractContextManager[None]:
+    """Triton launches on the current device, wherever its arguments are."""
+    if x.is_cpu or x.get_device() == torch.accelerator.current_device_index():
+        return _NO_SWITCH
+    return torch.accelerator.device_index(x.get_device())
+
+
+def refuse_second_order(name: str) -> None:
+    """Called in backward, where grad mode is on only under `create_graph=True`."""
+    if torch.is_grad_enabled():
+        raise RuntimeError(f"Tigon's {name} has no second derivative; call backward without create_graph=True")
+
+
+class Operator:
+    """`torch.ops.tigon.<name>`. `fake` gives the outputs' layouts, and its annotations give the schema."""
+
+    def __init__(self, name: str, run: Callable[..., Outputs], fake: Callable[..., Outputs]) -> None:
+        self.name, self.run = name, run
+        self._definition = torch.library.custom_op(f"tigon::{name}", run, mutates_args=(), schema=_schema(fake))
+        self._definition.register_fake(fake)
+        self.registered = getattr(torch.ops.tigon, name).default
+        self._apply: Callable[..., Outputs] | None = None
+
+    def __call__(self, *args: Any) -> Outputs:
+        if is_traced(*args):
+            return self.registered(*args)
+        if self._apply is not None and torch.is_grad_enabled():
+            return self._apply(*args)
+        return self.run(*args)
+
+    def differentiate(self, save: Callable[[Any, Outputs, Outputs], None], gradients: Callable[..., Outputs]) -> None:
+        """`save(ctx, inputs, outputs)` follows forward; `gradients(ctx, *upstream)` serves the leading inputs.
+
+        The upstream gradient of an unused output is None.
+        """
+
+        def setup_context(ctx: Any, inputs: Outputs, output: Outputs) -> None:
+            ctx.set_materialize_grads(False)
+            save(ctx, inputs, output)
+
+        def forward(ctx: Any, *inputs: Any) -> Outputs:
+            output = self.run(*inputs)
+            setup_context(ctx, inputs, output)
+            return output
+
+        def backward(ctx: Any, *upstream: Tensor | None) -> Outputs:
+            refuse_second_order(self.name)
+            found = gradients(ctx, *upstream) if any(grad is not None for grad in upstream) else ()
+            return found + (None,) * (len(ctx.needs_input_grad) - len(found))
+
+        self._definition.register_autograd(backward, setup_context=setup_context)
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+        function: Any = type(f"Tigon{self.name.title().replace('_', '')}", (torch.autograd.Function,), methods)
+        self._apply = function.apply
+
+
+def kernel_operator(name: str, launcher: str) -> Callable[[Callable[..., Outputs]], Operator]:
+    """Makes an operator of a function that allocates its outputs, and a `launcher(*inputs, *outputs)` that fills them.
+
+    The allocator is also the op's fake, so the two cannot disagree. The launcher is named as "module:function" and
+    imported at the first call, because importing Tigon must not need Triton.
+    """
+    find_launcher = functools.cache(lambda: pkgutil.resolve_name(launcher))
+
+    def decorate(allocate: Callable[..., Outputs]) -> Operator:
+        def run(*inputs: Any) -> Outputs:
+            outputs = allocate(*inputs)
+            with on_device_of(next(x for x in inputs if x is not None)):
+                find_launcher()(*inputs, *outputs)
+            return outputs
+
+        return Operator(name, run, allocate)
+
+    return decorate
+
+
+def _schema(fake: Callable[..., Outputs]) -> str:
+    """PyTorch infers the arguments, but not outputs that may be None."""
+    signature = inspect.signature(fake)
+
+    def arguments_only() -> None: ...
+
+    arguments_only.__signature__ = signature.replace(return_annotation=None)  # type: ignore[attr-defined]
+    arguments = torch.library.infer_schema(arguments_only, mutates_args=()).rpartition(" -> ")[0]
+    outputs = ", ".join("Tensor" for _ in typing.get_args(signature.return_annotation))
+    return f"{arguments} -> ({outputs})"

@@ -1,0 +1,53 @@
+"""Triton functions that kernels share. Every kernel module imports this one, which readies the interpreter."""
+
+import triton
+import triton.language as tl
+
+from tigon.runtime.gate import INTERPRETED
+
+if INTERPRETED:
+    from tigon.runtime.interpreter import mend_interpreter
+
+    mend_interpreter()
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+@triton.jit
+def span(index, SIZE: tl.constexpr):
+    """The positions in block `index`, in 64 bits, so that offsets made from them cannot wrap."""
+    return tl.cast(index, tl.int64) * SIZE + tl.arange(0, SIZE)
+
+
+@triton.jit
+def tile_positions(rows, width, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    """This program's rows, columns and mask, in a flat grid that covers a matrix in reading order."""
+    across = tl.cdiv(width, COLUMNS)
+    row = span(tl.program_id(0) // across, ROWS)
+    column = span(tl.program_id(0) % across, COLUMNS)
+    return row, column, (row < rows)[:, None] & (column < width)
+
+
+@triton.jit
+def load_tile(matrix, stride, row, column, mask):
+    """Rows and columns of a matrix with dense rows, in fp32, and 0 outside the mask."""
+    return tl.load(matrix + row[:, None] * stride + column[None, :], mask, 0.0).to(tl.float32)
+
+
+@triton.jit
+def store_tile(matrix, stride, row, column, values, mask):
+    tl.store(matrix + row[:, None] * stride + column[None, :], values.to(matrix.dtype.element_ty), mask)
+
+
+@triton.jit
+def exp(x):
+    """One multiply and one instruction; `tl.exp` spends three more on subnormal results."""
+    return tl.exp2(x * LOG2_E)
+
+
+@triton.jit
+def tanh(x):
+    """Within a few ulps. Near 0, where the quotient cancels, the series takes over."""
+    square = x * x
+    series = x + x * square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835))))
+    return tl.where(square < 0.09, series, 1 - 2 / (tl.exp2(x * (2 * LOG2_E)) + 1))

@@ -1,0 +1,17 @@
+"""The dtypes in which ops compute."""
+
+import torch
+from torch import Tensor
+
+
+def widen(x: Tensor) -> Tensor:
+    """`x` in fp32, unless it is float64."""
+    return x if x.dtype == torch.float64 else x.float()
+
+
+def product_dtype(x: Tensor) -> torch.dtype:
+    """The dtype in which `F.linear` would take `x`, given the autocast state."""
+    kind = x.device.type
+    if x.dtype != torch.float64 and not x.is_meta and torch.is_autocast_enabled(kind):
+        return torch.get_autocast_dtype(kind)
+    return x.dtype

@@ -1,0 +1,30 @@
+"""Integer arithmetic for launch settings. Triton's own helpers cost microseconds a call."""
+
+from tigon.runtime.device import Limits
+
+
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def round_up(count: int, size: int) -> int:
+    return -(-count // size) * size
+
+
+def power_of_two_above(count: int) -> int:
+    """The least power of two that is at least `count`."""
+    return 1 << max(count - 1, 0).bit_length()
+
+
+def row_tile(width: int, elements: int, widest: int) -> tuple[int, int]:
+    """Rows and columns of a tile of about `elements` that spans as much of a row as `widest` allows.
+
+    It does not depend on the number of rows, so a new token count compiles nothing.
+    """
+    columns = min(power_of_two_above(width), widest)
+    return max(elements // columns, 1), columns
+
+
+def warps_for(elements: int, per_thread: int, limits: Limits) -> int:
+    threads = min(elements // per_thread, 1024)
+    return max(threads // limits.warp_size, 1)
