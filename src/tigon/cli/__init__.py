@@ -5,8 +5,14 @@ from typing import Annotated
 import typer
 
 from tigon import __version__
+from tigon.cli.demo import demo
+from tigon.cli.env import env
+from tigon.cli.verify import verify
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command()(demo)
+app.command()(verify)
+app.command()(env)
 
 
 def _print_version(requested: bool) -> None:

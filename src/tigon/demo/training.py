@@ -1,0 +1,57 @@
+"""One measured fine-tuning run."""
+
+import dataclasses
+import statistics
+import time
+
+import torch
+import transformers
+from rich.console import Console
+from rich.progress import Progress
+from torch import Tensor
+
+from tigon.demo.memory import peak_bytes
+
+# The first step compiles kernels and makes the optimizer's state, so the second is the first to reach the peak.
+UNTIMED_STEPS = 2
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    losses: list[float]
+    tokens_per_second: float
+    peak_bytes: int
+
+
+def train(model: transformers.PreTrainedModel, batches: Tensor, label: str) -> Run:
+    """Take an AdamW step on each batch. Memory is measured on the untimed steps, since that slows a CPU."""
+    torch.manual_seed(0)  # for dropout
+    model.train()
+    width = model.config.get_text_config().hidden_size
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.15 / width, fused=True)  # wider needs smaller steps
+    schedule = transformers.get_linear_schedule_with_warmup(optimizer, len(batches) // 5, len(batches))
+    losses: list[float] = []
+    seconds: list[float] = []
+
+    # Redrawn only between steps, so that drawing is never timed.
+    progress = Progress(console=Console(stderr=True), auto_refresh=False)
+    task = progress.add_task(f"{label:7}", total=len(batches))
+
+    def take_steps(batches: Tensor) -> None:
+        for batch in batches:
+            start = time.perf_counter()
+            loss = model(input_ids=batch, labels=batch, use_cache=False).loss
+            loss.backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+            schedule.step()
+            losses.append(loss.item())  # waits for the device to finish the step
+            seconds.append(time.perf_counter() - start)
+            progress.update(task, advance=1, refresh=True)
+
+    batches = batches.to(model.device)
+    with progress:
+        peak = peak_bytes(model, lambda: take_steps(batches[:UNTIMED_STEPS]))
+        take_steps(batches[UNTIMED_STEPS:])
+    return Run(losses, batches[0].numel() / statistics.median(seconds[UNTIMED_STEPS:]), peak)
