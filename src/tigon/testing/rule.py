@@ -124,7 +124,7 @@ class Gauge:
         return torch.stack([z.abs().max(), (outward.square().sum() / count).sqrt(), outward.sum().abs() / count])
 
     def _relative_error(self, result: Tensor) -> Tensor:
-        error = (result - self.exact).where(self.finite, 0).norm()
+        error = (result - self.exact).where(self.finite, 0).norm().nan_to_num(math.inf, math.inf)
         return (error / self.exact.where(self.finite, 0).norm()).where(error != 0, 0)
 
     def _worst_elements(self, result: Tensor, badness: Tensor, z: Tensor | None = None) -> str:

@@ -1,0 +1,16 @@
+"""`tigon env`: the facts that a bug report needs."""
+
+from rich.console import Console
+from rich.table import Column, Table
+
+from tigon.runtime.environment import describe_environment
+
+
+def env() -> None:
+    """Print the device, the driver and library versions, and the matmul precision flags."""
+    table = Table(
+        Column(style="bold", no_wrap=True), Column(overflow="fold"), box=None, show_header=False, pad_edge=False
+    )
+    for name, value in describe_environment().items():
+        table.add_row(name, "-" if value is None else str(value))
+    Console(markup=False, emoji=False).print(table)
