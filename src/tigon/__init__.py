@@ -1,3 +1,25 @@
 """Triton kernels for training language models."""
 
+from tigon import testing
+from tigon.ops.cross_entropy.op import cross_entropy, cross_entropy_stats
+from tigon.ops.cross_entropy.reference import CrossEntropyStats
+from tigon.ops.gated.op import geglu, swiglu
+from tigon.ops.linear_loss.op import linear_cross_entropy, linear_cross_entropy_stats, linear_logprobs
+from tigon.ops.norm.op import rms_norm
+from tigon.ops.rope.op import rope
+
 __version__ = "0.1.0"
+
+__all__ = [
+    "CrossEntropyStats",
+    "cross_entropy",
+    "cross_entropy_stats",
+    "geglu",
+    "linear_cross_entropy",
+    "linear_cross_entropy_stats",
+    "linear_logprobs",
+    "rms_norm",
+    "rope",
+    "swiglu",
+    "testing",
+]

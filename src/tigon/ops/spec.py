@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+HALVES = (torch.bfloat16, torch.float16)
+FLOATS = (torch.float32, *HALVES)
 
 # An op's arguments, by name. Gradients are wanted for the tensors that require them.
 Arguments = dict[str, Any]

@@ -10,13 +10,13 @@ import functools
 import inspect
 import pkgutil
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-Outputs = tuple[Any, ...]  # tensors, and None for those not asked for
+Values = tuple[Any, ...]
 
 _NO_SWITCH = contextlib.nullcontext()
 
@@ -45,38 +45,42 @@ def refuse_second_order(name: str) -> None:
 
 
 class Operator:
-    """`torch.ops.tigon.<name>`. `fake` gives the outputs' layouts, and its annotations give the schema."""
+    """`torch.ops.tigon.<name>`. `fake` gives the outputs' layouts, and by default its annotations give the schema.
 
-    def __init__(self, name: str, run: Callable[..., Outputs], fake: Callable[..., Outputs]) -> None:
+    An op returns a tensor, or a tuple of tensors with None for those not asked for.
+    """
+
+    def __init__(self, name: str, run: Callable[..., Any], fake: Callable[..., Any], schema: str = "") -> None:
         self.name, self.run = name, run
-        self._definition = torch.library.custom_op(f"tigon::{name}", run, mutates_args=(), schema=_schema(fake))
+        schema = schema or _schema_of(fake)
+        self._definition = torch.library.custom_op(f"tigon::{name}", run, mutates_args=(), schema=schema)
         self._definition.register_fake(fake)
         self.registered = getattr(torch.ops.tigon, name).default
-        self._apply: Callable[..., Outputs] | None = None
+        self._apply: Callable[..., Any] | None = None
 
-    def __call__(self, *args: Any) -> Outputs:
+    def __call__(self, *args: Any) -> Any:
         if is_traced(*args):
             return self.registered(*args)
         if self._apply is not None and torch.is_grad_enabled():
             return self._apply(*args)
         return self.run(*args)
 
-    def differentiate(self, save: Callable[[Any, Outputs, Outputs], None], gradients: Callable[..., Outputs]) -> None:
+    def differentiate(self, save: Callable[[Any, Values, Any], None], gradients: Callable[..., Values]) -> None:
         """`save(ctx, inputs, outputs)` follows forward; `gradients(ctx, *upstream)` serves the leading inputs.
 
         The upstream gradient of an unused output is None.
         """
 
-        def setup_context(ctx: Any, inputs: Outputs, output: Outputs) -> None:
+        def setup_context(ctx: Any, inputs: Values, output: Any) -> None:
             ctx.set_materialize_grads(False)
             save(ctx, inputs, output)
 
-        def forward(ctx: Any, *inputs: Any) -> Outputs:
+        def forward(ctx: Any, *inputs: Any) -> Any:
             output = self.run(*inputs)
             setup_context(ctx, inputs, output)
             return output
 
-        def backward(ctx: Any, *upstream: Tensor | None) -> Outputs:
+        def backward(ctx: Any, *upstream: Tensor | None) -> Values:
             refuse_second_order(self.name)
             found = gradients(ctx, *upstream) if any(grad is not None for grad in upstream) else ()
             return found + (None,) * (len(ctx.needs_input_grad) - len(found))
@@ -87,7 +91,7 @@ class Operator:
         self._apply = function.apply
 
 
-def kernel_operator(name: str, launcher: str) -> Callable[[Callable[..., Outputs]], Operator]:
+def kernel_operator(name: str, launcher: str) -> Callable[[Callable[..., Any]], Operator]:
     """Makes an operator of a function that allocates its outputs, and a `launcher(*inputs, *outputs)` that fills them.
 
     The allocator is also the op's fake, so the two cannot disagree. The launcher is named as "module:function" and
@@ -95,11 +99,11 @@ def kernel_operator(name: str, launcher: str) -> Callable[[Callable[..., Outputs
     """
     find_launcher = functools.cache(lambda: pkgutil.resolve_name(launcher))
 
-    def decorate(allocate: Callable[..., Outputs]) -> Operator:
-        def run(*inputs: Any) -> Outputs:
+    def decorate(allocate: Callable[..., Any]) -> Operator:
+        def run(*inputs: Any) -> Any:
             outputs = allocate(*inputs)
             with on_device_of(next(x for x in inputs if x is not None)):
-                find_launcher()(*inputs, *outputs)
+                find_launcher()(*inputs, *(outputs if isinstance(outputs, tuple) else (outputs,)))
             return outputs
 
         return Operator(name, run, allocate)
@@ -107,13 +111,19 @@ def kernel_operator(name: str, launcher: str) -> Callable[[Callable[..., Outputs
     return decorate
 
 
-def _schema(fake: Callable[..., Outputs]) -> str:
-    """PyTorch infers the arguments, but not outputs that may be None."""
-    signature = inspect.signature(fake)
+def schema(arguments: Mapping[str, Any], outputs: int) -> str:
+    """The schema for arguments of these types. PyTorch can infer that part, but not outputs that may be None."""
 
-    def arguments_only() -> None: ...
+    def prototype() -> None: ...
 
-    arguments_only.__signature__ = signature.replace(return_annotation=None)  # type: ignore[attr-defined]
-    arguments = torch.library.infer_schema(arguments_only, mutates_args=()).rpartition(" -> ")[0]
-    outputs = ", ".join("Tensor" for _ in typing.get_args(signature.return_annotation))
-    return f"{arguments} -> ({outputs})"
+    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    parameters = [inspect.Parameter(name, kind, annotation=type_) for name, type_ in arguments.items()]
+    prototype.__signature__ = inspect.Signature(parameters, return_annotation=None)  # type: ignore[attr-defined]
+    inputs = torch.library.infer_schema(prototype, mutates_args=()).rpartition(" -> ")[0]
+    return f"{inputs} -> ({', '.join(['Tensor'] * outputs)})"
+
+
+def _schema_of(function: Callable[..., Any]) -> str:
+    types = typing.get_type_hints(function)
+    outputs = len(typing.get_args(types.pop("return"))) or 1
+    return schema(types, outputs)

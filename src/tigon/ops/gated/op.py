@@ -7,19 +7,19 @@ from torch import Tensor
 from tigon.ops.gated import reference
 from tigon.runtime.checks import check_dtype, check_floats, check_shape
 from tigon.runtime.gate import runs_kernels
-from tigon.runtime.operator import Outputs, kernel_operator
+from tigon.runtime.operator import Values, kernel_operator
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     """`silu(gate) * up`, computed in fp32 and rounded once."""
     _check(gate, up)
-    return _forward(gate, up, "silu")[0] if runs_kernels(gate) else reference.swiglu(gate, up)
+    return _forward(gate, up, "silu") if runs_kernels(gate) else reference.swiglu(gate, up)
 
 
 def geglu(gate: Tensor, up: Tensor) -> Tensor:
     """`gelu(gate, approximate="tanh") * up`, computed in fp32 and rounded once."""
     _check(gate, up)
-    return _forward(gate, up, "gelu_tanh")[0] if runs_kernels(gate) else reference.geglu(gate, up)
+    return _forward(gate, up, "gelu_tanh") if runs_kernels(gate) else reference.geglu(gate, up)
 
 
 def _check(gate: Tensor, up: Tensor) -> None:
@@ -30,8 +30,8 @@ def _check(gate: Tensor, up: Tensor) -> None:
 
 
 @kernel_operator("gated", "tigon.ops.gated.kernels:forward")
-def _forward(gate: Tensor, up: Tensor, activation: str) -> tuple[Tensor]:
-    return (gate.new_empty(gate.shape),)
+def _forward(gate: Tensor, up: Tensor, activation: str) -> Tensor:
+    return gate.new_empty(gate.shape)
 
 
 @kernel_operator("gated_backward", "tigon.ops.gated.kernels:backward")
@@ -41,12 +41,12 @@ def _backward(
     return gate.new_empty(gate.shape) if want_gate else None, up.new_empty(up.shape) if want_up else None
 
 
-def _save(ctx: Any, inputs: Outputs, outputs: Outputs) -> None:
+def _save(ctx: Any, inputs: Values, y: Tensor) -> None:
     gate, up, ctx.activation = inputs
     ctx.save_for_backward(gate, up)
 
 
-def _gradients(ctx: Any, d_y: Tensor) -> Outputs:
+def _gradients(ctx: Any, d_y: Tensor) -> Values:
     return _backward(d_y, *ctx.saved_tensors, ctx.activation, *ctx.needs_input_grad[:2])
 
 

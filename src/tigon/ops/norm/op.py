@@ -8,7 +8,7 @@ from torch import Tensor
 from tigon.ops.norm import reference
 from tigon.runtime.checks import check_choice, check_floats, check_number, check_shape
 from tigon.runtime.gate import runs_kernels
-from tigon.runtime.operator import Outputs, kernel_operator
+from tigon.runtime.operator import Values, kernel_operator
 
 
 def rms_norm(
@@ -55,13 +55,13 @@ def _backward(
     return d_x, d_weight
 
 
-def _save(ctx: Any, inputs: Outputs, outputs: Outputs) -> None:
+def _save(ctx: Any, inputs: Values, outputs: Values) -> None:
     x, weight, _, ctx.offset, _ = inputs
     ctx.mark_non_differentiable(outputs[1])
     ctx.save_for_backward(x, weight, outputs[1])
 
 
-def _gradients(ctx: Any, d_y: Tensor, _: None) -> Outputs:
+def _gradients(ctx: Any, d_y: Tensor, _: None) -> Values:
     return _backward(d_y, *ctx.saved_tensors, ctx.offset, *ctx.needs_input_grad[:2])
 
 

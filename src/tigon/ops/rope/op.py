@@ -8,7 +8,7 @@ from torch import Tensor
 from tigon.ops.rope import reference
 from tigon.runtime.checks import check_floats, check_shape
 from tigon.runtime.gate import runs_kernels
-from tigon.runtime.operator import Outputs, kernel_operator
+from tigon.runtime.operator import Values, kernel_operator
 
 
 def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
@@ -65,7 +65,7 @@ def _table_gradients(left: Tensor, right: Tensor, cos: Tensor) -> tuple[Tensor, 
     return cos.new_empty(cos.shape, dtype=torch.float32), cos.new_empty(cos.shape, dtype=torch.float32)
 
 
-def _save(ctx: Any, inputs: Outputs, outputs: Outputs) -> None:
+def _save(ctx: Any, inputs: Values, outputs: Values) -> None:
     q, k, cos, sin, ctx.transposed, ctx.token_major = inputs
     if cos.requires_grad or sin.requires_grad:
         ctx.save_for_backward(cos, sin, q, k)
@@ -75,7 +75,7 @@ def _save(ctx: Any, inputs: Outputs, outputs: Outputs) -> None:
         ctx.mark_non_differentiable(*frozen)
 
 
-def _gradients(ctx: Any, d_q: Tensor | None, d_k: Tensor | None) -> Outputs:
+def _gradients(ctx: Any, d_q: Tensor | None, d_k: Tensor | None) -> Values:
     cos, sin, *heads = ctx.saved_tensors
     want_q, want_k, want_cos, want_sin = ctx.needs_input_grad[:4]
     found = _rotate(d_q if want_q else None, d_k if want_k else None, cos, sin, not ctx.transposed, ctx.token_major)

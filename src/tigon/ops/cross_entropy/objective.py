@@ -1,0 +1,124 @@
+"""The loss as a function of a few numbers a token, shared by the losses on logits and on a linear head.
+
+Kernels reduce a token's logits z, with target y, to a row of `sums`:
+
+    target_logit = z[y]
+    shift        = any number near enough to the largest logit that no exponential overflows
+    rest         = sum over c != y of exp(z[c] - shift)
+    logit_sum    = sum over c of class_weight[c] * z[c]      (under label smoothing; else 0)
+
+The target stays out of `rest`, so that a confident token keeps its small loss and gradient. A row of `coefficients`
+(a, b, c, q) then says what the loss is:
+
+    loss = a * logprob + b * lse + c * logit_sum + q * lse ** 2
+
+Class weights, smoothing, z-loss, a mean's denominator and ignored tokens all end up in these four, and the kernels
+know none of them.
+"""
+
+import torch
+from torch import Tensor
+
+from tigon.runtime.checks import (
+    check_choice,
+    check_floats,
+    check_integer,
+    check_integers,
+    check_number,
+    check_positive,
+    check_shape,
+)
+from tigon.runtime.operator import Operator
+
+
+def check_target(target: Tensor, scores: Tensor, ignore_index: int, softcap: float | None) -> None:
+    """`scores` are the logits or the hidden states."""
+    check_integers("target", target, scores)
+    check_shape("target", target, scores.shape[:-1], "one class index a token")
+    check_integer("ignore_index", ignore_index)
+    if softcap is not None:
+        check_positive("softcap", softcap)
+
+
+def check_options(
+    scores: Tensor, classes: int, weight: Tensor | None, reduction: str, label_smoothing: float, z_loss: float
+) -> None:
+    if weight is not None:
+        check_floats("weight", weight, scores)
+        check_shape("weight", weight, (classes,), "one number a class")
+        if weight.requires_grad and torch.is_grad_enabled():
+            raise ValueError("weight requires a gradient; expected constant class weights, so detach it")
+    check_choice("reduction", reduction, ("mean", "sum", "none"))
+    check_number("label_smoothing", label_smoothing, 0, 1)
+    check_number("z_loss", z_loss, least=0)
+
+
+def _class_indices(target: Tensor, classes: int, ignore_index: int) -> Tensor:
+    """The targets in a row, with -1 for an ignored one. Whatever they were, these are safe as addresses."""
+    target = target.reshape(-1).long()
+    safe = target.clamp(0, classes - 1)
+    ignored = target == ignore_index
+    valid = (safe == target).logical_or_(ignored)
+    expected = f"expected a class from 0 to {classes - 1}, or ignore_index ({ignore_index})"
+    if not target.is_cpu:
+        torch._assert_async(valid.all(), f"target is out of bounds; {expected}")
+    elif not valid.all():
+        raise IndexError(f"target {int(target[~valid][0])} is out of bounds; {expected}")
+    return safe.masked_fill_(ignored, -1)
+
+
+def _fake_class_indices(target: Tensor, classes: int, ignore_index: int) -> Tensor:
+    return target.new_empty(target.numel(), dtype=torch.int64)
+
+
+# An operator, so that no compiler drops the check.
+class_indices = Operator("class_indices", _class_indices, _fake_class_indices)
+
+
+def coefficients_for(
+    target: Tensor,
+    classes: int,
+    weight: Tensor | None,
+    reduction: str,
+    label_smoothing: float,
+    z_loss: float,
+    dtype: torch.dtype,
+) -> Tensor:
+    """Cross entropy's coefficients. A mean divides it by the targets' total weight, and the z-loss by their count."""
+    scored = (target >= 0).to(dtype)
+    mass = scored if weight is None else weight[target] * scored
+    total = torch.ones((), dtype=dtype, device=target.device)
+    if reduction == "mean":
+        total = mass.sum()
+        total = total.masked_fill(total == 0, 1)
+    a = mass * ((label_smoothing - 1) / total)
+    b = c = q = torch.zeros_like(a)
+    if label_smoothing:  # the sum over classes of weight * -logprob is sum(weight) * lse - logit_sum
+        c = scored * (-label_smoothing / classes / total)
+        b = c * -(classes if weight is None else weight.sum())
+    if z_loss:
+        q = scored * (z_loss / scored.sum().clamp(min=1) if reduction == "mean" else z_loss)
+    return torch.stack((a, b, c, q), 1)
+
+
+def loss_from(sums: Tensor, coefficients: Tensor, target: Tensor, summed: bool) -> Tensor:
+    logprob, lse = _logprob_and_lse(sums)
+    a, b, c, q = coefficients.unbind(1)
+    losses = (a * logprob).addcmul_(b.addcmul(q, lse), lse).addcmul_(c, sums[:, 3]).masked_fill_(target < 0, 0)
+    return losses.sum() if summed else losses
+
+
+def by_products(sums: Tensor, predicted: Tensor, coefficients: Tensor, target: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Each token's z-loss term, the accuracy, and the predicted classes with -1 for ignored tokens."""
+    scored, z_loss = target >= 0, coefficients[:, 3]
+    lse = _logprob_and_lse(sums)[1]
+    accuracy = (scored & (predicted == target)).sum().to(sums.dtype) / scored.sum().clamp(min=1)
+    return (z_loss * lse * lse).where(z_loss != 0, 0), accuracy, predicted.where(scored, -1)
+
+
+def _logprob_and_lse(sums: Tensor) -> tuple[Tensor, Tensor]:
+    target_logit, shift, rest, _ = sums.unbind(1)
+    own = target_logit - shift
+    # Either the shift is the target's logit, or `rest` is at least 1: this sum never cancels.
+    log_total = own.expm1().add_(rest).log1p_()
+    return own - log_total, shift + log_total

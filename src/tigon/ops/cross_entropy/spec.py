@@ -1,0 +1,120 @@
+"""Cross entropy's cases, workloads and peers."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tigon.ops.cross_entropy import op, reference
+from tigon.ops.spec import HALVES, Arguments, Case, Draw, Spec, Workload
+from tigon.runtime.device import CRAMPED
+
+EVERY_OPTION: dict[str, Any] = {"weighted": True, "label_smoothing": 0.1, "z_loss": 1e-2, "softcap": 5.0}
+
+BAD_OPTIONS: tuple[tuple[str, Callable[[Arguments], Any]], ...] = (
+    ("weight", lambda given: given["target"].new_ones(3, dtype=torch.float32)),
+    ("reduction", lambda _: "batchmean"),
+    ("label_smoothing", lambda _: 1.5),
+    ("z_loss", lambda _: -1.0),
+)
+BAD_TARGETS: tuple[tuple[str, Callable[[Arguments], Any]], ...] = (
+    ("target", lambda given: given["target"][1:]),
+    ("target", lambda given: given["target"].float()),
+    ("ignore_index", lambda _: None),
+    ("softcap", lambda _: 0.0),
+)
+
+
+def likely_targets(draw: Draw, logits: Tensor) -> Tensor:
+    """Drawn from the softmax, by adding Gumbel noise."""
+    return (logits.detach().float() - draw.uniform(*logits.shape).log_().neg_().log_()).argmax(-1)
+
+
+def with_options(
+    draw: Draw, target: Tensor, classes: int, *, ignored: float = 0.0, weighted: bool = False, **options: Any
+) -> Arguments:
+    """The arguments that both cross entropies share."""
+    target = target.masked_fill(draw.uniform(*target.shape) < ignored, options.get("ignore_index", -100))
+    return {"target": target, **({"weight": 0.25 + 2 * draw.uniform(classes)} if weighted else {}), **options}
+
+
+def _inputs(*shape: int, spread: float = 3.0, mean: float = 0.0, lead: float = 0.0, **options: Any) -> Callable:
+    """`lead` is added to each target's logit."""
+
+    def build(draw: Draw) -> Arguments:
+        logits = draw.normal(*shape, scale=spread, mean=mean, grad=False)
+        target = likely_targets(draw, logits)
+        logits.scatter_(-1, target[..., None], logits.gather(-1, target[..., None]) + lead)
+        return {"logits": logits.requires_grad_(), **with_options(draw, target, shape[-1], **options)}
+
+    return build
+
+
+def _masked_classes(draw: Draw) -> Arguments:
+    given = _inputs(5, 300, reduction="none")(draw)
+    allowed = (draw.uniform(5, 300) < 0.3) & (torch.arange(300, device=draw.device) >= 150)
+    allowed.scatter_(1, given["target"][:, None], True)
+    return {**given, "logits": given["logits"].masked_fill(~allowed, -torch.inf)}
+
+
+def _liger() -> Callable[..., Any]:
+    from liger_kernel.transformers.functional import liger_cross_entropy
+
+    return lambda logits, target: liger_cross_entropy(logits, target)
+
+
+def _liger_in_place() -> Callable[..., Any]:
+    from liger_kernel.transformers.functional import liger_cross_entropy
+
+    return lambda logits, target: liger_cross_entropy(logits, target, in_place=True)
+
+
+def _sample(draw: Draw, tokens: int) -> Arguments:
+    return _inputs(tokens, 208, ignored=0.2, **EVERY_OPTION)(draw)
+
+
+SPECS = (
+    Spec(
+        op.cross_entropy,
+        reference.cross_entropy,
+        cases=(
+            Case("mean", _inputs(3, 7, 211, ignored=0.2), quick=True),
+            Case("sum", _inputs(9, 64, reduction="sum", ignore_index=0, ignored=0.3)),
+            Case("per-token", _inputs(2, 9, 100, reduction="none", ignored=0.2)),
+            Case("one-token", _inputs(600)),
+            Case("one-class", _inputs(4, 1)),
+            Case("class-weights", _inputs(20, 100, weighted=True, ignored=0.2)),
+            Case("smoothing", _inputs(20, 100, label_smoothing=0.1)),
+            Case("z-loss", _inputs(20, 100, z_loss=1e-2)),
+            Case("softcap", _inputs(20, 100, softcap=5.0)),
+            Case("loose-softcap", _inputs(20, 100, softcap=1e4)),
+            Case("every-option", _inputs(5, 150, ignored=0.2, **EVERY_OPTION), quick=True, limits=CRAMPED),
+            Case("small-logits", _inputs(20, 100, spread=3e-3)),
+            Case("offset-logits", _inputs(20, 100, mean=-100.0, label_smoothing=0.1)),
+            Case("confident", _inputs(20, 100, lead=15.0, reduction="none")),
+            Case("unlikely-targets", _inputs(20, 100, lead=-500.0, reduction="none")),
+            Case("masked-classes", _masked_classes, limits=CRAMPED),
+            Case("long-rows", _inputs(3, 32003, spread=0.5, reduction="none")),
+            Case("autocast", _inputs(20, 100), dtypes=HALVES, autocast=True),
+            Case("loss-scale", _inputs(64, 1000), dtypes=(torch.float16,), loss_scale=1024.0),
+            Case("model-sized", _inputs(128, 128256, ignored=0.1), large=True),
+        ),
+        sample=_sample,
+        bad_arguments=(("logits", lambda given: given["logits"][:, :0]), *BAD_TARGETS, *BAD_OPTIONS),
+        workloads=(Workload("8192 x 128256", _inputs(8192, 128256), lambda given: 3 * given["logits"].nbytes),),
+        peers={"Liger": _liger, "Liger, in place": _liger_in_place},
+    ),
+    Spec(
+        op.cross_entropy_stats,
+        reference.cross_entropy_stats,
+        cases=(
+            Case("mean", _inputs(3, 7, 211, ignored=0.2, z_loss=1e-3), quick=True),
+            Case("every-option", _inputs(6, 150, ignored=0.2, reduction="none", **EVERY_OPTION), limits=CRAMPED),
+            Case("masked-classes", _masked_classes, limits=CRAMPED),
+            Case("model-sized", _inputs(128, 128256, ignored=0.1, z_loss=1e-4), large=True),
+        ),
+        sample=_sample,
+        bad_arguments=(*BAD_TARGETS, *BAD_OPTIONS),
+    ),
+)

@@ -1,0 +1,69 @@
+"""The schedule that forms the gradients in forward, a chunk of tokens at a time.
+
+It never recomputes, and its logits do not grow with the token count. The gradients wait in fp32 for their upstream
+factor, which must be one number if the head is trained, and may be one a token if it is frozen.
+"""
+
+import torch
+from torch import Tensor
+
+from tigon.ops.linear_loss import kernels, projection
+from tigon.ops.linear_loss.plan import ByToken
+from tigon.ops.linear_loss.problem import Cache, Gradients, Measured, Problem, new_tile, split, tile_in
+
+
+def forward(problem: Problem, plan: ByToken, predict: bool) -> tuple[Measured, Cache]:
+    classes, chunks = slice(0, len(problem.weight)), split(0, len(problem.hidden), plan.chunk)
+    d_hidden, d_weight, d_bias = problem.new_gradient_sums()
+    buffer = new_tile(problem, chunks[0].stop, classes)
+    gain = None if problem.folded else _gain(problem)
+    running = projection.start(problem, predict)
+    for rows in chunks:
+        part, so_far = problem.rows(rows), running.rows(rows)
+        tile = tile_in(buffer, 0, len(part.hidden), classes)
+        shifts = projection.project(part, so_far, classes, tile)
+        hidden, factor = part.hidden, None
+        if gain is None:
+            factor, entry = kernels.folding(part, so_far.sums)
+            kernels.fold(part, so_far.sums, entry, classes, tile, shifts)
+        else:
+            kernels.scores_to_gradient(part, so_far.sums, gain, classes, tile)
+        del shifts
+        if d_hidden is not None:
+            kernels.multiply(tile, problem.weight, d_hidden[rows])
+        if d_weight is not None:
+            scaled = hidden if factor is None else kernels.scale_rows(hidden, factor, torch.empty_like(hidden))
+            kernels.multiply(tile.T, scaled, d_weight, add=rows.start > 0)
+        if d_bias is not None:
+            kernels.add_column_sums(tile, factor, d_bias)
+    return Measured(running.sums, running.predicted), [d_hidden, d_weight, d_bias]
+
+
+def backward(problem: Problem, sums: Tensor, cache: Cache, upstream: Tensor, overwrite: bool) -> Gradients:
+    """Applies the upstream factor and rounds. With `overwrite`, an fp32 gradient stays in its buffer."""
+    d_hidden, d_weight, d_bias = cache
+    cache.clear()
+
+    def scale(total: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
+        reuse = overwrite and dtype == total.dtype
+        return kernels.scale_rows(total, factor, total if reuse else torch.empty_like(total, dtype=dtype))
+
+    if not problem.folded:
+        upstream = upstream / _gain(problem)
+    if d_hidden is not None:
+        factor = kernels.folding(problem, sums).factor.mul_(upstream) if problem.folded else upstream
+        d_hidden = scale(d_hidden, factor, problem.hidden.dtype)
+    if d_weight is not None:
+        d_weight = scale(d_weight, upstream, problem.weight_dtype)
+    return d_hidden, d_weight, None if d_bias is None else d_bias * upstream
+
+
+def _gain(problem: Problem) -> Tensor:
+    """A power of two that lifts the scores' largest possible gradient to near the top of fp16's range.
+
+    It stands in for a loss scale, which arrives too late to save small gradients from underflow.
+    """
+    a, b, c, _ = problem.coefficients.abs().unbind(1)
+    heaviest = 1.0 if problem.class_weight is None else problem.class_weight.abs().max()
+    bound = (a + b + c * heaviest).max() * (problem.scale / problem.temperature)
+    return torch.exp2(14 - bound.where(bound > 0, 2.0**14).log2().ceil().clamp(-60, 60))

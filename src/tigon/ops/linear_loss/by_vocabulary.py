@@ -1,0 +1,137 @@
+"""The schedule that walks blocks of classes in backward. It takes any upstream gradient.
+
+Forward keeps what logits it can, first inside the weight gradient, which nothing has written yet, and then within the
+budget. Backward recomputes the rest.
+"""
+
+import torch
+from torch import Tensor
+
+from tigon.ops.linear_loss import kernels, projection
+from tigon.ops.linear_loss.plan import ByVocabulary
+from tigon.ops.linear_loss.problem import Cache, Gradients, Measured, Problem, new_tile, split, tile_in
+from tigon.runtime.device import limits
+
+# A product with fewer outputs cannot fill a device, so the library may split its sum and round each part.
+_UNSPLIT_OUTPUTS = 2**23
+
+
+def forward(problem: Problem, plan: ByVocabulary, predict: bool) -> tuple[Measured, Cache]:
+    tokens, classes = len(problem.hidden), len(problem.weight)
+    d_weight = _new_weight_gradient(problem) if plan.hosted else None
+    kept = new_tile(problem, tokens, plan.kept) if plan.kept.stop > plan.kept.start else None
+    blocks = _hosted_blocks(problem, plan, d_weight) + ([] if kept is None else [_kept_block(problem, plan, kept)])
+
+    running = projection.start(problem, predict)
+    shifts = [projection.project(problem, running, *block) for block in blocks]
+    if plan.kept.stop < classes:
+        # Unkept logits leave only two numbers a strip, so one launch can cover many tiles' worth.
+        tile_tokens, tile_classes = limits(problem.hidden.device).logit_tile
+        for rows in split(0, tokens, tile_tokens):
+            for block in split(plan.kept.stop, classes, 16 * tile_classes):
+                projection.project(problem.rows(rows), running.rows(rows), block, None)
+    if problem.folded and blocks:
+        entry = kernels.folding(problem, running.sums).entry
+        for (block, tile), block_shifts in zip(blocks, shifts, strict=True):
+            kernels.fold(problem, running.sums, entry, block, tile, block_shifts)
+    return Measured(running.sums, running.predicted), [d_weight, kept]
+
+
+def backward(problem: Problem, plan: ByVocabulary, sums: Tensor, cache: Cache, upstream: Tensor) -> Gradients:
+    d_weight, kept = cache
+    cache.clear()
+    if d_weight is None and problem.want_weight:
+        d_weight = _new_weight_gradient(problem)
+    walk = _Walk(problem, sums, upstream, d_weight)
+    for block, tile in _hosted_blocks(problem, plan, d_weight):
+        walk.use_kept(block, tile)
+    if kept is not None:
+        walk.use_kept(*_kept_block(problem, plan, kept))
+        del kept
+    walk.recompute(plan)
+    return walk.finish()
+
+
+class _Walk:
+    """Adds up the gradients, tile by tile."""
+
+    def __init__(self, problem: Problem, sums: Tensor, upstream: Tensor, d_weight: Tensor | None) -> None:
+        hidden = problem.hidden
+        self.problem, self.sums, self.upstream, self.d_weight = problem, sums, upstream.expand(len(hidden)), d_weight
+        self.d_hidden = torch.empty_like(hidden, dtype=torch.float32) if problem.want_hidden else None
+        self.d_bias = sums.new_zeros(len(problem.weight)) if problem.want_bias else None
+        self.scaled_hidden, self.entry, self.factor = hidden, None, None
+        if problem.folded:
+            factor, self.entry = kernels.folding(problem, sums)
+            self.factor = factor.mul_(self.upstream)
+            if problem.want_weight:
+                self.scaled_hidden = kernels.scale_rows(hidden, factor, torch.empty_like(hidden))
+
+    def use_kept(self, classes: slice, tile: Tensor) -> None:
+        if not self.problem.folded:
+            kernels.scores_to_gradient(self.problem, self.sums, self.upstream, classes, tile)
+        weight_sum = self._weight_sum(classes, pieces=1)
+        self._add(slice(0, len(tile)), classes, tile, weight_sum)
+        self._round(classes, weight_sum)
+
+    def recompute(self, plan: ByVocabulary) -> None:
+        blocks = split(plan.kept.stop, len(self.problem.weight), plan.tile[1])
+        if not blocks:
+            return
+        chunks = split(0, len(self.sums), plan.tile[0])
+        buffer = new_tile(self.problem, chunks[0].stop, blocks[0])
+        for classes in blocks:
+            weight_sum = self._weight_sum(classes, len(chunks))
+            for rows in chunks:
+                part, sums = self.problem.rows(rows), self.sums[rows]
+                tile = tile_in(buffer, 0, len(sums), classes)
+                shifts = projection.project(part, projection.Running(sums), classes, tile, merge=False)
+                if self.entry is None:
+                    kernels.scores_to_gradient(part, sums, self.upstream[rows], classes, tile)
+                else:
+                    kernels.fold(part, sums, self.entry[rows], classes, tile, shifts)
+                self._add(rows, classes, tile, weight_sum)
+            self._round(classes, weight_sum)
+            del weight_sum
+
+    def finish(self) -> Gradients:
+        hidden, d_hidden = self.problem.hidden, self.d_hidden
+        if d_hidden is not None and self.factor is not None:
+            spent = self.scaled_hidden if self.problem.want_weight else torch.empty_like(hidden)
+            d_hidden = kernels.scale_rows(d_hidden, self.factor, spent)
+        return None if d_hidden is None else d_hidden.to(hidden.dtype), self.d_weight, self.d_bias
+
+    def _add(self, rows: slice, classes: slice, tile: Tensor, weight_sum: Tensor | None) -> None:
+        if self.d_hidden is not None:
+            kernels.multiply(tile, self.problem.weight[classes], self.d_hidden[rows], add=classes.start > 0)
+        if weight_sum is not None:
+            kernels.multiply(tile.T, self.scaled_hidden[rows], weight_sum, add=rows.start > 0)
+        if self.d_bias is not None:
+            kernels.add_column_sums(tile, None if self.factor is None else self.factor[rows], self.d_bias[classes])
+
+    def _weight_sum(self, classes: slice, pieces: int) -> Tensor | None:
+        """Where a block's weight gradient is summed, so that it is rounded once: in place, or in an fp32 buffer."""
+        if self.d_weight is None:
+            return None
+        rows = self.d_weight[classes]
+        one_product = pieces == 1 and rows.dtype == self.problem.hidden.dtype and rows.numel() >= _UNSPLIT_OUTPUTS
+        return rows if one_product or rows.dtype == torch.float32 else torch.empty_like(rows, dtype=torch.float32)
+
+    def _round(self, classes: slice, weight_sum: Tensor | None) -> None:
+        if self.d_weight is not None and weight_sum is not None and weight_sum.dtype != self.d_weight.dtype:
+            self.d_weight[classes] = weight_sum
+
+
+def _new_weight_gradient(problem: Problem) -> Tensor:
+    return problem.weight.new_empty(problem.weight.shape, dtype=problem.weight_dtype)
+
+
+def _hosted_blocks(problem: Problem, plan: ByVocabulary, d_weight: Tensor | None) -> list[tuple[slice, Tensor]]:
+    if d_weight is None:
+        return []
+    room = d_weight.view(-1).view(problem.hidden.dtype)
+    return [(classes, tile_in(room, offset, len(problem.hidden), classes)) for classes, offset in plan.hosted]
+
+
+def _kept_block(problem: Problem, plan: ByVocabulary, kept: Tensor) -> tuple[slice, Tensor]:
+    return plan.kept, tile_in(kept, 0, len(problem.hidden), plan.kept)

@@ -1,0 +1,90 @@
+"""The linear losses in PyTorch code, for the CPU and for float64. Backward recomputes, so one tile is all it holds."""
+
+import torch
+from torch import Tensor
+
+from tigon.ops.cross_entropy.reference import cap
+from tigon.ops.linear_loss.problem import Gradients, Measured, Problem, split
+
+_TOKENS, _CLASSES = 1024, 2048
+
+
+def forward(problem: Problem, predict: bool) -> Measured:
+    target = problem.target
+    sums = torch.zeros_like(problem.coefficients)
+    target_logit, shift, rest, logit_sum = sums.unbind(1)
+    shift.fill_(torch.finfo(sums.dtype).min)
+    best, predicted = torch.full_like(rest, -torch.inf), torch.zeros_like(target)
+    for classes in split(0, len(problem.weight), _CLASSES):
+        weight = problem.weight[classes].to(sums.dtype)
+        for rows in split(0, len(target), _TOKENS):
+            logits = _logits(problem, problem.hidden[rows].to(sums.dtype), weight, classes)
+            column, here = _target_columns(target[rows], classes)
+            if problem.smoothed:
+                logit_sum[rows] += (logits * _class_weights(problem, classes)).sum(1)
+            largest = logits.amax(1)
+            if predict:
+                predicted[rows] = (logits.argmax(1) + classes.start).where(largest > best[rows], predicted[rows])
+                best[rows] = largest.maximum(best[rows])
+            own = logits.gather(1, column)
+            target_logit[rows] = own[:, 0].where(here[:, 0], target_logit[rows])
+            logits.scatter_(1, column, own.masked_fill(here, -torch.inf))
+            new_shift = largest.maximum(shift[rows])
+            rest[rows] = rest[rows] * (shift[rows] - new_shift).exp() + logits.sub_(new_shift[:, None]).exp_().sum(1)
+            shift[rows] = new_shift
+    return Measured(sums, predicted if predict else None)
+
+
+def backward(problem: Problem, sums: Tensor, upstream: Tensor) -> Gradients:
+    target_logit, shift, rest, _ = sums[:, :, None].unbind(1)
+    gain = upstream.expand(len(sums))[:, None] * (problem.scale / problem.temperature)
+    d_logprob, d_lse, per_weight, z_loss = (problem.coefficients * gain)[:, :, None].unbind(1)
+    own = (target_logit - shift).exp().masked_fill(problem.target[:, None] < 0, 1)
+    total = own + rest
+    d_lse = d_lse + 2 * z_loss * (shift + total.log())
+    per_exp, at_target = (d_lse - d_logprob) / total, (d_logprob * rest + d_lse * own) / total
+
+    d_hidden = torch.zeros_like(problem.hidden, dtype=sums.dtype) if problem.want_hidden else None
+    d_weight = problem.weight.new_empty(problem.weight.shape, dtype=problem.weight_dtype) if problem.want_weight else None
+    d_bias = sums.new_zeros(len(problem.weight)) if problem.want_bias else None
+    for classes in split(0, len(problem.weight), _CLASSES):
+        weight = problem.weight[classes].to(sums.dtype)
+        weight_sum = torch.zeros_like(weight)
+        for rows in split(0, len(sums), _TOKENS):
+            hidden = problem.hidden[rows].to(sums.dtype)
+            logits = _logits(problem, hidden, weight, classes)
+            column, here = _target_columns(problem.target[rows], classes)
+            d_scores = (logits - shift[rows]).exp_().mul_(per_exp[rows])
+            d_scores.scatter_(1, column, at_target[rows].where(here, d_scores.gather(1, column)))
+            if problem.smoothed:
+                d_scores += per_weight[rows] * _class_weights(problem, classes)
+            if problem.softcap is not None:
+                d_scores *= 1 - (logits * (problem.temperature / problem.softcap)).square()
+            if d_hidden is not None:
+                d_hidden[rows].addmm_(d_scores, weight)
+            if d_weight is not None:
+                weight_sum.addmm_(d_scores.T, hidden)
+            if d_bias is not None:
+                d_bias[classes] += d_scores.sum(0)
+        if d_weight is not None:
+            d_weight[classes] = weight_sum
+    return None if d_hidden is None else d_hidden.to(problem.hidden.dtype), d_weight, d_bias
+
+
+def _logits(problem: Problem, hidden: Tensor, weight: Tensor, classes: slice) -> Tensor:
+    scores = torch.mm(hidden, weight.T, out=hidden.new_empty(len(hidden), len(weight)))  # autocast leaves `out=` alone
+    if problem.bias is not None:
+        scores += problem.bias[classes]
+    logits = cap(scores if problem.scale == 1 else scores.mul_(problem.scale), problem.softcap)
+    return logits if problem.temperature == 1 else logits.div_(problem.temperature)
+
+
+def _target_columns(target: Tensor, classes: slice) -> tuple[Tensor, Tensor]:
+    """A column of the block for each token, and whether it is the token's target."""
+    column = target[:, None] - classes.start
+    clamped = column.clamp(0, classes.stop - classes.start - 1)
+    return clamped, clamped == column
+
+
+def _class_weights(problem: Problem, classes: slice) -> Tensor | float:
+    return 1.0 if problem.class_weight is None else problem.class_weight[classes]

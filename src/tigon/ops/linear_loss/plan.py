@@ -1,0 +1,127 @@
+"""Chooses a linear loss's schedule from its sizes and its memory budget. Integer arithmetic only."""
+
+from typing import NamedTuple
+
+import torch
+
+from tigon.ops.linear_loss.problem import ALIGNMENT, Problem
+from tigon.runtime.device import Limits
+from tigon.runtime.sizes import ceil_div, round_up
+
+# Recomputing this share of the logits costs about what summing the weight gradient chunk by chunk does.
+_CHEAP_RECOMPUTE = 0.125
+
+
+class Hosted(NamedTuple):
+    """A block of logits kept inside the weight gradient, in rows that are written only after it has been read."""
+
+    classes: slice
+    offset: int  # in logits, from the start of that buffer
+
+
+class ByVocabulary(NamedTuple):
+    """Backward walks the classes in order: the hosted blocks, the block kept in a buffer of its own, then the rest."""
+
+    hosted: tuple[Hosted, ...]
+    kept: slice
+    tile: tuple[int, int]  # tokens and classes recomputed at a time
+
+
+class ByToken(NamedTuple):
+    """Forward walks the tokens, and forms each chunk's gradients at once."""
+
+    chunk: int
+
+
+def granule(device: Limits) -> int:
+    """Blocks start at multiples of this many classes, so that sums over classes have one order in every plan."""
+    return device.logit_tile[1] // 2
+
+
+def choose(problem: Problem, device: Limits) -> ByVocabulary | ByToken:
+    if not (problem.want_hidden or problem.want_head):
+        return recompute_all(problem, device)
+    by_vocabulary = _by_vocabulary(problem, device)
+    classes = len(problem.weight)
+    if problem.want_weight and classes - by_vocabulary.kept.stop <= _CHEAP_RECOMPUTE * classes:
+        return by_vocabulary
+    return by_token(problem, device) or by_vocabulary
+
+
+def recompute_all(problem: Problem, device: Limits) -> ByVocabulary:
+    """Keeps nothing. The tile still uses the budget, since wide tiles add to the hidden gradient less often."""
+    return ByVocabulary((), slice(0, 0), _tile(problem, device))
+
+
+def longest_chunk(problem: Problem, device: Limits) -> int:
+    """The most tokens a chunk may hold, or 0 where forward cannot form the gradients. The token count plays no part."""
+    if not (problem.want_hidden or problem.want_head):
+        return 0
+    if problem.want_head and not problem.summed:  # tokens are mixed before their upstream factors arrive
+        return 0
+    if problem.squared and problem.hidden.dtype == torch.float16:  # no bound by which to fit the slopes into fp16
+        return 0
+    spare = _spare_bytes(problem, device)
+    # A chunk reads the whole head, and reads and writes its fp32 gradient: short ones are bound by memory.
+    step = device.logit_tile[0] // (8 if problem.want_weight else 32)
+    if problem.want_weight and problem.weight_dtype != torch.float32:
+        if spare < problem.weight.numel() * 4:  # backward holds the sum beside the rounded gradient
+            return 0
+        spare -= problem.weight.numel() * (4 - problem.weight_dtype.itemsize)
+    return spare // (round_up(problem.weight.shape[0], ALIGNMENT) * problem.hidden.element_size()) // step * step
+
+
+def by_token(problem: Problem, device: Limits) -> ByToken | None:
+    longest, tokens = longest_chunk(problem, device), len(problem.hidden)
+    if not longest:
+        return None
+    even = ceil_div(tokens, ceil_div(tokens, longest))
+    return ByToken(round_up(even, max(device.logit_tile[0] // 64, 4)))
+
+
+def _spare_bytes(problem: Problem, device: Limits) -> int:
+    """What may be spent on logits and accumulators: the budget, but never less than one tile."""
+    tile_tokens, tile_classes = device.logit_tile
+    size, budget = problem.hidden.element_size(), problem.memory_budget
+    if budget is None:
+        classes, depth = problem.weight.shape
+        chunk = tile_tokens // 4
+        per_class = depth * (4 - min(problem.weight_dtype.itemsize, 2)) + max(depth, chunk) * size
+        budget = round_up(classes, ALIGNMENT) * (per_class if problem.want_weight else chunk * size)
+    return max(budget, tile_tokens * tile_classes * size)
+
+
+def _by_vocabulary(problem: Problem, device: Limits) -> ByVocabulary:
+    tokens, classes = len(problem.hidden), len(problem.weight)
+    affordable = _spare_bytes(problem, device) // (tokens * problem.hidden.element_size())
+    hosted: tuple[Hosted, ...] = ()
+    if problem.want_weight and tokens * classes > device.logit_tile[0] * device.logit_tile[1]:
+        # The classes left out set the width of the last hosted blocks, and narrow blocks are slow.
+        hosted = _host(problem, max(min(classes // 8, affordable // 2), device.logit_tile[1]), device)
+    start = hosted[-1].classes.stop if hosted else 0
+    fits = round_up(classes - start, ALIGNMENT) <= affordable
+    stop = classes if fits else start + affordable // granule(device) * granule(device)
+    return ByVocabulary(hosted, slice(start, stop), _tile(problem, device))
+
+
+def _host(problem: Problem, left_out: int, device: Limits) -> tuple[Hosted, ...]:
+    """Packs logits into the end of the weight gradient, in the widest blocks whose own rows end before them."""
+    tokens, (classes, depth), step = len(problem.hidden), problem.weight.shape, granule(device)
+    row = depth * problem.weight_dtype.itemsize // problem.hidden.element_size()  # logits that fit a gradient row
+    room = classes * row // ALIGNMENT * ALIGNMENT
+    total = min(classes - left_out, (room - 2 * step * row) // tokens) // step * step
+    blocks, start = [], 0
+    while start < total:
+        offset = room - (total - start) * tokens
+        stop = min(total, offset // row // step * step)
+        blocks.append(Hosted(slice(start, stop), offset))
+        start = stop
+    return tuple(blocks)
+
+
+def _tile(problem: Problem, device: Limits) -> tuple[int, int]:
+    tokens, (tile_tokens, tile_classes) = len(problem.hidden), device.logit_tile
+    logits = _spare_bytes(problem, device) // problem.hidden.element_size()
+    if tokens * tile_classes > logits:
+        return logits // tile_classes // tile_tokens * tile_tokens, tile_classes
+    return tokens, logits // tokens // granule(device) * granule(device)

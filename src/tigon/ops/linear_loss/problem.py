@@ -1,0 +1,86 @@
+"""What a linear loss is asked to compute, and what it keeps between forward and backward."""
+
+import dataclasses
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tigon.runtime.sizes import round_up
+
+ALIGNMENT = 64  # elements; keeps every tile's rows on 128-byte lines
+
+Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]  # of the hidden states, the weight and the bias
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """`cross_entropy/objective.py` defines `coefficients`, and the `sums` that forward finds."""
+
+    hidden: Tensor  # [tokens, depth], dense
+    weight: Tensor  # [classes, depth], in the dtype of `hidden`
+    bias: Tensor | None  # [classes], dense, and at least fp32
+    target: Tensor  # [tokens], -1 where ignored
+    coefficients: Tensor  # [tokens, 4]
+    class_weight: Tensor | None
+    smoothed: bool  # the loss uses the sum of the logits
+    squared: bool  # the loss uses the squared log-sum-exp
+    summed: bool  # the loss is one number
+    scale: float
+    softcap: float | None
+    temperature: float
+    want_hidden: bool
+    want_weight: bool
+    want_bias: bool
+    weight_dtype: torch.dtype  # of the weight's gradient: under autocast, wider than `weight`
+    memory_budget: int | None
+    kernels: bool  # Triton kernels serve it, and not PyTorch code
+
+    @property
+    def folded(self) -> bool:
+        """Whether kept tiles hold exponentials, ready for the products, and not raw scores that need one more pass.
+
+        Exponentials outrun fp16's range, and smoothing adds a term that is no multiple of them.
+        """
+        return self.hidden.dtype != torch.float16 and not self.smoothed
+
+    @property
+    def want_head(self) -> bool:
+        return self.want_weight or self.want_bias
+
+    def new_gradient_sums(self) -> Gradients:
+        """Buffers in which to sum the wanted gradients, in at least fp32. Only the bias's starts at zero."""
+        return (
+            self.coefficients.new_empty(self.hidden.shape) if self.want_hidden else None,
+            self.coefficients.new_empty(self.weight.shape) if self.want_weight else None,
+            self.coefficients.new_zeros(self.weight.shape[0]) if self.want_bias else None,
+        )
+
+    def rows(self, tokens: slice) -> "Problem":
+        return dataclasses.replace(
+            self, hidden=self.hidden[tokens], target=self.target[tokens], coefficients=self.coefficients[tokens]
+        )
+
+
+class Measured(NamedTuple):
+    sums: Tensor
+    predicted: Tensor | None
+
+
+# What forward leaves for backward. Backward empties the list, so that each buffer is freed as soon as it is used.
+Cache = list[Tensor | None]
+
+
+def split(start: int, stop: int, size: int) -> list[slice]:
+    return [slice(at, min(at + size, stop)) for at in range(start, stop, size)]
+
+
+def new_tile(problem: Problem, tokens: int, classes: slice) -> Tensor:
+    """A flat buffer for one tile of logits."""
+    return problem.hidden.new_empty(tokens * round_up(classes.stop - classes.start, ALIGNMENT))
+
+
+def tile_in(buffer: Tensor, offset: int, tokens: int, classes: slice) -> Tensor:
+    """A [tokens, classes] view of a flat buffer, with its rows padded to the alignment."""
+    width = classes.stop - classes.start
+    return buffer.as_strided((tokens, width), (round_up(width, ALIGNMENT), 1), buffer.storage_offset() + offset)

@@ -1,0 +1,284 @@
+"""The first product of a linear loss, `hidden @ weight.T`, with the softmax's sums taken in its epilogue.
+
+It can also keep its tile, as raw scores or, when folded, as `exp(logit - shift)` times the squash's slope. The shift
+is the target's logit, which is known beforehand, so every strip of a row shares it and nothing is left to normalise
+but a factor a row. A strip in which some logit exceeds it by more than `HEADROOM` takes its own maximum instead, and
+`kernels.fold` later brings such a row back to one shift.
+
+A logit's bits depend on its own row and class alone, and strips are merged in a fixed order. So the sums do not
+depend on how a schedule cuts the problem.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from tigon.ops.cross_entropy.kernels import (
+    LOWEST,
+    NO_CLASS,
+    Squash,
+    first_largest,
+    load_class_weights,
+    load_four,
+    squash,
+    store_sums,
+)
+from tigon.ops.linear_loss.plan import granule
+from tigon.ops.linear_loss.problem import Problem
+from tigon.runtime.device import Limits, allows_tf32, limits
+from tigon.runtime.pieces import exp, load_tile, span, store_tile
+from tigon.runtime.sizes import ceil_div, round_up, row_tile, warps_for
+
+# e^28 is 2^40. A row's normaliser then stays above 2^-64 or so, which leaves half of bf16's range to the upstream
+# gradient and the hidden states that it multiplies.
+HEADROOM = tl.constexpr(28.0)
+
+# The logit given to an ignored token's target: every other class vanishes beside it.
+IGNORED_LOGIT = tl.constexpr(1e30)
+
+
+class Settings(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
+    strips: int  # the epilogue takes a tile in this many strips, which halves its registers and its staging memory
+    stages: int
+    warps: int
+    programs: int
+    group: int = 32  # tiles down before the next across, so that both operands stay in the cache
+
+
+def settings(element_size: int, device: Limits) -> Settings:
+    rows, columns, depth = device.product_tile
+    if element_size == 4:
+        columns, depth = max(columns // 2, 32), max(depth // 2, 16)
+    staging = rows * columns // 2 * element_size + 2048
+    stages = (device.shared_memory - staging) // ((rows + columns) * depth * element_size)
+    warps = warps_for(rows * columns * element_size // 2, 128, device)
+    return Settings(rows, columns, depth, 2, max(min(stages, 4), 1), warps, device.processors)
+
+
+class Running(NamedTuple):
+    """The sums so far, and under `predict` the largest logit so far and its class."""
+
+    sums: Tensor
+    best: Tensor | None = None
+    predicted: Tensor | None = None
+
+    def rows(self, tokens: slice) -> "Running":
+        return Running(self.sums[tokens], *[None if x is None else x[tokens] for x in self[1:]])
+
+
+class Shifts(NamedTuple):
+    """The shift under which each strip of each row of a tile was stored."""
+
+    values: Tensor  # [strips, tokens or more]
+    strip_width: int
+
+
+def squash_of(problem: Problem) -> Squash:
+    return Squash.of(problem.softcap, problem.scale, problem.temperature)
+
+
+def start(problem: Problem, predict: bool) -> Running:
+    """The sums over no class yet, which hold the targets' logits."""
+    hidden, weight, device = problem.hidden, problem.weight, limits(problem.hidden.device)
+    tokens, depth = hidden.shape
+    sums = torch.empty_like(problem.coefficients)
+    rows, columns = row_tile(depth, min(device.max_block, 2048), min(device.max_block, 2048))
+    _start[(ceil_div(tokens, rows),)](
+        hidden, weight, *weight.stride(), problem.bias, problem.target, sums, tokens, depth, *squash_of(problem),
+        rows, columns,
+    )  # fmt: skip
+    if not predict:
+        return Running(sums)
+    return Running(sums, sums.new_full((tokens,), -torch.inf), torch.zeros_like(problem.target))
+
+
+def project(problem: Problem, running: Running, classes: slice, kept: Tensor | None, merge: bool = True) -> Shifts:
+    """Computes the logits of `classes`, stores them in `kept` if there is one, and merges them into `running`."""
+    hidden, weight, device = problem.hidden, problem.weight[classes], limits(problem.hidden.device)
+    (tokens, depth), width = hidden.shape, len(weight)
+    tile = settings(hidden.element_size(), device)
+    strip_width = tile.columns // tile.strips
+    strips, pitch = ceil_div(width, tile.columns) * tile.strips, round_up(tokens, max(tile.rows, 16))
+
+    def per_strip(wanted: bool, dtype: torch.dtype = torch.float32) -> Tensor | None:
+        return hidden.new_empty((strips, pitch), dtype=dtype) if wanted else None
+
+    predict, shifts = running.best is not None, hidden.new_empty((strips, pitch), dtype=torch.float32)
+    parts = (shifts, per_strip(True), per_strip(problem.smoothed), per_strip(predict), per_strip(predict, torch.int32))
+    operands: tuple[object, ...] = (hidden, weight, kept)
+    described = device.descriptors and _describable(hidden) and _describable(weight)
+    if described:
+        operands = (
+            TensorDescriptor.from_tensor(hidden, [tile.rows, tile.depth]),
+            TensorDescriptor.from_tensor(weight, [tile.columns, tile.depth]),
+            None if kept is None else TensorDescriptor.from_tensor(kept, [tile.rows, strip_width]),
+        )
+    tiles = ceil_div(tokens, tile.rows) * ceil_div(width, tile.columns)
+    _project[(min(tiles, tile.programs),)](
+        *operands, *weight.stride(), 0 if kept is None else kept.stride(0),
+        problem.bias, problem.class_weight if problem.smoothed else None, problem.target, running.sums,
+        *parts, pitch, tokens, width, depth, classes.start, *squash_of(problem),
+        _TRITON_DTYPES[hidden.dtype], problem.folded, described, "tf32" if allows_tf32(hidden.device) else "ieee",
+        tile.rows, tile.columns, tile.depth, tile.strips, tile.group, tile.programs,
+        num_warps=tile.warps, num_stages=tile.stages,
+    )  # fmt: skip
+    if merge:
+        _merge[(ceil_div(tokens, 16),)](
+            *parts, pitch, *running, tokens, strips, 16, granule(device) // strip_width, num_warps=1
+        )
+    return Shifts(shifts, strip_width)
+
+
+_TRITON_DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
+
+
+def _describable(matrix: Tensor) -> bool:
+    """The copy engine takes dense rows that start at multiples of 16 bytes."""
+    row_bytes = matrix.stride(0) * matrix.element_size()
+    dense = matrix.stride(1) == 1 and matrix.stride(0) >= matrix.shape[1]
+    return dense and row_bytes % 16 == 0 and matrix.data_ptr() % 16 == 0
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _start(
+    hidden, weight, class_stride, depth_stride, bias, target, sums, tokens, depth, inner, outer,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    row = span(tl.program_id(0), ROWS)
+    label = tl.load(target + row, row < tokens, -1)
+    scored = label >= 0
+    products = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for block in range(tl.cdiv(depth, COLUMNS)):
+        column = span(block, COLUMNS)
+        mask = scored[:, None] & (column < depth)
+        chosen = load_tile(weight, class_stride, label, column * depth_stride, mask)
+        products += load_tile(hidden, depth, row, column, mask) * chosen
+    score = tl.sum(products, 1)
+    if bias is not None:
+        score += tl.load(bias + label, scored, 0.0)
+    logit, _ = squash(score, inner, outer)
+    logit = tl.where(scored, logit, IGNORED_LOGIT)
+    store_sums(sums, row, row < tokens, logit, tl.maximum(logit, LOWEST), 0.0, 0.0)
+
+
+@triton.jit
+def _place(tile, down, across, GROUP: tl.constexpr):
+    """A tile's row and column of tiles."""
+    first = tile // (GROUP * across) * GROUP
+    height = tl.minimum(down - first, GROUP)
+    within = tile % (GROUP * across)
+    return first + within % height, within // height
+
+
+@triton.jit
+def _halves(tile):
+    return tl.split(tl.permute(tl.reshape(tile, (tile.shape[0], 2, tile.shape[1] // 2)), (0, 2, 1)))
+
+
+@triton.jit(do_not_specialize=["tokens", "width", "first_class"])
+def _project(
+    hidden, weight, kept, class_stride, depth_stride, kept_stride, bias, class_weight, target, sums,
+    shifts, rests, logit_sums, bests, best_classes, pitch, tokens, width, depth, first_class, inner, outer,
+    DTYPE: tl.constexpr, FOLDED: tl.constexpr, DESCRIBED: tl.constexpr, PRECISION: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, STRIPS: tl.constexpr,
+    GROUP: tl.constexpr, PROGRAMS: tl.constexpr,
+):  # fmt: skip
+    down, across = tl.cdiv(tokens, ROWS), tl.cdiv(width, COLUMNS)
+    # Flattened, the next tile's loads run under this tile's epilogue, provided that the two share no variable.
+    finished = tl.program_id(0) - PROGRAMS
+    for tile in tl.range(tl.program_id(0), down * across, PROGRAMS, flatten=True):
+        m, n = _place(tile, down, across, GROUP)
+        scores = tl.zeros((ROWS, COLUMNS), tl.float32)
+        for step in range(tl.cdiv(depth, DEPTH)):
+            if DESCRIBED:
+                left, right = hidden.load([m * ROWS, step * DEPTH]), weight.load([n * COLUMNS, step * DEPTH])
+            else:
+                i, j, k = span(m, ROWS)[:, None], span(n, COLUMNS)[:, None], span(step, DEPTH)[None, :]
+                left = tl.load(hidden + i * depth + k, (i < tokens) & (k < depth), 0.0)
+                right = tl.load(weight + j * class_stride + k * depth_stride, (j < width) & (k < depth), 0.0)
+            scores = tl.dot(left, right.T, scores, input_precision=PRECISION)
+
+        finished += PROGRAMS
+        done_m, done_n = _place(finished, down, across, GROUP)
+        row = done_m * ROWS + tl.arange(0, ROWS)
+        label = (tl.load(target + row, row < tokens, -1) - first_class).to(tl.int32)
+        floor = tl.maximum(tl.load(sums + row.to(tl.int64) * 4, row < tokens, IGNORED_LOGIT), LOWEST)
+        if STRIPS == 1:
+            strips = (scores,)
+        elif STRIPS == 2:
+            strips = _halves(scores)
+        else:
+            strips = _halves(_halves(scores)[0]) + _halves(_halves(scores)[1])
+        for part in tl.static_range(STRIPS):
+            strip = done_n * STRIPS + part
+            column = strip * (COLUMNS // STRIPS) + tl.arange(0, COLUMNS // STRIPS)
+            valid, at = column < width, strip.to(tl.int64) * pitch + row
+            score = strips[part]
+            if bias is not None:
+                score += tl.load(bias + first_class + column, valid, 0.0)
+            if not FOLDED:  # backward will see the rounded score, and must find the same exponential
+                stored = score.to(DTYPE)
+                score = stored.to(tl.float32)
+            logits, slope = squash(score, inner, outer)
+
+            if logit_sums is not None:
+                weights = load_class_weights(class_weight, first_class + column, valid)
+                tl.store(logit_sums + at, tl.sum(logits * weights, 1))
+            if bests is not None:
+                best, best_class = first_largest(tl.where(valid, logits, -float("inf")), column[None, :], 1)
+                tl.store(bests + at, best)
+                tl.store(best_classes + at, first_class + best_class)
+
+            others = tl.where(valid & (column != label[:, None]), logits, -float("inf"))
+            largest = tl.max(others, 1)
+            shift = tl.where(largest - floor > HEADROOM, largest, floor)
+            powers = exp(others - shift[:, None])
+            tl.store(shifts + at, shift)
+            tl.store(rests + at, tl.sum(powers, 1))
+
+            if kept is not None:
+                if FOLDED:
+                    stored = (powers if inner is None else powers * slope).to(DTYPE)
+                if DESCRIBED:
+                    kept.store([done_m * ROWS, strip * (COLUMNS // STRIPS)], stored)
+                else:
+                    store_tile(kept, kept_stride, row.to(tl.int64), column, stored, (row < tokens)[:, None] & valid)
+
+
+@triton.jit(do_not_specialize=["tokens", "strips"])
+def _merge(
+    shifts, rests, logit_sums, bests, best_classes, pitch, sums, best_so_far, predicted, tokens, strips,
+    ROWS: tl.constexpr, STRIPS: tl.constexpr,
+):  # fmt: skip
+    """Adds the strips to the running sums, one granule at a time."""
+    row = span(tl.program_id(0), ROWS)
+    live = row < tokens
+    target_logit, shift, rest, logit_sum = load_four(sums, row, live)
+    if bests is not None:
+        best, best_class = tl.load(best_so_far + row, live, 0.0), tl.load(predicted + row, live, 0).to(tl.int32)
+    for block in range(tl.cdiv(strips, STRIPS)):
+        strip = span(block, STRIPS)[:, None]
+        at, present = strip * pitch + row, strip < strips
+        strip_shift = tl.load(shifts + at, present, LOWEST)
+        new_shift = tl.maximum(shift, tl.max(strip_shift, 0))
+        more = tl.sum(tl.load(rests + at, present, 0.0) * exp(strip_shift - new_shift), 0)
+        rest, shift = rest * exp(shift - new_shift) + more, new_shift
+        if logit_sums is not None:
+            logit_sum += tl.sum(tl.load(logit_sums + at, present, 0.0), 0)
+        if bests is not None:
+            candidates = tl.load(bests + at, present, -float("inf"))
+            largest, largest_class = first_largest(candidates, tl.load(best_classes + at, present, NO_CLASS), 0)
+            best_class = tl.where(largest > best, largest_class, best_class)
+            best = tl.maximum(best, largest)
+    tl.debug_barrier()  # every thread has read the rows that some now overwrite
+    store_sums(sums, row, live, target_logit, shift, rest, logit_sum)
+    if bests is not None:
+        tl.store(best_so_far + row, best, live)
+        tl.store(predicted + row, best_class, live)

@@ -1,0 +1,190 @@
+"""The linear losses' cases, workloads and peers."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from tigon.ops.cross_entropy.spec import BAD_OPTIONS, BAD_TARGETS, EVERY_OPTION, likely_targets, with_options
+from tigon.ops.linear_loss import op, reference
+from tigon.ops.spec import HALVES, Arguments, Case, Draw, Spec, Workload
+from tigon.runtime.device import CRAMPED
+
+_NO_DESCRIPTORS = {**CRAMPED, "descriptors": False}
+_BAD_HEADS: tuple[tuple[str, Callable[[Arguments], Any]], ...] = (
+    ("linear_weight", lambda given: given["linear_weight"].T),
+    ("linear_weight", lambda given: given["linear_weight"][:0]),
+    ("linear_weight", lambda given: given["linear_weight"].double()),
+    ("linear_bias", lambda given: given["linear_bias"][1:]),
+    ("logit_scale", lambda _: 0.0),
+    ("memory_budget", lambda _: -1),
+    ("memory_budget", lambda _: "1GB"),
+)
+
+
+def _inputs(
+    tokens: int,
+    depth: int,
+    classes: int,
+    *,
+    spread: float = 3.0,
+    bias: bool = False,
+    frozen: tuple[str, ...] = (),
+    weight_dtype: torch.dtype | None = None,
+    **options: Any,
+) -> Callable[[Draw], Arguments]:
+    """The logits have a standard deviation of `spread`, and the targets are drawn from their softmax."""
+
+    def build(draw: Draw) -> Arguments:
+        hidden = draw.normal(tokens, depth, grad="hidden" not in frozen)
+        weight = draw.normal(classes, depth, scale=spread / depth**0.5, dtype=weight_dtype, grad="head" not in frozen)
+        head = weight.detach().to(hidden.dtype).T
+        target = torch.cat([likely_targets(draw, rows @ head) for rows in hidden.detach().split(2048)])
+        given = {"hidden": hidden, "linear_weight": weight, **with_options(draw, target, classes, **options)}
+        if bias:
+            given["linear_bias"] = draw.normal(classes, scale=0.5, dtype=weight_dtype, grad="head" not in frozen)
+        return given
+
+    return build
+
+
+def _with_rivals(tokens: int, depth: int, classes: int, gaps: tuple[float, ...], **options: Any) -> Callable:
+    """Each token has one class whose logit lies about one of the `gaps` above the others'."""
+
+    def build(draw: Draw) -> Arguments:
+        given = _inputs(tokens, depth, classes, spread=1.0, **options)(draw)
+        hidden, weight = given["hidden"].detach(), given["linear_weight"].detach()
+        # The first channels pick the rivals: token t raises class rivals[t % 8] through channel t % 8.
+        token, channel = torch.arange(tokens, device=draw.device), torch.arange(8, device=draw.device)
+        hidden[:, :8], weight[:, :8] = 0, 0
+        hidden[token, token % 8] = hidden.new_tensor(gaps)[token % len(gaps)] / 4
+        weight[draw.integers(8, below=classes), channel] = 4
+        return given
+
+    return build
+
+
+def _confident(draw: Draw) -> Arguments:
+    given = _inputs(24, 64, 200, spread=1.0, reduction="none")(draw)
+    given["hidden"].detach().add_(given["linear_weight"].detach()[given["target"]], alpha=16)
+    return given
+
+
+def _masked_classes(draw: Draw) -> Arguments:
+    given = _inputs(12, 16, 200, bias=True)(draw)
+    given["linear_bias"].detach()[:130] = -torch.inf
+    return {**given, "target": 130 + draw.integers(12, below=70)}
+
+
+def _bare_products(given: Arguments) -> Callable[[], object]:
+    """The logits and the wanted gradients, for all tokens, by the vendor's library, on a real gradient's values."""
+    hidden = given["hidden"].detach()
+    weight = given["linear_weight"].detach().to(hidden.dtype)
+    logits, d_hidden, d_weight = hidden @ weight.T, torch.empty_like(hidden), torch.empty_like(weight)
+    d_logits = logits.softmax(-1)
+
+    def run() -> None:
+        torch.mm(hidden, weight.T, out=logits)
+        torch.mm(d_logits, weight, out=d_hidden)
+        if given["linear_weight"].requires_grad:
+            torch.mm(d_logits.T, hidden, out=d_weight)
+
+    return run
+
+
+def _liger(**settings: Any) -> Callable[..., Any]:
+    from liger_kernel.transformers.functional import liger_fused_linear_cross_entropy as fused
+
+    return lambda hidden, linear_weight, target, softcap=None, memory_budget=None: fused(
+        hidden, linear_weight, target, softcap=softcap, **settings
+    )
+
+
+_GAPS = (0.0, 12.0, 26.0, 30.0, 60.0, 80.0, 88.0, 100.0, 500.0)
+_AMPLE = 2**30
+_workload = partial(Workload, products=_bare_products)
+_cramped = partial(Case, limits=CRAMPED)
+
+SPECS = (
+    Spec(
+        op.linear_cross_entropy,
+        reference.linear_cross_entropy,
+        cases=(
+            Case("mean", _inputs(37, 72, 300, ignored=0.2), quick=True),
+            Case("sum", _inputs(20, 32, 100, reduction="sum", ignore_index=0, ignored=0.3)),
+            Case("per-token", _inputs(20, 32, 100, reduction="none", ignored=0.2, bias=True)),
+            Case("odd-sizes", _inputs(19, 37, 101, logit_scale=0.7)),
+            Case("one-class", _inputs(5, 16, 1)),
+            Case("weights-and-z-loss", _inputs(20, 32, 100, weighted=True, z_loss=1e-2)),
+            Case("smoothing", _inputs(20, 32, 100, label_smoothing=0.1)),
+            Case("softcap", _inputs(20, 32, 100, softcap=5.0, logit_scale=2.0)),
+            Case("every-option", _inputs(24, 40, 300, bias=True, logit_scale=0.5, **EVERY_OPTION), quick=True),
+            Case("small-logits", _inputs(512, 32, 40, spread=3e-3)),
+            Case("few-classes", _inputs(512, 32, 40, bias=True)),
+            Case("deep", _inputs(8, 4096, 72, reduction="none")),
+            Case("confident", _confident),
+            Case("confidently-wrong", _with_rivals(256, 32, 40, (20.0,))),
+            Case("frozen-backbone", _inputs(20, 32, 100, bias=True, frozen=("hidden",))),
+            Case("fp32-head", _inputs(20, 32, 100, bias=True, weight_dtype=torch.float32), dtypes=HALVES, autocast=True),
+            Case("loss-scale", _inputs(128, 32, 2000), dtypes=(torch.float16,), loss_scale=1024.0),
+            _cramped("masked-classes", _masked_classes),
+            _cramped("logits-in-the-gradient", _inputs(32, 32, 330, memory_budget=_AMPLE)),
+            _cramped("no-descriptors", _inputs(20, 24, 150, bias=True), limits=_NO_DESCRIPTORS),
+            _cramped("lean", _inputs(80, 32, 200, bias=True, memory_budget=0, reduction="none")),
+            _cramped("lean-every-option", _inputs(72, 16, 140, memory_budget=0, reduction="none", **EVERY_OPTION)),
+            _cramped("token-chunks", _inputs(170, 16, 70, bias=True, weighted=True, memory_budget=0)),
+            _cramped("token-chunks-every-option", _inputs(100, 16, 70, memory_budget=0, **EVERY_OPTION)),
+            _cramped("token-chunks-loss-scale", _inputs(100, 16, 100), dtypes=(torch.float16,), loss_scale=1024.0),
+            _cramped("frozen-head", _inputs(100, 16, 100, frozen=("head",), reduction="none", softcap=8.0)),
+            _cramped("unlikely-targets", _with_rivals(27, 16, 100, _GAPS), quick=True),
+            _cramped("unlikely-targets-lean", _with_rivals(72, 16, 140, _GAPS, memory_budget=0, reduction="none")),
+            _cramped("unlikely-targets-token-chunks", _with_rivals(100, 16, 70, _GAPS, memory_budget=0)),
+            Case("model-sized", _inputs(2048, 512, 50257, ignored=0.001), large=True),
+            Case("model-sized-lean", _inputs(4096, 512, 32000, memory_budget=0, reduction="none"), large=True),
+            Case("model-sized-token-chunks", _inputs(6000, 256, 32000, softcap=30.0), large=True),
+            Case("model-sized-unlikely-targets", _with_rivals(4096, 1024, 24000, _GAPS), large=True),
+        ),
+        sample=lambda draw, tokens: _inputs(tokens, 48, 208, bias=True, ignored=0.2, z_loss=1e-3)(draw),
+        bad_arguments=(*_BAD_HEADS, *BAD_TARGETS, *BAD_OPTIONS),
+        workloads=(
+            _workload("8192 x 4096 x 128256", _inputs(8192, 4096, 128256)),
+            _workload("the same, memory_budget=0", _inputs(8192, 4096, 128256, memory_budget=0)),
+            _workload("the same, half ignored", _inputs(8192, 4096, 128256, ignored=0.5)),
+            _workload("the same, fp32 head", _inputs(8192, 4096, 128256, weight_dtype=torch.float32), autocast=True),
+            _workload("the same, frozen head", _inputs(8192, 4096, 128256, frozen=("head",))),
+            _workload("2048 x 4096 x 128256", _inputs(2048, 4096, 128256)),
+            _workload("8192 x 1024 x 151936", _inputs(8192, 1024, 151936)),
+            _workload("32768 x 4096 x 128256", _inputs(32768, 4096, 128256)),
+            _workload("8192 x 2304 x 256000, softcap", _inputs(8192, 2304, 256000, softcap=30.0)),
+        ),
+        peers={"Liger": _liger, "Liger, chunk_mem_const=8": partial(_liger, chunk_mem_const=8)},
+    ),
+    Spec(
+        op.linear_cross_entropy_stats,
+        reference.linear_cross_entropy_stats,
+        cases=(
+            Case("mean", _inputs(37, 40, 300, ignored=0.2, z_loss=1e-3), quick=True),
+            _cramped("every-option", _inputs(20, 16, 200, bias=True, ignored=0.2, reduction="none", **EVERY_OPTION)),
+            _cramped("lean", _inputs(72, 16, 140, memory_budget=0, reduction="none", z_loss=1e-3)),
+            _cramped("token-chunks", _inputs(100, 16, 70, memory_budget=0)),
+            Case("model-sized", _inputs(2048, 512, 50257, ignored=0.1, z_loss=1e-4), large=True),
+        ),
+        sample=lambda draw, tokens: _inputs(tokens, 48, 208, bias=True, ignored=0.2, **EVERY_OPTION)(draw),
+        bad_arguments=(*_BAD_HEADS, *BAD_TARGETS, *BAD_OPTIONS),
+    ),
+    Spec(
+        op.linear_logprobs,
+        reference.linear_logprobs,
+        cases=(
+            Case("temperature", _inputs(37, 40, 300, ignored=0.2, temperature=0.7), quick=True),
+            Case("every-option", _inputs(20, 32, 100, bias=True, logit_scale=0.5, softcap=4.0, temperature=1.5)),
+            _cramped("frozen-head", _inputs(100, 16, 100, frozen=("head",), temperature=0.7)),
+            _cramped("unlikely-targets", _with_rivals(27, 16, 100, _GAPS, temperature=0.5)),
+            Case("model-sized", _inputs(4096, 1024, 32000, ignored=0.3, temperature=0.8), large=True),
+        ),
+        sample=lambda draw, tokens: _inputs(tokens, 48, 208, bias=True, ignored=0.2, temperature=0.8)(draw),
+        bad_arguments=(*_BAD_HEADS, *BAD_TARGETS, ("temperature", lambda _: 0.0)),
+        workloads=(_workload("8192 x 4096 x 128256", _inputs(8192, 4096, 128256)),),
+    ),
+)

@@ -1,0 +1,78 @@
+"""The rotary embedding's cases, workloads and peers."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from tigon.ops.rope import op, reference
+from tigon.ops.spec import HALVES, Arguments, Case, Draw, Spec, Workload
+from tigon.runtime.device import CRAMPED
+
+
+def _inputs(
+    batch: int,
+    heads: tuple[int, int],
+    tokens: int,
+    channels: int,
+    *,
+    turning: int | None = None,
+    tables: int = 1,
+    learned: bool = False,
+    transposed: bool = True,
+    table_dtype: torch.dtype | None = None,
+) -> Callable[[Draw], Arguments]:
+    def build(draw: Draw) -> Arguments:
+        if transposed:
+            q, k = (draw.normal(batch, tokens, count, channels).transpose(1, 2) for count in heads)
+        else:
+            q, k = (draw.normal(batch, count, tokens, channels) for count in heads)
+        # Each channel has an angle of its own, so that a mix-up between the halves shows.
+        angles = draw.uniform(tables, tokens, channels if turning is None else turning) * (2 * torch.pi)
+        cos, sin = (x.to(table_dtype or draw.dtype).requires_grad_(learned) for x in (angles.cos(), angles.sin()))
+        return {"q": q, "k": k, "cos": cos, "sin": sin}
+
+    return build
+
+
+def _liger() -> Callable[..., Any]:
+    from liger_kernel.transformers.functional import liger_rope
+
+    return liger_rope
+
+
+SPECS = (
+    Spec(
+        op.rope,
+        reference.rope,
+        cases=(
+            Case("grouped-heads", _inputs(2, (6, 2), 3, 64), quick=True),
+            Case("tables-for-each-sequence", _inputs(3, (2, 2), 3, 32, tables=3, transposed=False)),
+            Case("partial", _inputs(2, (5, 3), 2, 16, turning=12), quick=True),
+            Case("nothing-turns", _inputs(1, (2, 1), 2, 16, turning=0)),
+            Case("fp32-tables", _inputs(2, (4, 1), 3, 32, table_dtype=torch.float32), dtypes=HALVES, autocast=True),
+            Case("learned-tables", _inputs(3, (3, 2), 4, 24, turning=20, learned=True)),
+            Case("learned-for-each-sequence", _inputs(2, (3, 2), 3, 24, tables=2, learned=True)),
+            Case("loss-scale", _inputs(1, (4, 2), 3, 32), dtypes=(torch.float16,), loss_scale=1024.0),
+            Case("several-blocks", _inputs(1, (3, 2), 2, 210, turning=140, learned=True), limits=CRAMPED),
+            Case("model-sized", _inputs(2, (32, 8), 1024, 128), large=True),
+        ),
+        sample=lambda draw, tokens: _inputs(1, (3, 2), tokens, 48, turning=32, learned=True)(draw),
+        bad_arguments=(
+            ("q", lambda given: given["q"][0]),
+            ("k", lambda given: given["k"][..., 1:]),
+            ("cos", lambda given: given["cos"][..., 1:]),
+            ("cos", lambda given: given["cos"].repeat(1, 1, 2)),
+            ("cos", lambda given: given["cos"][0]),
+            ("sin", lambda given: given["sin"][:, 1:]),
+        ),
+        workloads=(
+            Workload(
+                "8 x 4096, 32 + 8 heads of 128",
+                _inputs(8, (32, 8), 4096, 128),
+                lambda given: 4 * (given["q"].nbytes + given["k"].nbytes),
+            ),
+        ),
+        peers={"Liger": _liger},
+    ),
+)
