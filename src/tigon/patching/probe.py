@@ -1,0 +1,128 @@
+"""Finds out what a module computes, by running a stand-in on made-up CPU tensors.
+
+The real module is never called, so its weights may be sharded, quantised or on the meta device.
+"""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
+
+_BOOKKEEPING = frozenset(vars(nn.Module()))
+_LAYOUT_OPS = frozenset({
+    "_to_copy", "_unsafe_view", "alias", "cat", "clone", "detach", "expand", "permute", "select", "slice", "split",
+    "split_with_sizes", "squeeze", "stack", "transpose", "unbind", "unsqueeze", "view",
+})  # fmt: skip
+
+
+class Unrecognised(Exception):
+    """The module must be left alone. The message is the reason in the report."""
+
+
+@contextlib.contextmanager
+def probing() -> Iterator[None]:
+    """Undo the modes that the caller of `patch` may be in."""
+    with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False), torch.device("cpu"):
+        yield
+
+
+class OnlyOps(TorchDispatchMode):
+    """Refuses any other operator before it runs.
+
+    Matching numbers cannot rule out a rare clamp or a branch on the data; this can. It also keeps a probe from
+    drawing random numbers or communicating.
+    """
+
+    def __init__(self, *names: str) -> None:
+        super().__init__()
+        self.allowed = _LAYOUT_OPS.union(names)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if (name := func.overloadpacket.__name__) not in self.allowed:
+            raise Unrecognised(f"it calls {name}, which the kernel does not")
+        return func(*args, **(kwargs or {}))
+
+
+def sample(*shape: int, seed: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    """Normal values from a private generator."""
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float32).to(dtype)
+
+
+def agree(actual: Tensor, expected: Tensor, inputs: Sequence[Tensor]) -> bool:
+    """Whether two fp32 results have the same values and gradients: a `detach` shows only in the latter."""
+    if actual.shape != expected.shape or actual.dtype != expected.dtype or not actual.requires_grad:
+        return False
+    upstream = sample(*expected.shape, seed=100)
+    ours, theirs = (
+        (y, *torch.autograd.grad(y, inputs, upstream, retain_graph=True, materialize_grads=True))
+        for y in (actual, expected)
+    )
+    return all(torch.allclose(a, b, rtol=1e-4, atol=2e-5) for a, b in zip(ours, theirs, strict=True))
+
+
+def stand_in(module: nn.Module, *, training: bool) -> Any:
+    """A module with the same class, settings and children, but no tensors and no hooks."""
+    double = object.__new__(type(module))
+    nn.Module.__init__(double)
+    vars(double).update(settings(module), training=training)
+    double._parameters.update({name: None for name, value in module._parameters.items() if value is None})
+    for name, child in module._modules.items():
+        double._modules[name] = None if child is None else stand_in(child, training=training)
+    return double
+
+
+def run_forward(double: nn.Module, x: Tensor, ops: OnlyOps) -> Any:
+    before = dict(vars(double))
+    with ops:
+        y = double.forward(x)
+    if vars(double).keys() != before.keys() or any(vars(double)[name] is not before[name] for name in before):
+        raise Unrecognised("its forward changes its attributes")
+    return y
+
+
+def settings(module: nn.Module) -> dict[str, Any]:
+    """The attributes that the module's own code put there, tensors aside."""
+    return {
+        name: value
+        for name, value in vars(module).items()
+        if name not in _BOOKKEEPING
+        and name not in ("forward", "_old_forward", "_hf_hook")
+        and not isinstance(value, Tensor)
+    }
+
+
+def fingerprint(module: nn.Module) -> Hashable:
+    """Equal for two modules only if every probe must find the same in both."""
+    return (
+        type(module),
+        tuple((name, _identity(value)) for name, value in settings(module).items()),
+        tuple((name, None if value is None else value.shape) for name, value in module._parameters.items()),
+        tuple((name, fingerprint(child)) for name, child in module.named_children()),
+    )
+
+
+def _identity(value: object) -> Hashable:
+    if isinstance(value, (tuple, list)):
+        return tuple(_identity(item) for item in value)
+    if isinstance(value, functools.partial):
+        return value.func, _identity(value.args), _identity(list(value.keywords.items()))
+    return (type(value), value) if isinstance(value, (int, float, str)) else id(value)
+
+
+def takes_one_input(module: nn.Module) -> bool:
+    return _parameter_count(type(module).forward) == 2
+
+
+@functools.cache
+def _parameter_count(function: Callable[..., Any]) -> int:
+    try:
+        return len(inspect.signature(function).parameters)
+    except (TypeError, ValueError):
+        return 0

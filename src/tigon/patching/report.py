@@ -1,0 +1,48 @@
+"""What `patch` did."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from rich.table import Table
+
+
+@dataclass(frozen=True)
+class PatchReport:
+    """Modules go by their names in `model.named_modules()`. Printed, the report is a short table."""
+
+    fused: dict[str, list[str]]
+    """For each of "loss", "norms", "mlp" and "rope", the modules that are now fused."""
+    skipped: dict[str, str]
+    """For each module that looked like one of those and was left alone, the reason."""
+
+    def __rich__(self) -> "Table":
+        from rich import box  # late, because `import tigon` should not pay for it
+        from rich.table import Column, Table
+        from rich.text import Text
+
+        rows = [(f"fused {feature}", names) for feature, names in self.fused.items()]
+        by_reason = defaultdict(list)
+        for name, reason in self.skipped.items():
+            by_reason[f"skipped: {reason}"].append(name)
+        columns = Column("Result", max_width=40), Column("Count", justify="right"), Column("Modules", overflow="fold")
+        table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+        for result, names in [*rows, *by_reason.items()]:
+            table.add_row(Text(result), str(len(names)), Text(_summarise(names)))
+        return table
+
+    def __str__(self) -> str:
+        from rich.console import Console
+
+        console = Console(width=120, color_system=None, force_jupyter=False)
+        with console.capture() as capture:
+            console.print(self)
+        return "\n".join(line.rstrip() for line in capture.get().splitlines())
+
+
+def _summarise(names: Iterable[str]) -> str:
+    """One line for all the names that differ only in a layer's number."""
+    return "\n".join(dict.fromkeys(re.sub(r"\b\d+\b", "*", name) or "(the model)" for name in names))

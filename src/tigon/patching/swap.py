@@ -1,0 +1,85 @@
+"""Changes the code of one module, by making it an instance of a subclass. No class or other instance changes."""
+
+import functools
+from collections.abc import Callable
+from types import MethodType
+from typing import Any, Protocol
+
+from torch import nn
+
+
+class Fusion(Protocol):
+    """How to fuse one kind of module: a frozen dataclass of plain values, so that it hashes and pickles."""
+
+    def members(self, base: type[nn.Module]) -> dict[str, Any]:
+        """What the subclass of `base` overrides."""
+
+
+def fusion_of(module: nn.Module) -> Fusion | None:
+    return getattr(type(module), "_tigon_fusion", None)  # on the class, since wrappers forward instance attributes
+
+
+def fuse(module: nn.Module, fusion: Fusion) -> None:
+    _set_class(module, _subclass(type(module), fusion))
+
+
+def unfuse(module: nn.Module) -> None:
+    if fusion_of(module) is not None:
+        _set_class(module, _without_fusion(type(module)))
+
+
+def runs_class_forward(module: nn.Module) -> bool:
+    """Whether a call reaches the class's `forward`, and not one that was set on the instance."""
+    attributes = module.__dict__
+    forward = attributes.get("_old_forward", attributes.get("forward"))  # accelerate's hooks call `_old_forward`
+    return forward is None or _is_method(forward, module, type(module).forward)
+
+
+def hooks_of(module: nn.Module) -> list[Callable[..., Any]]:
+    """The hooks that see this module's inputs, outputs or gradients."""
+    tables = module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
+    return [hook for table in tables for hook in table.values()]
+
+
+@functools.cache
+def _subclass(base: type[nn.Module], fusion: Fusion) -> type[nn.Module]:
+    def __reduce_ex__(self: nn.Module, protocol: int) -> tuple[Any, ...]:
+        return _blank, (base, fusion), self.__getstate__()
+
+    members = {
+        # transformers looks things up by a class's name and module, and writes the name into checkpoints.
+        "__module__": base.__module__,
+        "__qualname__": base.__qualname__,
+        "__doc__": base.__doc__,
+        "__reduce_ex__": __reduce_ex__,
+        "_tigon_fusion": fusion,
+    }
+    return type(base.__name__, (base,), members | fusion.members(base))
+
+
+def _blank(base: type[nn.Module], fusion: Fusion) -> nn.Module:
+    """Where `pickle` and `deepcopy` start from. Saved files name this function."""
+    return object.__new__(_subclass(base, fusion))
+
+
+@functools.cache
+def _without_fusion(cls: type) -> type:
+    if not hasattr(cls, "_tigon_fusion"):
+        return cls
+    if "_tigon_fusion" in vars(cls):
+        return cls.__bases__[0]
+    # FSDP and parametrizations put a subclass of their own on top of ours, and that one must stay.
+    return type(cls.__name__, tuple(_without_fusion(base) for base in cls.__bases__), dict(vars(cls)))
+
+
+def _set_class(module: nn.Module, cls: type[nn.Module]) -> None:
+    old_forward = type(module).forward
+    module.__class__ = cls
+    # Wrappers such as accelerate's keep the bound method on the instance, and would go on calling the old one.
+    for name, value in vars(module).items():
+        if _is_method(value, module, old_forward):
+            vars(module)[name] = MethodType(cls.forward, module)
+
+
+def _is_method(value: object, module: nn.Module, function: Callable[..., Any]) -> bool:
+    return isinstance(value, MethodType) and value.__self__ is module and value.__func__ is function

@@ -1,0 +1,177 @@
+"""When the loss is fused, and what a caller gets when it is not."""
+
+import copy
+
+import peft
+import pytest
+import torch
+import torch.nn.functional as F
+from patching.compare import (
+    assert_as_close,
+    assert_runs_fused,
+    assert_trains_alike,
+    fused_calls,
+    gradients,
+    patched_copy,
+    step,
+)
+from tiny_models import VOCAB, tiny_batch, tiny_model
+from torch import nn
+
+import tigon
+
+pytestmark = pytest.mark.usefixtures("pytorch_path")
+LOSS_ONLY = {"norms": False, "mlp": False, "rope": False}
+
+
+@pytest.fixture
+def plain():
+    return tiny_model()
+
+
+def shifted(batch):
+    return F.pad(batch["labels"][:, 1:], (0, 1), value=-100)
+
+
+def test_micro_batches_of_unequal_length_add_up_to_the_large_batch(plain):
+    large = tiny_batch(2, 12)
+    large["labels"][1, 5:] = -100
+    count = (shifted(large) != -100).sum()
+    patched, loss = patched_copy(plain), 0
+    for row, length in enumerate((12, 5)):
+        output = patched(**{key: x[row : row + 1, :length] for key, x in large.items()}, num_items_in_batch=count)
+        assert output.logits is None
+        output.loss.backward()
+        loss += output.loss.detach()
+    exact = step(copy.deepcopy(plain).double(), **large)
+    assert_as_close({"loss": loss} | gradients(patched), step(plain, **large), exact)
+
+
+@pytest.mark.parametrize(("training", "options"), [(False, {}), (True, {"skip_logits": False})])
+def test_evaluation_and_skip_logits_false_return_logits_and_loss(plain, training, options):
+    output = patched_copy(plain, **LOSS_ONLY).train(training)(**tiny_batch(), **options)
+    expected = plain(**tiny_batch())
+    assert torch.equal(output.logits, expected.logits)
+    assert torch.equal(output.loss, expected.loss)
+
+
+def test_skip_logits_fuses_evaluation(plain):
+    with torch.no_grad():
+        output = patched_copy(plain).eval()(**tiny_batch(), skip_logits=True)
+    assert output.logits is None
+    torch.testing.assert_close(output.loss, plain(**tiny_batch()).loss)
+
+
+def test_without_labels_there_are_logits(plain):
+    ids = tiny_batch()["input_ids"]
+    assert torch.equal(patched_copy(plain, **LOSS_ONLY)(ids, skip_logits=True).logits, plain(ids).logits)
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_only_shift_labels_gives_logits_and_loss(plain, training):
+    batch = tiny_batch()
+    output = patched_copy(plain, **LOSS_ONLY).train(training)(batch["input_ids"], shift_labels=shifted(batch))
+    expected = plain(**batch)
+    assert torch.equal(output.logits, expected.logits)
+    assert torch.equal(output.loss, expected.loss)
+
+
+def test_shift_labels_win_over_labels(plain):
+    patched, shift_labels = patched_copy(plain), tiny_batch(seed=1)["labels"]
+    assert_trains_alike(patched, plain, shift_labels=shift_labels)
+    assert_runs_fused(patched, shift_labels=shift_labels)
+
+
+def test_a_tuple_keeps_its_positions(plain):
+    loss, logits, _cache = patched_copy(plain)(**tiny_batch(), return_dict=False)
+    assert logits is None
+    torch.testing.assert_close(loss, plain(**tiny_batch()).loss)
+
+
+def test_nothing_to_score_gives_zero(plain):
+    results = step(patched_copy(plain), labels=torch.full((2, 8), -100))
+    assert not any(x.any() for x in results.values())
+
+
+def test_a_label_out_of_range_is_an_error_and_leaves_the_model_usable(plain):
+    patched = patched_copy(plain)
+    with pytest.raises((IndexError, RuntimeError)):
+        step(patched, labels=torch.full((2, 8), VOCAB + 3))
+    assert isinstance(patched.lm_head(torch.ones(32)), torch.Tensor)
+
+
+@pytest.mark.parametrize("frozen", ["model", "lm_head"])
+def test_a_frozen_part_leaves_the_rest_trained(plain, frozen):
+    plain.get_submodule(frozen).requires_grad_(False)
+    assert_trains_alike(patched_copy(plain), plain)
+
+
+def test_the_memory_budget_reaches_the_op(plain, monkeypatch):
+    budgets = []
+
+    def record(*args, memory_budget, **kwargs):
+        budgets.append(memory_budget)
+        return torch.zeros(())
+
+    monkeypatch.setattr("tigon.patching.loss.linear_cross_entropy", record)
+    for budget in (0, 2**20, None):
+        tigon.patch(plain, memory_budget=budget)
+        plain(**tiny_batch())
+    assert budgets == [0, 2**20, None]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("patch_first", [True, False])
+@pytest.mark.parametrize(
+    ("options", "features"),
+    [
+        ({"target_modules": "all-linear"}, "loss norms mlp rope"),
+        ({"target_modules": ["lm_head", "gate_proj"]}, "norms mlp rope"),
+        ({"target_modules": ["q_proj"], "modules_to_save": ["lm_head"]}, "loss norms mlp rope"),
+    ],
+    ids=["layers", "head", "saved-head"],
+)
+def test_adapters_are_applied_and_trained(options, features, patch_first):
+    def adapted(model):
+        torch.manual_seed(0)
+        return peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False, **options))
+
+    patched = adapted(patched_copy(tiny_model())) if patch_first else patched_copy(adapted(tiny_model()))
+    assert_trains_alike(patched, adapted(tiny_model()))
+    assert all(p.grad.any() for p in patched.parameters() if p.requires_grad)
+    assert_runs_fused(patched, features.split())
+
+
+def test_a_head_with_code_of_its_own_is_reported(plain):
+    class Normalised(nn.Linear):
+        def forward(self, x):
+            return F.linear(x, F.normalize(self.weight))
+
+    plain.lm_head = Normalised(32, VOCAB)
+    assert "not a plain nn.Linear" in tigon.patch(plain).skipped["lm_head"]
+
+
+def test_a_hook_on_the_head_still_sees_logits(plain):
+    patched, seen = patched_copy(plain, **LOSS_ONLY), []
+    handle = patched.lm_head.register_forward_hook(lambda module, args, output: seen.append(output))
+    with pytest.warns(UserWarning, match="full logits.*hook"):
+        patched(**tiny_batch())
+    (logits,) = seen
+    assert torch.equal(logits, plain(**tiny_batch()).logits)
+    handle.remove()
+    assert_runs_fused(patched, ["loss"])
+
+
+def test_a_custom_loss_function_gets_a_tensor(plain):
+    patched = patched_copy(plain)
+    patched.loss_function = lambda logits, **_: torch.as_tensor(logits).square().mean()
+    with pytest.warns(UserWarning, match="loss_function"), fused_calls() as calls:
+        assert patched(**tiny_batch()).loss.requires_grad
+    assert "loss" not in calls
+
+
+def test_a_model_that_needs_its_logits_gets_them_and_warns():
+    settings = {"z_loss_coefficient": 0.1, "mamba_n_heads": 2, "mamba_d_state": 4, "mamba_chunk_size": 4}
+    plain = tiny_model("bamba", attn_layer_indices=[1], **settings)
+    with pytest.warns(UserWarning, match="more than a cross entropy"):
+        assert_trains_alike(patched_copy(plain), plain)
