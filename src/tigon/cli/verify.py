@@ -125,15 +125,17 @@ def _run(trials: Sequence[Trial]) -> list[Outcome]:
 
 def _print_outcomes(console: Console, outcomes: Sequence[Outcome]) -> None:
     table = Table(
-        *(Column(name, overflow="fold") for name in ("op", "case")),
+        Column("op", no_wrap=True),
+        Column("case", overflow="fold"),
         *(Column(name, no_wrap=True) for name in ("dtype", "Tigon", "PyTorch", "verdict")),
         box=box.SIMPLE_HEAD,
-        pad_edge=False,
+        padding=0,  # the longest names then fit in 80 columns
+        show_edge=False,
         caption="Relative error against float64: the largest over tensors and seeds.",
     )
     for labels, group in itertools.groupby(outcomes, lambda outcome: outcome.trial.labels):
         table.add_row(*labels, *_summarize(list(group)))
-    console.print(table)
+    console.print("", table)
     for outcome in outcomes:
         if not outcome.passed:
             console.print(f"\nFAIL {', '.join(outcome.trial.labels)}", style="bold red", soft_wrap=True)
