@@ -19,6 +19,7 @@ from tigon.cli import app
 from tigon.demo import compare
 from tigon.demo.memory import peak_bytes, weight_bytes
 from tigon.demo.text import python_reference, read_text
+from tigon.patching import patch
 
 pytestmark = pytest.mark.usefixtures("pytorch_path")
 
@@ -94,7 +95,7 @@ def test_both_runs_learn_the_same(model, text, device):
     assert len(plain) == 6
     assert plain[-1] < plain[0] - 0.5
     assert patched == pytest.approx(plain, abs=1e-3 if device.type == "cpu" else 5e-2)
-    assert str(tigon.patch(transformers.AutoModelForCausalLM.from_pretrained(model))) in output
+    assert str(patch(transformers.AutoModelForCausalLM.from_pretrained(model))) in output
     assert re.search(r"Tokens per second +[1-9][\d,]* +[1-9]", output)
     assert re.search(r"Peak memory +[\d.]+ GB +[\d.]+ GB", output)
     assert ("kernels need a GPU" in output) == (device.type == "cpu")
@@ -207,6 +208,11 @@ def test_names_are_not_markup(model, text):
     odd = model.rename(model.with_name("[bold]:smile:"))
     assert str(odd) in demo("--model", odd, "--text", text, "--steps", 3)
     assert "[/bold]" in demo("--text", "[/bold]", exit_code=1)
+
+
+def test_output_to_a_windows_pipe(model, text):
+    args = ["demo", "--model", str(model), "--text", str(text), "--steps", "3"]
+    assert "Peak memory" in CliRunner(charset="cp1252").invoke(app, args, catch_exceptions=False).stdout
 
 
 def test_a_model_too_large_is_refused_before_its_weights_are_read(model, text):

@@ -38,10 +38,12 @@ def _run(model: str, text: str, random_weights: bool, steps: int | None) -> None
     if importlib.util.find_spec("transformers") is None:
         raise DemoError("The demo needs transformers, which is not installed. Run: pip install transformers")
     # Imported late, so that the other commands neither need transformers nor wait for it.
-    from tigon.demo.compare import compare
     from tigon.demo.models import Checkpoint, RandomWeights
 
     source = RandomWeights(model) if random_weights else Checkpoint(model)
+
+    from tigon.demo.compare import compare  # slow to import, so a wrong name is reported first
+
     try:
         compare(source, text, steps, Console(markup=False, emoji=False, highlight=False, soft_wrap=True))
     except (MemoryError, RuntimeError) as error:

@@ -6,13 +6,13 @@ import torch
 import transformers
 from rich.console import Console
 
-import tigon
 from tigon.demo import DemoError
 from tigon.demo.memory import capacity, weight_bytes
 from tigon.demo.models import Checkpoint, RandomWeights
 from tigon.demo.tables import cost_table, loss_table
 from tigon.demo.text import draw_batches
 from tigon.demo.training import train
+from tigon.patching import patch
 from tigon.runtime.device import default_device
 
 MIN_TOKENS = 128
@@ -57,7 +57,7 @@ def compare(source: Checkpoint | RandomWeights, text: str, steps: int | None, co
     _release_memory(device)
 
     model = source.load(device, dtype)
-    console.print(f"\n{tigon.patch(model)}\n")
+    console.print(f"\n{patch(model)}\n")
     patched = train(model, batches, "patched")
     console.print(loss_table(plain, patched), cost_table(plain, patched))
 

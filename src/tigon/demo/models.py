@@ -1,5 +1,7 @@
 """Where a demo's model comes from: a checkpoint, or a named architecture with random weights."""
 
+from __future__ import annotations  # naming a model class imports seconds of code, which would delay each error
+
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, cast
@@ -34,7 +36,7 @@ class RandomWeights:
 
     def load(self, device: torch.device, dtype: torch.dtype) -> transformers.PreTrainedModel:
         torch.manual_seed(0)
-        return cast(transformers.PreTrainedModel, build_model(self._architecture, device, dtype))
+        return cast("transformers.PreTrainedModel", build_model(self._architecture, device, dtype))
 
 
 class Checkpoint:

@@ -4,7 +4,7 @@ import math
 import statistics
 
 from rich import box
-from rich.bar import Bar
+from rich.progress_bar import ProgressBar
 from rich.table import Table
 
 from tigon.demo.training import Run
@@ -21,7 +21,7 @@ def loss_table(plain: Run, patched: Run) -> Table:
     rows = [[statistics.fmean(run.losses[start:stop]) for run in (plain, patched)] for start, stop in spans]
     top = max((loss for row in rows for loss in row if math.isfinite(loss)), default=1.0)
     for (start, stop), row in zip(spans, rows, strict=True):
-        cells = [(f"{loss:.4f}", Bar(top, 0, loss if math.isfinite(loss) else 0, width=18)) for loss in row]
+        cells = [(f"{loss:.4f}", _bar(loss, top)) for loss in row]
         table.add_row(f"{start + 1}-{stop}" if stop > start + 1 else str(stop), *cells[0], *cells[1])
     return table
 
@@ -34,3 +34,8 @@ def cost_table(plain: Run, patched: Run) -> Table:
     ]:
         table.add_row(label, form.format(before), form.format(after), f"{after / before:.2f}")
     return table
+
+
+def _bar(value: float, top: float) -> ProgressBar:
+    # Unlike rich's Bar, this one falls back to ASCII where the output's encoding needs it.
+    return ProgressBar(top, value if math.isfinite(value) else 0, width=18, finished_style="bar.complete")
