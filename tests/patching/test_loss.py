@@ -76,6 +76,13 @@ def test_only_shift_labels_gives_logits_and_loss(plain, training):
     assert torch.equal(output.loss, expected.loss)
 
 
+def test_only_shift_labels_is_fused_on_request(plain):
+    batch = tiny_batch()
+    output = patched_copy(plain)(batch["input_ids"], shift_labels=shifted(batch), skip_logits=True)
+    assert output.logits is None
+    torch.testing.assert_close(output.loss, plain(**batch).loss)
+
+
 def test_shift_labels_win_over_labels(plain):
     patched, shift_labels = patched_copy(plain), tiny_batch(seed=1)["labels"]
     assert_trains_alike(patched, plain, shift_labels=shift_labels)

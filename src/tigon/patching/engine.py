@@ -1,7 +1,6 @@
 """`patch` and `unpatch`: walk a model, ask the recognisers, and swap what they recognise."""
 
 import warnings
-from collections.abc import Hashable
 from types import ModuleType
 
 from torch import nn
@@ -10,11 +9,12 @@ from tigon.patching import loss as fused_loss
 from tigon.patching import mlp as fused_mlp
 from tigon.patching import norms as fused_norms
 from tigon.patching import rope as fused_rope
-from tigon.patching.probe import Unrecognised, fingerprint, probing
+from tigon.patching.probe import Unrecognised, probing
 from tigon.patching.report import PatchReport
 from tigon.patching.swap import Fusion, fuse, runs_class_forward, unfuse
 
-# Each has `is_candidate(module) -> bool` and `recognise(module) -> Fusion`, which may raise `Unrecognised`.
+# Each has three functions of a module: `is_candidate`; `recognise`, which returns a `Fusion` or raises
+# `Unrecognised`; and `fingerprint`, which is equal for modules that `recognise` cannot tell apart.
 RECOGNISERS = {"norms": fused_norms, "mlp": fused_mlp, "rope": fused_rope}
 
 
@@ -76,14 +76,14 @@ def _check_options(features: dict[str, bool], memory_budget: int | None) -> None
 
 
 def _patch_layers(model: nn.Module, recogniser: ModuleType, fused: list[str], skipped: dict[str, str]) -> None:
-    verdicts: dict[Hashable, Fusion | str] = {}  # a deep model has few distinct layers: probe each once
+    verdicts: dict[object, Fusion | str] = {}  # a deep model has few distinct layers: probe each once
     for name, module in model.named_modules():
         if not recogniser.is_candidate(module):
             continue
         if not runs_class_forward(module):
             skipped[name] = "other code has replaced its forward"
             continue
-        key = fingerprint(module)
+        key = recogniser.fingerprint(module)
         if key not in verdicts:
             verdicts[key] = _judge(module, recogniser)
         if isinstance(verdict := verdicts[key], str):

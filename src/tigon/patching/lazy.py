@@ -74,8 +74,8 @@ class LazyLogits:
     @staticmethod
     def of(head: nn.Linear, hidden: Tensor) -> "LazyLogits":
         tape = Tape(head, hidden)
-        autocast = tape.autocast_dtype is not None and hidden.dtype != torch.float64
-        return LazyLogits(tape, hidden, head.out_features, tape.autocast_dtype if autocast else hidden.dtype)  # type: ignore[arg-type]
+        dtype = hidden.dtype if tape.autocast_dtype is None or hidden.dtype == torch.float64 else tape.autocast_dtype
+        return LazyLogits(tape, hidden, head.out_features, dtype)
 
     def materialise(self) -> Tensor:
         return self.tape.replay()[self.position]
@@ -84,7 +84,7 @@ class LazyLogits:
         if not self.tape.is_open():
             return step(self.materialise())
         self.tape.steps.append((self.position, step))
-        state = dict(hidden=self.hidden, classes=self.classes, dtype=self.dtype, scale=self.scale, cap=self.cap)  # noqa: C408
+        state = {name: getattr(self, name) for name in ("hidden", "classes", "dtype", "scale", "cap")}
         return LazyLogits(self.tape, **{**state, **changes})
 
     @property
@@ -152,10 +152,10 @@ class LazyLogits:
 
         if isinstance(index, Tensor) and index.dtype == torch.bool and index.ndim < self.ndim:
             return self._then(step, hidden=self.hidden[index])
-        parts = index if isinstance(index, tuple) else (index,)
+        parts: tuple[Any, ...] = index if isinstance(index, tuple) else (index,)
         if not parts or not all(part is ... or isinstance(part, slice) for part in parts):
             return step(self.materialise())
-        *leading, last = parts
+        leading, last = parts[:-1], parts[-1]
         if last is ... or (len(parts) < self.ndim and all(part is not ... for part in leading)):
             return self._then(step, hidden=self.hidden[index])
         # The last slice is over the classes. Dropping the padding at the end of a vocabulary can be fused.

@@ -114,19 +114,19 @@ def _owner_forward(cls: type[nn.Module], inner: Callable[..., Any]) -> Callable[
         only_shifted = not has_labels and kwargs.get("shift_labels") is not None
         if skip_logits is None:
             skip_logits = has_labels and self.training
-        head = None
+        head: Any = None
         if skip_logits and (has_labels or only_shifted) and (compiles_lazily or not torch.compiler.is_compiling()):
             head = _prepare_head(self)
         if isinstance(head, str):
             _warn_of_logits(head)
-        if not isinstance(head, nn.Module):
+        if head is None or isinstance(head, str):
             output = inner(self, *args, **kwargs)
             return _with_shifted_loss(self, output, kwargs) if only_shifted else output
-        head._tigon_defers = True  # type: ignore[assignment]
+        head._tigon_defers = True
         try:
             output = inner(self, *args, **kwargs)
         finally:
-            head._tigon_defers = False  # type: ignore[assignment]
+            head._tigon_defers = False
         return _settled(_with_shifted_loss(self, output, kwargs) if only_shifted else output)
 
     # Trainer and `generate` read the signature. With `functools.wraps`, accelerate would peel this function off.
@@ -203,4 +203,5 @@ def _settled(output: Any) -> Any:
 
 def _warn_of_logits(reason: str) -> None:
     if not torch.compiler.is_compiling():
-        warnings.warn(f"Tigon builds the full logits, because {reason}. Pass skip_logits=False to accept this.")  # noqa: B028
+        message = f"Tigon builds the full logits, because {reason}. Pass skip_logits=False to accept this."
+        warnings.warn(message, stacklevel=1)  # from one place, so that Python shows it once

@@ -15,7 +15,17 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tigon.ops.gated.op import geglu, swiglu
-from tigon.patching.probe import FLOATS, OnlyOps, Unrecognised, agree, run_forward, sample, stand_in, takes_one_input
+from tigon.patching.probe import (
+    FLOATS,
+    OnlyOps,
+    Unrecognised,
+    agree,
+    describe,
+    run_forward,
+    sample,
+    stand_in,
+    takes_one_input,
+)
 
 _OPS = "add", "div", "gelu", "mul", "pow", "sigmoid", "silu", "tanh"
 # The fused op, and the activation that it applies to the gate.
@@ -61,6 +71,9 @@ def _can_bypass(children: dict[str, nn.Module], bypassed: tuple[tuple[str, type]
         if hooked or type(child) is not cls:
             return False
     return True
+
+
+fingerprint = describe
 
 
 def is_candidate(module: nn.Module) -> bool:

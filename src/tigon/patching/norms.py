@@ -14,6 +14,7 @@ from tigon.patching.probe import (
     OnlyOps,
     Unrecognised,
     agree,
+    describe,
     run_forward,
     sample,
     settings,
@@ -37,9 +38,11 @@ class RMSNorm:
     def members(self, base: type[nn.Module]) -> dict[str, Any]:
         weight_name, eps_name, offset, cast = self.weight_name, self.eps_name, self.offset, self.cast
 
-        def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
+        def forward(self: Any, *args: Any, **kwargs: Any) -> Tensor:
             if len(args) == 1 and not kwargs and type(x := args[0]) is Tensor and x.dtype in FLOATS:
-                weight = getattr(self, weight_name) if weight_name else None
+                weight = self._parameters.get(weight_name)  # several times quicker than `nn.Module.__getattr__`
+                if weight is None and weight_name:
+                    weight = getattr(self, weight_name)
                 if weight is None or weight.shape == x.shape[-1:]:
                     return rms_norm(x, weight, eps=getattr(self, eps_name), offset=offset, cast=cast)
             return base.forward(self, *args, **kwargs)
@@ -48,6 +51,9 @@ class RMSNorm:
 
     def expected(self, x: Tensor, weight: Tensor | None) -> Tensor:
         return reference.rms_norm(x, weight, eps=_PROBE_EPS, offset=self.offset, cast=self.cast)
+
+
+fingerprint = describe
 
 
 def is_candidate(module: nn.Module) -> bool:

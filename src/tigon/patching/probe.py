@@ -6,7 +6,7 @@ The real module is never called, so its weights may be sharded, quantised or on 
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -98,17 +98,17 @@ def settings(module: nn.Module) -> dict[str, Any]:
     }
 
 
-def fingerprint(module: nn.Module) -> Hashable:
-    """Equal for two modules only if every probe must find the same in both."""
+def describe(module: nn.Module) -> object:
+    """All that a stand-in is made from, as a hashable value."""
     return (
         type(module),
         tuple((name, _identity(value)) for name, value in settings(module).items()),
         tuple((name, None if value is None else value.shape) for name, value in module._parameters.items()),
-        tuple((name, fingerprint(child)) for name, child in module.named_children()),
+        tuple((name, describe(child)) for name, child in module.named_children()),
     )
 
 
-def _identity(value: object) -> Hashable:
+def _identity(value: object) -> object:
     if isinstance(value, (tuple, list)):
         return tuple(_identity(item) for item in value)
     if isinstance(value, functools.partial):

@@ -79,6 +79,9 @@ def _under_autocast(q: Tensor) -> bool:
     return not q.is_meta and torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == q.dtype
 
 
+fingerprint = type  # only code is probed, and no setting of the instance
+
+
 def is_candidate(module: nn.Module) -> bool:
     return bool(_rotary_functions(type(module).forward))
 

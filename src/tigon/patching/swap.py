@@ -1,14 +1,14 @@
 """Changes the code of one module, by making it an instance of a subclass. No class or other instance changes."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from types import MethodType
 from typing import Any, Protocol
 
 from torch import nn
 
 
-class Fusion(Protocol):
+class Fusion(Hashable, Protocol):
     """How to fuse one kind of module: a frozen dataclass of plain values, so that it hashes and pickles."""
 
     def members(self, base: type[nn.Module]) -> dict[str, Any]:
@@ -20,12 +20,14 @@ def fusion_of(module: nn.Module) -> Fusion | None:
 
 
 def fuse(module: nn.Module, fusion: Fusion) -> None:
-    _set_class(module, _subclass(type(module), fusion))
+    base: type = type(module)
+    _set_class(module, _subclass(base, fusion))
 
 
 def unfuse(module: nn.Module) -> None:
+    cls: type = type(module)
     if fusion_of(module) is not None:
-        _set_class(module, _without_fusion(type(module)))
+        _set_class(module, _without_fusion(cls))
 
 
 def runs_class_forward(module: nn.Module) -> bool:
@@ -57,7 +59,7 @@ def _subclass(base: type[nn.Module], fusion: Fusion) -> type[nn.Module]:
     return type(base.__name__, (base,), members | fusion.members(base))
 
 
-def _blank(base: type[nn.Module], fusion: Fusion) -> nn.Module:
+def _blank(base: type, fusion: Fusion) -> nn.Module:
     """Where `pickle` and `deepcopy` start from. Saved files name this function."""
     return object.__new__(_subclass(base, fusion))
 
