@@ -194,7 +194,7 @@ def test_compiles_as_one_graph(family, device):
 def test_a_model_with_a_loss_module_compiles():
     plain = tiny_model("trocr", decoder_layers=1, decoder_ffn_dim=48, dropout=0.0)
     torch.compiler.reset()
-    assert_trains_alike(torch.compile(patched_copy(plain), backend="eager"), plain, use_cache=False)
+    assert_trains_alike(torch.compile(patched_copy(plain), fullgraph=True, backend="eager"), plain, use_cache=False)
 
 
 def test_the_report_is_a_short_table():
