@@ -191,8 +191,16 @@ def test_compiles_as_one_graph(family, device):
     assert compiled(**tiny_batch(device=device), use_cache=False).logits is None
 
 
-def test_a_model_with_a_loss_module_compiles():
-    plain = tiny_model("trocr", decoder_layers=1, decoder_ffn_dim=48, dropout=0.0)
+class WithLossModule(transformers.LlamaForCausalLM):
+    def forward(self, input_ids, labels, **kwargs):
+        logits = self.lm_head(self.model(input_ids, **kwargs).last_hidden_state)
+        loss = nn.CrossEntropyLoss()(logits.view(-1, VOCAB), labels.view(-1))
+        return transformers.modeling_outputs.CausalLMOutput(loss=loss, logits=logits)
+
+
+def test_a_model_with_a_loss_module_is_fused_and_compiles():
+    plain = WithLossModule(tiny_model(num_hidden_layers=1).config)
+    assert_runs_fused(patched_copy(plain))
     torch.compiler.reset()
     assert_trains_alike(torch.compile(patched_copy(plain), fullgraph=True, backend="eager"), plain, use_cache=False)
 
