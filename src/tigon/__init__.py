@@ -7,19 +7,23 @@ from tigon.ops.gated.op import geglu, swiglu
 from tigon.ops.linear_loss.op import linear_cross_entropy, linear_cross_entropy_stats, linear_logprobs
 from tigon.ops.norm.op import rms_norm
 from tigon.ops.rope.op import rope
+from tigon.patching import PatchReport, patch, unpatch
 
 __version__ = "0.1.0"
 
 __all__ = [
     "CrossEntropyStats",
+    "PatchReport",
     "cross_entropy",
     "cross_entropy_stats",
     "geglu",
     "linear_cross_entropy",
     "linear_cross_entropy_stats",
     "linear_logprobs",
+    "patch",
     "rms_norm",
     "rope",
     "swiglu",
     "testing",
+    "unpatch",
 ]

@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from tigon import __version__
+from tigon.cli.bench import bench
 from tigon.cli.demo import demo
 from tigon.cli.env import env
 from tigon.cli.verify import verify
@@ -12,6 +13,7 @@ from tigon.cli.verify import verify
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(demo)
 app.command()(verify)
+app.command()(bench)
 app.command()(env)
 
 

@@ -1,9 +1,10 @@
-"""Makes Triton's interpreter round bf16 as a GPU does.
+"""Makes Triton's interpreter round bf16 as a GPU does, and spares it some repeated work.
 
 Left alone it truncates on casts, and does bf16 arithmetic on the raw bits. This is the only place that touches its
 private API.
 """
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -15,10 +16,17 @@ from triton.runtime import interpreter
 
 @functools.cache
 def mend_interpreter() -> None:
+    _mend_arithmetic()
+    _skip_repeated_work()
+
+
+def _mend_arithmetic() -> None:
     builder = interpreter.InterpreterBuilder
     cast, convert, binary, unary = builder.cast_impl, builder.create_fp_to_fp, builder.binary_op, builder.unary_op
     dot, patch_tensor = builder.create_dot, interpreter._patch_lang_tensor
 
+    # A GPU makes infinities and NaN without a word, often in lanes that are masked off afterwards.
+    @np.errstate(all="ignore")
     def mended_cast(self: Any, source: Any, dtype: Any) -> Any:
         return _narrow(_widen(source).data) if dtype.scalar == tl.bfloat16 else cast(self, _widen(source), dtype)
 
@@ -26,7 +34,6 @@ def mend_interpreter() -> None:
         truncates = rounding == interpreter._ir.ROUNDING_MODE.RTZ
         return convert(self, source, dtype, rounding) if truncates else mended_cast(self, source, dtype)
 
-    # A GPU makes infinities and NaN without a word, often in lanes that are masked off afterwards.
     @np.errstate(all="ignore")
     def mended_binary(self: Any, left: Any, right: Any, operation: Any) -> Any:
         return _like(left, binary(self, _widen(left), _widen(right), operation))
@@ -45,6 +52,26 @@ def mend_interpreter() -> None:
     builder.create_dot = lambda self, left, right, *rest: dot(self, _widen(left), _widen(right), *rest)
     builder.get_bf16 = lambda self, value: _narrow([value])
     interpreter._patch_lang_tensor = mended_patch_tensor
+
+
+def _skip_repeated_work() -> None:
+    """Half its time goes to patching the language anew at each nested call, and to overflow checks that it discards."""
+    function, builder = interpreter.InterpretedFunction, interpreter.interpreter_builder
+    launch, call = function.run, function.__call__
+    patched_modules: set[str] = set()
+
+    def fresh_launch(self: Any, *args: Any, **kwargs: Any) -> Any:
+        patched_modules.clear()
+        return launch(self, *args, **kwargs)
+
+    def quick_call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.fn.__module__ in patched_modules:
+            return self.rewrite()(*args, **kwargs)
+        patched_modules.add(self.fn.__module__)
+        return call(self, *args, **kwargs)
+
+    function.run, function.__call__ = fresh_launch, quick_call
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
 
 
 def _is_bf16(handle: Any) -> bool:

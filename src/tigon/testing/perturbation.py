@@ -21,7 +21,14 @@ _PRODUCTS = (aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.mv, aten.addmv, a
 _SELECTIONS = (aten.amax, aten.amin, aten.max, aten.min, aten.median)
 # These cancel inside, so noise on their result alone would understate their error.
 _OPENED: dict[Any, Callable[..., Any]] = get_decompositions(
-    [aten._log_softmax, aten._log_softmax_backward_data, aten._softmax_backward_data, aten.tanh_backward]
+    [
+        aten._log_softmax,
+        aten._log_softmax_backward_data,
+        aten._softmax_backward_data,
+        aten.gelu,
+        aten.gelu_backward,
+        aten.tanh_backward,
+    ]
 )
 
 

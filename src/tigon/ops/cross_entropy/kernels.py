@@ -35,8 +35,8 @@ class Squash(NamedTuple):
 
 def settings(classes: int, device: Limits) -> tuple[int, int, int]:
     """Rows, columns and warps of a tile."""
-    elements = min(device.max_block, 4096)
-    return *row_tile(classes, elements, elements), warps_for(elements, 32, device)
+    elements = min(16 * device.max_block, 4096)
+    return *row_tile(classes, elements, min(elements, device.max_block)), warps_for(elements, 32, device)
 
 
 def forward(
@@ -96,7 +96,7 @@ def write_gradient(
     """The gradient of raw `scores` for the classes from `first_class` on. It may be written over them."""
     rows, width = scores.shape
     upstream = upstream.expand(rows)
-    tile_rows, tile_columns, warps = settings(width, limits(scores.device))
+    tile_rows, tile_columns, warps = settings(first_class + width, limits(scores.device))
     _gradient[(ceil_div(rows, tile_rows) * ceil_div(width, tile_columns),)](
         scores, scores.stride(0), gradient, gradient.stride(0), target, coefficients, sums,
         upstream, upstream.stride(0), class_weight, rows, width, first_class,
@@ -168,7 +168,7 @@ def _sums(
     row = span(tl.program_id(0), ROWS)
     label = tl.load(target + row, row < rows, -1).to(tl.int32)
     scored = label >= 0  # the logits of an ignored token are never read
-    target_logit, _ = squash(tl.load(scores + row * stride + label, scored, 0.0).to(tl.float32), inner, outer)
+    target_logit = squash(tl.load(scores + row * stride + label, scored, 0.0).to(tl.float32), inner, outer)[0]
     shift = tl.maximum(target_logit, LOWEST)
     rest, logit_sum = tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS,), tl.float32)
     best, best_class = tl.full((ROWS,), -float("inf"), tl.float32), tl.zeros((ROWS,), tl.int32)
@@ -176,7 +176,7 @@ def _sums(
     for start in range(0, classes, COLUMNS):
         column = start + tl.arange(0, COLUMNS)
         mask = scored[:, None] & (column < classes)
-        logits, _ = squash(load_tile(scores, stride, row, column, mask), inner, outer)
+        logits = squash(load_tile(scores, stride, row, column, mask), inner, outer)[0]
         if SMOOTHED:
             logit_sum += tl.sum(logits * load_class_weights(class_weight, column, column < classes), 1)
         logits = tl.where(column < classes, logits, -float("inf"))

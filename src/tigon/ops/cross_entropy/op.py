@@ -78,7 +78,9 @@ def _compute(
     )
     cap = None if softcap is None else float(softcap)
     summed = reduction != "none"
-    loss, sums, predicted = _forward(logits, indices, coefficients, weight, label_smoothing > 0, cap, summed, with_stats)
+    loss, sums, predicted = _forward(
+        logits, indices, coefficients, weight, label_smoothing > 0, cap, summed, with_stats
+    )
     loss = loss if summed else loss.view(target.shape)
     if predicted is None:
         return loss

@@ -89,7 +89,7 @@ SPECS = (
             Case("z-loss", _inputs(20, 100, z_loss=1e-2)),
             Case("softcap", _inputs(20, 100, softcap=5.0)),
             Case("loose-softcap", _inputs(20, 100, softcap=1e4)),
-            Case("every-option", _inputs(5, 150, ignored=0.2, **EVERY_OPTION), quick=True, limits=CRAMPED),
+            Case("every-option", _inputs(21, 150, ignored=0.2, **EVERY_OPTION), quick=True, limits=CRAMPED),
             Case("small-logits", _inputs(20, 100, spread=3e-3)),
             Case("offset-logits", _inputs(20, 100, mean=-100.0, label_smoothing=0.1)),
             Case("confident", _inputs(20, 100, lead=15.0, reduction="none")),

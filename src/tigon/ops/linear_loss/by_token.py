@@ -45,8 +45,9 @@ def backward(problem: Problem, sums: Tensor, cache: Cache, upstream: Tensor, ove
     cache.clear()
 
     def scale(total: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
-        reuse = overwrite and dtype == total.dtype
-        return kernels.scale_rows(total, factor, total if reuse else torch.empty_like(total, dtype=dtype))
+        if overwrite and dtype == total.dtype:
+            return total.mul_(factor.reshape(-1, 1))
+        return kernels.scale_rows(total, factor, torch.empty_like(total, dtype=dtype))
 
     if not problem.folded:
         upstream = upstream / _gain(problem)

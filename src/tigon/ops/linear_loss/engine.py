@@ -16,6 +16,7 @@ from tigon.runtime.operator import Operator, Values, is_traced, on_device_of, re
 
 Plan = ByVocabulary | ByToken | None  # None is PyTorch code
 
+_PROBLEM = {field.name: field.type for field in dataclasses.fields(Problem)}
 _TENSORS = 6  # a Problem's fields are its tensors, and then plain values
 
 
@@ -28,7 +29,7 @@ def run(problem: Problem, weight: Tensor, predict: bool) -> tuple[Tensor, Tensor
 
 
 def _fields(problem: Problem) -> Values:
-    return tuple([getattr(problem, field.name) for field in dataclasses.fields(Problem)])
+    return tuple([getattr(problem, name) for name in _PROBLEM])
 
 
 def _forward(problem: Problem, plan: Plan, predict: bool) -> tuple[Measured, Cache]:
@@ -155,7 +156,6 @@ def _gradients(ctx: Any, upstream: Tensor, *_: None) -> Values:
     return _in_input_order(_traced_backward(upstream, *ctx.saved_tensors, *ctx.values))
 
 
-_PROBLEM = {field.name: field.type for field in dataclasses.fields(Problem)}
 _CACHE = dict.fromkeys(("hidden_sum", "weight_sum", "bias_sum"), Tensor | None)
 _traced_forward = Operator(
     "linear_loss",

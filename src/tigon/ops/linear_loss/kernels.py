@@ -55,7 +55,7 @@ def scores_to_gradient(problem: Problem, sums: Tensor, upstream: Tensor, classes
 
 
 def scale_rows(matrix: Tensor, factor: Tensor, out: Tensor) -> Tensor:
-    """`out = matrix * factor[:, None]`, rounded once. Both are dense, and may be the same tensor."""
+    """`out = matrix * factor[:, None]`, rounded once. Both are dense."""
     (rows, width), elements = matrix.shape, min(limits(matrix.device).max_block, 2048)
     factor = factor.expand(rows)
     tile_rows, tile_columns = row_tile(width, max(elements, 512), elements)

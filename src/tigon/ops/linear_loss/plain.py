@@ -45,7 +45,9 @@ def backward(problem: Problem, sums: Tensor, upstream: Tensor) -> Gradients:
     per_exp, at_target = (d_lse - d_logprob) / total, (d_logprob * rest + d_lse * own) / total
 
     d_hidden = torch.zeros_like(problem.hidden, dtype=sums.dtype) if problem.want_hidden else None
-    d_weight = problem.weight.new_empty(problem.weight.shape, dtype=problem.weight_dtype) if problem.want_weight else None
+    d_weight = (
+        problem.weight.new_empty(problem.weight.shape, dtype=problem.weight_dtype) if problem.want_weight else None
+    )
     d_bias = sums.new_zeros(len(problem.weight)) if problem.want_bias else None
     for classes in split(0, len(problem.weight), _CLASSES):
         weight = problem.weight[classes].to(sums.dtype)

@@ -28,7 +28,7 @@ from tigon.ops.cross_entropy.kernels import (
     store_sums,
 )
 from tigon.ops.linear_loss.plan import granule
-from tigon.ops.linear_loss.problem import Problem
+from tigon.ops.linear_loss.problem import ALIGNMENT, Problem
 from tigon.runtime.device import Limits, allows_tf32, limits
 from tigon.runtime.pieces import exp, load_tile, span, store_tile
 from tigon.runtime.sizes import ceil_div, round_up, row_tile, warps_for
@@ -112,20 +112,22 @@ def project(problem: Problem, running: Running, classes: slice, kept: Tensor | N
 
     predict, shifts = running.best is not None, hidden.new_empty((strips, pitch), dtype=torch.float32)
     parts = (shifts, per_strip(True), per_strip(problem.smoothed), per_strip(predict), per_strip(predict, torch.int32))
+    if kept is None:  # stores past its end are dropped, so every schedule's sums come from the same machine code
+        kept = hidden.new_empty(1, ALIGNMENT)
     operands: tuple[object, ...] = (hidden, weight, kept)
     described = device.descriptors and _describable(hidden) and _describable(weight)
     if described:
         operands = (
             TensorDescriptor.from_tensor(hidden, [tile.rows, tile.depth]),
             TensorDescriptor.from_tensor(weight, [tile.columns, tile.depth]),
-            None if kept is None else TensorDescriptor.from_tensor(kept, [tile.rows, strip_width]),
+            TensorDescriptor.from_tensor(kept, [tile.rows, strip_width]),
         )
     tiles = ceil_div(tokens, tile.rows) * ceil_div(width, tile.columns)
     _project[(min(tiles, tile.programs),)](
-        *operands, *weight.stride(), 0 if kept is None else kept.stride(0),
+        *operands, *weight.stride(), len(kept), kept.stride(0),
         problem.bias, problem.class_weight if problem.smoothed else None, problem.target, running.sums,
         *parts, pitch, tokens, width, depth, classes.start, *squash_of(problem),
-        _TRITON_DTYPES[hidden.dtype], problem.folded, described, "tf32" if allows_tf32(hidden.device) else "ieee",
+        _TRITON_DTYPES[hidden.dtype], problem.folded, described, _precision(hidden),
         tile.rows, tile.columns, tile.depth, tile.strips, tile.group, tile.programs,
         num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
@@ -137,6 +139,10 @@ def project(problem: Problem, running: Running, classes: slice, kept: Tensor | N
 
 
 _TRITON_DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
+
+
+def _precision(hidden: Tensor) -> str:
+    return "tf32" if hidden.dtype == torch.float32 and allows_tf32(hidden.device) else "ieee"
 
 
 def _describable(matrix: Tensor) -> bool:
@@ -182,9 +188,9 @@ def _halves(tile):
     return tl.split(tl.permute(tl.reshape(tile, (tile.shape[0], 2, tile.shape[1] // 2)), (0, 2, 1)))
 
 
-@triton.jit(do_not_specialize=["tokens", "width", "first_class"])
+@triton.jit(do_not_specialize=["kept_rows", "tokens", "width", "first_class"])
 def _project(
-    hidden, weight, kept, class_stride, depth_stride, kept_stride, bias, class_weight, target, sums,
+    hidden, weight, kept, class_stride, depth_stride, kept_rows, kept_stride, bias, class_weight, target, sums,
     shifts, rests, logit_sums, bests, best_classes, pitch, tokens, width, depth, first_class, inner, outer,
     DTYPE: tl.constexpr, FOLDED: tl.constexpr, DESCRIBED: tl.constexpr, PRECISION: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, STRIPS: tl.constexpr,
@@ -243,13 +249,13 @@ def _project(
             tl.store(shifts + at, shift)
             tl.store(rests + at, tl.sum(powers, 1))
 
-            if kept is not None:
-                if FOLDED:
-                    stored = (powers if inner is None else powers * slope).to(DTYPE)
-                if DESCRIBED:
-                    kept.store([done_m * ROWS, strip * (COLUMNS // STRIPS)], stored)
-                else:
-                    store_tile(kept, kept_stride, row.to(tl.int64), column, stored, (row < tokens)[:, None] & valid)
+            if FOLDED:
+                stored = (powers if inner is None else powers * slope).to(DTYPE)
+            if DESCRIBED:
+                kept.store([done_m * ROWS, strip * (COLUMNS // STRIPS)], stored)
+            else:
+                inside = (row < kept_rows)[:, None] & (column < kept_stride)
+                store_tile(kept, kept_stride, row.to(tl.int64), column, stored, inside)
 
 
 @triton.jit(do_not_specialize=["tokens", "strips"])

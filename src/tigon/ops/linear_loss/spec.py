@@ -126,7 +126,9 @@ SPECS = (
             Case("confident", _confident),
             Case("confidently-wrong", _with_rivals(256, 32, 40, (20.0,))),
             Case("frozen-backbone", _inputs(20, 32, 100, bias=True, frozen=("hidden",))),
-            Case("fp32-head", _inputs(20, 32, 100, bias=True, weight_dtype=torch.float32), dtypes=HALVES, autocast=True),
+            Case(
+                "fp32-head", _inputs(20, 32, 100, bias=True, weight_dtype=torch.float32), dtypes=HALVES, autocast=True
+            ),
             Case("loss-scale", _inputs(128, 32, 2000), dtypes=(torch.float16,), loss_scale=1024.0),
             _cramped("masked-classes", _masked_classes),
             _cramped("logits-in-the-gradient", _inputs(32, 32, 330, memory_budget=_AMPLE)),

@@ -30,11 +30,12 @@ def forward_settings(width: int, device: Limits) -> Settings:
     return Settings(rows, columns, warps_for(rows * columns, 16, device))
 
 
-def backward_settings(width: int, device: Limits) -> Settings:
+def backward_settings(width: int, element_size: int, device: Limits) -> Settings:
     # Backward holds the input, its gradient, the scale and the running sum, so its blocks are half as wide.
     rows, columns = row_tile(width, device.max_block // 4, device.max_block // 2)
     per_processor = device.max_block // 2 // (rows * columns)
-    return Settings(rows, columns, warps_for(rows * columns, 16, device), 3, device.processors * per_processor)
+    stages = min(1 + device.shared_memory // (per_processor * rows * columns * 2 * element_size + 4096), 3)
+    return Settings(rows, columns, warps_for(rows * columns, 16, device), stages, device.processors * per_processor)
 
 
 def forward(
@@ -69,7 +70,7 @@ def backward(
         return
     x, d_y = as_rows(x), as_rows(d_y)
     rows, width = x.shape
-    tile = backward_settings(width, limits(x.device))
+    tile = backward_settings(width, d_y.element_size(), limits(x.device))
     row_blocks, column_blocks = ceil_div(rows, tile.rows), ceil_div(width, tile.columns)
     inputs = (d_y, d_y.stride(0), x, x.stride(0), weight if weight is None else weight.contiguous(), inverse_rms)
 

@@ -82,7 +82,9 @@ def _gradients(ctx: Any, d_q: Tensor | None, d_k: Tensor | None) -> Values:
     if not heads:
         return found
     pairs = [(d_y, x) for d_y, x in zip((d_q, d_k), heads, strict=True) if d_y is not None]
-    d_cos, d_sin = zip(*[_table_gradients(*(pair[::-1] if ctx.transposed else pair), cos) for pair in pairs], strict=True)
+    d_cos, d_sin = zip(
+        *[_table_gradients(*(pair[::-1] if ctx.transposed else pair), cos) for pair in pairs], strict=True
+    )
     return *found, sum(d_cos) if want_cos else None, sum(d_sin) if want_sin else None
 
 

@@ -1,0 +1,67 @@
+"""Times rivals in turns. A card throttles as it warms, so only times taken side by side can be compared."""
+
+import dataclasses
+import random
+import statistics
+from collections.abc import Callable, Mapping
+
+import torch
+
+Run = Callable[[], object]
+
+FLOOR = "floor"
+TIGON = "Tigon"
+
+
+@dataclasses.dataclass(frozen=True)
+class Figure:
+    """One rival's median time and peak memory. Both are None if it ran out of memory."""
+
+    milliseconds: float | None
+    peak_bytes: int | None = None
+
+
+class Meter:
+    """Measures calls on one accelerator."""
+
+    def __init__(self, device: torch.device, rounds: int) -> None:
+        self.device, self.rounds = device, rounds
+
+    def compare(
+        self, rivals: Mapping[str, Run], *, calls: int = 1, before: Run | None = None, count_resident: bool = False
+    ) -> dict[str, Figure]:
+        """Each round gives each rival `calls` calls in a row, in a new order. `before` precedes each turn, untimed.
+
+        Memory is the peak above what was allocated beforehand, or with `count_resident` the whole peak.
+        """
+        peaks = {name: self._peak(run, count_resident) for name, run in rivals.items()}
+        order = [name for name, peak in peaks.items() if peak is not None]
+        shuffle = random.Random(0).shuffle
+        turns = []
+        for _ in range(self.rounds):
+            shuffle(order)
+            for name in order:
+                start, stop = (torch.Event(self.device, enable_timing=True) for _ in range(2))
+                if before is not None:
+                    before()
+                start.record()
+                for _ in range(calls):
+                    rivals[name]()
+                stop.record()
+                turns.append((name, start, stop))
+        torch.accelerator.synchronize()
+        medians = {
+            name: statistics.median(start.elapsed_time(stop) / calls for who, start, stop in turns if who == name)
+            for name in order
+        }
+        return {name: Figure(medians.get(name), peak) for name, peak in peaks.items()}
+
+    def _peak(self, run: Run, count_resident: bool) -> int | None:
+        try:
+            run()  # compiles, and allocates what stays: workspaces, optimizer state
+            resident = torch.accelerator.memory_allocated()
+            torch.accelerator.reset_peak_memory_stats()
+            run()
+        except torch.OutOfMemoryError:
+            return None
+        return torch.accelerator.max_memory_allocated() - (0 if count_resident else resident)
