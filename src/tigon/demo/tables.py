@@ -19,7 +19,8 @@ def loss_table(plain: Run, patched: Run) -> Table:
     stride = math.ceil(steps / MAX_ROWS)
     spans = [(start, min(start + stride, steps)) for start in range(0, steps, stride)]
     rows = [[statistics.fmean(run.losses[start:stop]) for run in (plain, patched)] for start, stop in spans]
-    top = max((loss for row in rows for loss in row if math.isfinite(loss)), default=1.0)
+    # With headroom, since a full bar changes colour and makes the least difference show.
+    top = 1.02 * max((loss for row in rows for loss in row if math.isfinite(loss)), default=1.0)
     for (start, stop), row in zip(spans, rows, strict=True):
         cells = [(f"{loss:.4f}", _bar(loss, top)) for loss in row]
         table.add_row(f"{start + 1}-{stop}" if stop > start + 1 else str(stop), *cells[0], *cells[1])
@@ -38,4 +39,4 @@ def cost_table(plain: Run, patched: Run) -> Table:
 
 def _bar(value: float, top: float) -> ProgressBar:
     # Unlike rich's Bar, this one falls back to ASCII where the output's encoding needs it.
-    return ProgressBar(top, value if math.isfinite(value) else 0, width=18, finished_style="bar.complete")
+    return ProgressBar(top, value if math.isfinite(value) else 0, width=18)
