@@ -3,10 +3,11 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch import Tensor
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,6 +18,7 @@ class Limits:
     warp_size: int = 32
     shared_memory: int = 64 * 1024
     descriptors: bool = False  # tiles can be moved by a copy engine, through tensor descriptors
+    exact_product: str = "ieee"  # the fastest `input_precision` of `tl.dot` that is as accurate as fp32
     max_block: int = 16384  # elements of a row that one program holds at a time
     product_tile: tuple[int, int, int] = (128, 128, 64)  # rows, columns and depth of one 16-bit matrix step
     logit_tile: tuple[int, int] = (8192, 8192)  # tokens and classes of the least block worth a matrix product
@@ -47,7 +49,7 @@ def force_limits(**fields: Any) -> Iterator[None]:
 @functools.cache
 def _read_limits(device: torch.device) -> Limits:
     if device.type == "cpu":  # the interpreter, which takes an H100's paths
-        return Limits(processors=4, shared_memory=227 * 1024, descriptors=True, product_tile=(128, 256, 64))
+        return Limits(processors=4, shared_memory=227 * 1024, descriptors=True, exact_product="tf32x3", product_tile=(128, 256, 64))
     if device.type == "xpu":
         return Limits(processors=torch.xpu.get_device_properties(device).gpu_subslice_count, max_block=4096)
     found = torch.cuda.get_device_properties(device)
@@ -59,6 +61,7 @@ def _read_limits(device: torch.device) -> Limits:
         processors=found.multi_processor_count,
         shared_memory=shared_memory,
         descriptors=roomy,
+        exact_product="tf32x3" if found.major >= 8 else "ieee",
         product_tile=(128, 256, 64) if roomy else (128, 128, 64),
     )
 
@@ -79,6 +82,22 @@ def is_capturing(device: torch.device) -> bool:
         return torch.cuda.is_current_stream_capturing()
 
 
-def allows_tf32(device: torch.device) -> bool:
-    """Whether the user lets PyTorch round the operands of fp32 products to TF32."""
-    return device.type == "cuda" and not torch.version.hip and torch.backends.cuda.matmul.fp32_precision == "tf32"
+def fp32_product(device: torch.device) -> str:
+    """How `tl.dot` takes fp32 operands: as TF32 if the user allows PyTorch that, and else with fp32's accuracy."""
+    if device.type == "cuda" and not torch.version.hip and torch.backends.cuda.matmul.fp32_precision == "tf32":
+        return "tf32"
+    return limits(device).exact_product
+
+
+def read_later(value: Tensor) -> Callable[[], int]:
+    """Starts an integer on its way to the host. The call returned waits for it, but not for work queued meanwhile."""
+    if value.is_cpu:
+        return lambda: int(value)
+    copy, arrived = value.to("cpu", non_blocking=True), torch.Event(value.device)
+    arrived.record(torch.accelerator.current_stream(value.device))
+
+    def wait() -> int:
+        arrived.synchronize()
+        return int(copy)
+
+    return wait

@@ -50,4 +50,5 @@ def tanh(x):
     """Within a few ulps. Near 0, where the quotient cancels, the series takes over."""
     square = x * x
     series = x + x * square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835))))
-    return tl.where(square < 0.09, series, 1 - 2 / (tl.exp2(x * (2 * LOG2_E)) + 1))
+    root = tl.rsqrt(tl.exp2(x * (2 * LOG2_E)) + 1)  # squared, it is a reciprocal at a quarter of a division's cost
+    return tl.where(square < 0.09, series, 1 - 2 * root * root)

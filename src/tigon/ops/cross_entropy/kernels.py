@@ -32,6 +32,11 @@ class Squash(NamedTuple):
             return cls(scale / softcap, softcap / temperature)
         return cls(None if scale == temperature else scale / temperature, None)
 
+    @property
+    def may_fuse(self) -> bool:
+        """Fused into `inner * u - shift`, an unbounded logit would miss its own rounded shift by any amount."""
+        return self.inner is None or self.outer is not None
+
 
 def settings(classes: int, device: Limits) -> tuple[int, int, int]:
     """Rows, columns and warps of a tile."""
@@ -100,7 +105,7 @@ def write_gradient(
     _gradient[(ceil_div(rows, tile_rows) * ceil_div(width, tile_columns),)](
         scores, scores.stride(0), gradient, gradient.stride(0), target, coefficients, sums,
         upstream, upstream.stride(0), class_weight, rows, width, first_class,
-        *squash, smoothed, tile_rows, tile_columns, num_warps=warps,
+        *squash, smoothed, tile_rows, tile_columns, num_warps=warps, enable_fp_fusion=squash.may_fuse,
     )  # fmt: skip
 
 

@@ -19,6 +19,7 @@ know none of them.
 import torch
 from torch import Tensor
 
+from tigon.ops.cross_entropy.reference import CrossEntropyStats
 from tigon.runtime.checks import (
     check_choice,
     check_floats,
@@ -108,12 +109,24 @@ def loss_from(sums: Tensor, coefficients: Tensor, target: Tensor, summed: bool) 
     return losses.sum() if summed else losses
 
 
-def by_products(sums: Tensor, predicted: Tensor, coefficients: Tensor, target: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Each token's z-loss term, the accuracy, and the predicted classes with -1 for ignored tokens."""
-    scored, z_loss = target >= 0, coefficients[:, 3]
-    lse = _logprob_and_lse(sums)[1]
+def result(
+    loss: Tensor,
+    sums: Tensor,
+    predicted: Tensor | None,
+    coefficients: Tensor,
+    target: Tensor,
+    shape: torch.Size,
+    summed: bool,
+) -> Tensor | CrossEntropyStats:
+    """What the caller gets, with the tokens back in their `shape`: the loss, and its by-products if it predicted."""
+    loss = loss if summed else loss.view(shape)
+    if predicted is None:
+        return loss
+    scored, z_loss, lse = target >= 0, coefficients[:, 3], _logprob_and_lse(sums)[1]
+    z_terms = (z_loss * lse * lse).where(z_loss != 0, 0)
     accuracy = (scored & (predicted == target)).sum().to(sums.dtype) / scored.sum().clamp(min=1)
-    return (z_loss * lse * lse).where(z_loss != 0, 0), accuracy, predicted.where(scored, -1)
+    z_term = z_terms.sum() if summed else z_terms.view(shape)
+    return CrossEntropyStats(loss, z_term, accuracy, predicted.where(scored, -1).view(shape))
 
 
 def _logprob_and_lse(sums: Tensor) -> tuple[Tensor, Tensor]:

@@ -81,12 +81,7 @@ def _compute(
     loss, sums, predicted = _forward(
         logits, indices, coefficients, weight, label_smoothing > 0, cap, summed, with_stats
     )
-    loss = loss if summed else loss.view(target.shape)
-    if predicted is None:
-        return loss
-    z_terms, accuracy, predicted = objective.by_products(sums, predicted, coefficients, indices)
-    z_term = z_terms.sum() if summed else z_terms.view(target.shape)
-    return CrossEntropyStats(loss, z_term, accuracy, predicted.view(target.shape))
+    return objective.result(loss, sums, predicted, coefficients, indices, target.shape, summed)
 
 
 @kernel_operator("cross_entropy", "tigon.ops.cross_entropy.kernels:forward")

@@ -9,15 +9,14 @@ from torch import Tensor
 
 from tigon.ops.linear_loss import kernels, projection
 from tigon.ops.linear_loss.plan import ByToken
-from tigon.ops.linear_loss.problem import Cache, Gradients, Measured, Problem, new_tile, split, tile_in
+from tigon.ops.linear_loss.problem import Cache, Gradients, Problem, Running, new_tile, split, tile_in
 
 
-def forward(problem: Problem, plan: ByToken, predict: bool) -> tuple[Measured, Cache]:
+def forward(problem: Problem, plan: ByToken, running: Running) -> Cache:
     classes, chunks = slice(0, len(problem.weight)), split(0, len(problem.hidden), plan.chunk)
     d_hidden, d_weight, d_bias = problem.new_gradient_sums()
     buffer = new_tile(problem, chunks[0].stop, classes)
     gain = None if problem.folded else _gain(problem)
-    running = projection.start(problem, predict)
     for rows in chunks:
         part, so_far = problem.rows(rows), running.rows(rows)
         tile = tile_in(buffer, 0, len(part.hidden), classes)
@@ -36,7 +35,7 @@ def forward(problem: Problem, plan: ByToken, predict: bool) -> tuple[Measured, C
             kernels.multiply(tile.T, scaled, d_weight, add=rows.start > 0)
         if d_bias is not None:
             kernels.add_column_sums(tile, factor, d_bias)
-    return Measured(running.sums, running.predicted), [d_hidden, d_weight, d_bias]
+    return [d_hidden, d_weight, d_bias]
 
 
 def backward(problem: Problem, sums: Tensor, cache: Cache, upstream: Tensor, overwrite: bool) -> Gradients:

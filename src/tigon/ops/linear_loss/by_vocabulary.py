@@ -9,23 +9,22 @@ from torch import Tensor
 
 from tigon.ops.linear_loss import kernels, projection
 from tigon.ops.linear_loss.plan import ByVocabulary
-from tigon.ops.linear_loss.problem import Cache, Gradients, Measured, Problem, new_tile, split, tile_in
+from tigon.ops.linear_loss.problem import Cache, Gradients, Problem, Running, new_tile, split, tile_in
 from tigon.runtime.device import limits
 
 # A product with fewer outputs cannot fill a device, so the library may split its sum and round each part.
 _UNSPLIT_OUTPUTS = 2**23
 
 
-def forward(problem: Problem, plan: ByVocabulary, predict: bool) -> tuple[Measured, Cache]:
+def forward(problem: Problem, plan: ByVocabulary, running: Running) -> Cache:
     tokens, classes = len(problem.hidden), len(problem.weight)
     d_weight = _new_weight_gradient(problem) if plan.hosted else None
     kept = new_tile(problem, tokens, plan.kept) if plan.kept.stop > plan.kept.start else None
     blocks = _hosted_blocks(problem, plan, d_weight) + ([] if kept is None else [_kept_block(problem, plan, kept)])
 
-    running = projection.start(problem, predict)
     shifts = [projection.project(problem, running, *block) for block in blocks]
     if plan.kept.stop < classes:
-        # Unkept logits leave only two numbers a strip, so one launch can cover many tiles' worth.
+        # Unkept logits leave only two numbers a tile, so one launch can cover many tiles' worth.
         tile_tokens, tile_classes = limits(problem.hidden.device).logit_tile
         for rows in split(0, tokens, tile_tokens):
             for block in split(plan.kept.stop, classes, 16 * tile_classes):
@@ -34,7 +33,7 @@ def forward(problem: Problem, plan: ByVocabulary, predict: bool) -> tuple[Measur
         entry = kernels.folding(problem, running.sums).entry
         for (block, tile), block_shifts in zip(blocks, shifts, strict=True):
             kernels.fold(problem, running.sums, entry, block, tile, block_shifts)
-    return Measured(running.sums, running.predicted), [d_weight, kept]
+    return [d_weight, kept]
 
 
 def backward(problem: Problem, plan: ByVocabulary, sums: Tensor, cache: Cache, upstream: Tensor) -> Gradients:
@@ -85,7 +84,7 @@ class _Walk:
             for rows in chunks:
                 part, sums = self.problem.rows(rows), self.sums[rows]
                 tile = tile_in(buffer, 0, len(sums), classes)
-                shifts = projection.project(part, projection.Running(sums), classes, tile, merge=False)
+                shifts = projection.project(part, Running(sums), classes, tile, merge=False)
                 if self.entry is None:
                     kernels.scores_to_gradient(part, sums, self.upstream[rows], classes, tile)
                 else:

@@ -42,7 +42,7 @@ def fold(problem: Problem, sums: Tensor, entry: Tensor, classes: slice, tile: Te
     tokens, width = tile.shape
     _fold[(ceil_div(tokens, 16),)](
         tile, tile.stride(0), shifts.values, shifts.values.stride(0), problem.target, sums, entry,
-        tokens, width, classes.start, 16, shifts.strip_width,
+        tokens, width, classes.start, 16, shifts.tile_width,
     )  # fmt: skip
 
 
@@ -103,7 +103,7 @@ def _folding(sums, coefficients, factors, entries, tokens, inner, outer, ROWS: t
 @triton.jit(do_not_specialize=["tokens", "width", "first_class"])
 def _fold(
     tile, stride, shifts, pitch, target, sums, entries, tokens, width, first_class,
-    ROWS: tl.constexpr, STRIP: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     row = span(tl.program_id(0), ROWS)
     live = row < tokens
@@ -113,11 +113,11 @@ def _fold(
     shift = tl.load(sums + row * 4 + 1, live, 0.0)
     moved = shift > tl.maximum(tl.load(sums + row * 4, live, 0.0), LOWEST)
     if tl.max(moved.to(tl.int32)) > 0:  # rare: some logit exceeds the target's by more than the headroom
-        for strip in range(tl.cdiv(width, STRIP)):
-            column = span(strip, STRIP)
+        for block in range(tl.cdiv(width, COLUMNS)):
+            column = span(block, COLUMNS)
             # Rows are padded to whole lines, and a mask that ends on one keeps the accesses wide.
             mask = moved[:, None] & (column < stride)
-            rescale = exp(tl.load(shifts + tl.cast(strip, tl.int64) * pitch + row, moved, 0.0) - shift)
+            rescale = exp(tl.load(shifts + tl.cast(block, tl.int64) * pitch + row, moved, 0.0) - shift)
             values = load_tile(tile, stride, row, column, mask) * rescale[:, None]
             entry = tl.load(entries + row, live, 0.0).to(tl.float32)
             store_tile(tile, stride, row, column, tl.where(column == label[:, None], entry[:, None], values), mask)

@@ -8,16 +8,12 @@ from torch import Tensor
 from tigon.ops.cross_entropy import objective
 from tigon.ops.cross_entropy.op import Reduction
 from tigon.ops.cross_entropy.reference import CrossEntropyStats
-from tigon.ops.linear_loss import engine
+from tigon.ops.linear_loss import eager, traced
 from tigon.ops.linear_loss.problem import Problem
 from tigon.runtime.checks import check_floats, check_number, check_positive, check_shape
-from tigon.runtime.device import is_capturing
 from tigon.runtime.gate import runs_kernels
 from tigon.runtime.operator import is_traced
 from tigon.runtime.precision import product_dtype
-
-# Gathering the scored tokens and scattering their gradients costs about as much as scoring this share more.
-_WORTH_DROPPING = 1 / 64
 
 
 def linear_cross_entropy(
@@ -117,15 +113,11 @@ def _compute(
     wide = torch.promote_types(dtype, torch.float32)
 
     indices = objective.class_indices(target, classes, ignore_index)
-    hidden = hidden.reshape(target.numel(), depth)
-    scored = _scored_tokens(indices, hidden)
-    if scored is not None:
-        hidden, indices = hidden.index_select(0, scored), indices[scored]
     weight = None if weight is None else weight.to(wide).contiguous()
     coefficients = objective.coefficients_for(indices, classes, weight, reduction, label_smoothing, z_loss, wide)
     grad = torch.is_grad_enabled()
     problem = Problem(
-        hidden=hidden.to(dtype).contiguous(),
+        hidden=hidden.reshape(target.numel(), depth).to(dtype).contiguous(),
         weight=linear_weight.detach().to(dtype),
         bias=None if bias is None else bias.to(wide).contiguous(),
         target=indices,
@@ -144,19 +136,9 @@ def _compute(
         memory_budget=None if memory_budget is None else int(memory_budget),
         kernels=runs_kernels(hidden),
     )
-    loss, sums, predicted = engine.run(problem, linear_weight, with_stats)
-
-    def per_token(values: Tensor, ignored: int) -> Tensor:
-        if scored is not None:
-            values = values.new_full((target.numel(),), ignored).index_copy(0, scored, values)
-        return values.view(target.shape)
-
-    loss = loss if problem.summed else per_token(loss, 0)
-    if predicted is None:
-        return loss
-    z_terms, accuracy, predicted = objective.by_products(sums, predicted, coefficients, indices)
-    z_term = z_terms.sum() if problem.summed else per_token(z_terms, 0)
-    return CrossEntropyStats(loss, z_term, accuracy, per_token(predicted, -1))
+    run = traced.linear_loss if is_traced(hidden, linear_weight, bias) or hidden.is_meta else eager.LinearLoss.apply
+    loss, sums, predicted = run(linear_weight, with_stats, *problem)[:3]
+    return objective.result(loss, sums, predicted, coefficients, indices, target.shape, problem.summed)
 
 
 def _check_head(
@@ -176,11 +158,3 @@ def _check_head(
     check_positive("logit_scale", logit_scale)
     if memory_budget is not None:
         check_number("memory_budget", memory_budget, least=0)
-
-
-def _scored_tokens(indices: Tensor, hidden: Tensor) -> Tensor | None:
-    """Their positions, if it pays to drop the others. This is the one place where the host waits for the device."""
-    if is_traced(indices, hidden) or indices.is_meta or is_capturing(indices.device):
-        return None
-    positions = (indices >= 0).nonzero()[:, 0]
-    return positions if len(indices) - len(positions) > _WORTH_DROPPING * len(indices) else None

@@ -4,17 +4,21 @@ import torch
 from torch import Tensor
 
 from tigon.ops.cross_entropy.reference import cap
-from tigon.ops.linear_loss.problem import Gradients, Measured, Problem, split
+from tigon.ops.linear_loss.problem import Gradients, Problem, Running, split
 
 _TOKENS, _CLASSES = 1024, 2048
 
 
-def forward(problem: Problem, predict: bool) -> Measured:
-    target = problem.target
+def start(problem: Problem) -> Tensor:
+    """The sums over no class yet."""
     sums = torch.zeros_like(problem.coefficients)
+    sums[:, 1] = torch.finfo(sums.dtype).min
+    return sums
+
+
+def forward(problem: Problem, running: Running) -> None:
+    target, (sums, best, predicted) = problem.target, running
     target_logit, shift, rest, logit_sum = sums.unbind(1)
-    shift.fill_(torch.finfo(sums.dtype).min)
-    best, predicted = torch.full_like(rest, -torch.inf), torch.zeros_like(target)
     for classes in split(0, len(problem.weight), _CLASSES):
         weight = problem.weight[classes].to(sums.dtype)
         for rows in split(0, len(target), _TOKENS):
@@ -23,7 +27,7 @@ def forward(problem: Problem, predict: bool) -> Measured:
             if problem.smoothed:
                 logit_sum[rows] += (logits * _class_weights(problem, classes)).sum(1)
             largest = logits.amax(1)
-            if predict:
+            if best is not None and predicted is not None:
                 predicted[rows] = (logits.argmax(1) + classes.start).where(largest > best[rows], predicted[rows])
                 best[rows] = largest.maximum(best[rows])
             own = logits.gather(1, column)
@@ -32,7 +36,6 @@ def forward(problem: Problem, predict: bool) -> Measured:
             new_shift = largest.maximum(shift[rows])
             rest[rows] = rest[rows] * (shift[rows] - new_shift).exp() + logits.sub_(new_shift[:, None]).exp_().sum(1)
             shift[rows] = new_shift
-    return Measured(sums, predicted if predict else None)
 
 
 def backward(problem: Problem, sums: Tensor, upstream: Tensor) -> Gradients:

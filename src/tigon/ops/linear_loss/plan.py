@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 from tigon.ops.linear_loss.problem import ALIGNMENT, Problem
-from tigon.runtime.device import Limits
+from tigon.runtime.device import Limits, limits
 from tigon.runtime.sizes import ceil_div, round_up
 
 # Recomputing this share of the logits costs about what summing the weight gradient chunk by chunk does.
@@ -33,27 +33,31 @@ class ByToken(NamedTuple):
     chunk: int
 
 
+Plan = ByVocabulary | ByToken | None  # None is PyTorch code
+
+
 def granule(device: Limits) -> int:
     """Blocks start at multiples of this many classes, so that sums over classes have one order in every plan."""
     return device.logit_tile[1] // 2
 
 
-def choose(problem: Problem, device: Limits) -> ByVocabulary | ByToken:
-    if not (problem.want_hidden or problem.want_head):
-        return recompute_all(problem, device)
-    by_vocabulary = _by_vocabulary(problem, device)
-    classes = len(problem.weight)
+def choose(problem: Problem) -> Plan:
+    if not (problem.launches_kernels and (problem.want_hidden or problem.want_head)):
+        return choose_without_keeping(problem)
+    by_vocabulary, classes = _by_vocabulary(problem, limits(problem.hidden.device)), problem.weight.shape[0]
     if problem.want_weight and classes - by_vocabulary.kept.stop <= _CHEAP_RECOMPUTE * classes:
         return by_vocabulary
-    return by_token(problem, device) or by_vocabulary
+    return _by_token(problem) or by_vocabulary
 
 
-def recompute_all(problem: Problem, device: Limits) -> ByVocabulary:
-    """Keeps nothing. The tile still uses the budget, since wide tiles add to the hidden gradient less often."""
-    return ByVocabulary((), slice(0, 0), _tile(problem, device))
+def choose_without_keeping(problem: Problem) -> Plan:
+    """The best plan in which no logits outlive forward."""
+    if not problem.launches_kernels:
+        return None
+    return _by_token(problem) or ByVocabulary((), slice(0, 0), _tile(problem, limits(problem.hidden.device)))
 
 
-def longest_chunk(problem: Problem, device: Limits) -> int:
+def longest_chunk(problem: Problem) -> int:
     """The most tokens a chunk may hold, or 0 where forward cannot form the gradients. The token count plays no part."""
     if not (problem.want_hidden or problem.want_head):
         return 0
@@ -61,6 +65,7 @@ def longest_chunk(problem: Problem, device: Limits) -> int:
         return 0
     if problem.squared and problem.hidden.dtype == torch.float16:  # no bound by which to fit the slopes into fp16
         return 0
+    device = limits(problem.hidden.device)
     spare = _spare_bytes(problem, device)
     # A chunk reads the whole head, and reads and writes its fp32 gradient: short ones are bound by memory.
     step = device.logit_tile[0] // (8 if problem.want_weight else 32)
@@ -71,12 +76,12 @@ def longest_chunk(problem: Problem, device: Limits) -> int:
     return spare // (round_up(problem.weight.shape[0], ALIGNMENT) * problem.hidden.element_size()) // step * step
 
 
-def by_token(problem: Problem, device: Limits) -> ByToken | None:
-    longest, tokens = longest_chunk(problem, device), len(problem.hidden)
+def _by_token(problem: Problem) -> ByToken | None:
+    longest, tokens = longest_chunk(problem), problem.hidden.shape[0]
     if not longest:
         return None
     even = ceil_div(tokens, ceil_div(tokens, longest))
-    return ByToken(round_up(even, max(device.logit_tile[0] // 64, 4)))
+    return ByToken(round_up(even, max(limits(problem.hidden.device).logit_tile[0] // 64, 4)))
 
 
 def _spare_bytes(problem: Problem, device: Limits) -> int:
@@ -92,7 +97,7 @@ def _spare_bytes(problem: Problem, device: Limits) -> int:
 
 
 def _by_vocabulary(problem: Problem, device: Limits) -> ByVocabulary:
-    tokens, classes = len(problem.hidden), len(problem.weight)
+    tokens, classes = problem.hidden.shape[0], problem.weight.shape[0]
     affordable = _spare_bytes(problem, device) // (tokens * problem.hidden.element_size())
     hosted: tuple[Hosted, ...] = ()
     if problem.want_weight and tokens * classes > device.logit_tile[0] * device.logit_tile[1]:
@@ -106,7 +111,7 @@ def _by_vocabulary(problem: Problem, device: Limits) -> ByVocabulary:
 
 def _host(problem: Problem, left_out: int, device: Limits) -> tuple[Hosted, ...]:
     """Packs logits into the end of the weight gradient, in the widest blocks whose own rows end before them."""
-    tokens, (classes, depth), step = len(problem.hidden), problem.weight.shape, granule(device)
+    tokens, (classes, depth), step = problem.hidden.shape[0], problem.weight.shape, granule(device)
     row = depth * problem.weight_dtype.itemsize // problem.hidden.element_size()  # logits that fit a gradient row
     room = classes * row // ALIGNMENT * ALIGNMENT
     total = min(classes - left_out, (room - 2 * step * row) // tokens) // step * step
@@ -120,7 +125,8 @@ def _host(problem: Problem, left_out: int, device: Limits) -> tuple[Hosted, ...]
 
 
 def _tile(problem: Problem, device: Limits) -> tuple[int, int]:
-    tokens, (tile_tokens, tile_classes) = len(problem.hidden), device.logit_tile
+    """As wide as the budget allows, since each tile reads and writes the hidden states' gradient."""
+    tokens, (tile_tokens, tile_classes) = problem.hidden.shape[0], device.logit_tile
     logits = _spare_bytes(problem, device) // problem.hidden.element_size()
     if tokens * tile_classes > logits:
         return logits // tile_classes // tile_tokens * tile_tokens, tile_classes

@@ -1,6 +1,5 @@
 """What a linear loss is asked to compute, and what it keeps between forward and backward."""
 
-import dataclasses
 from typing import NamedTuple
 
 import torch
@@ -9,12 +8,12 @@ from torch import Tensor
 from tigon.runtime.sizes import round_up
 
 ALIGNMENT = 64  # elements; keeps every tile's rows on 128-byte lines
+TENSORS = 6  # a Problem's fields are this many tensors, and then plain values
 
 Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]  # of the hidden states, the weight and the bias
 
 
-@dataclasses.dataclass(frozen=True)
-class Problem:
+class Problem(NamedTuple):
     """`cross_entropy/objective.py` defines `coefficients`, and the `sums` that forward finds."""
 
     hidden: Tensor  # [tokens, depth], dense
@@ -45,6 +44,10 @@ class Problem:
         return self.hidden.dtype != torch.float16 and not self.smoothed
 
     @property
+    def launches_kernels(self) -> bool:
+        return self.kernels and self.hidden.numel() > 0
+
+    @property
     def want_head(self) -> bool:
         return self.want_weight or self.want_bias
 
@@ -56,15 +59,21 @@ class Problem:
             self.coefficients.new_zeros(self.weight.shape[0]) if self.want_bias else None,
         )
 
-    def rows(self, tokens: slice) -> "Problem":
-        return dataclasses.replace(
-            self, hidden=self.hidden[tokens], target=self.target[tokens], coefficients=self.coefficients[tokens]
+    def rows(self, tokens: slice | Tensor) -> "Problem":
+        return self._replace(
+            hidden=self.hidden[tokens], target=self.target[tokens], coefficients=self.coefficients[tokens]
         )
 
 
-class Measured(NamedTuple):
+class Running(NamedTuple):
+    """What forward has found so far: the sums and, if it predicts, the largest score and its class."""
+
     sums: Tensor
-    predicted: Tensor | None
+    best: Tensor | None = None
+    predicted: Tensor | None = None
+
+    def rows(self, tokens: slice | Tensor) -> "Running":
+        return Running(self.sums[tokens], *[None if x is None else x[tokens] for x in self[1:]])
 
 
 # What forward leaves for backward. Backward empties the list, so that each buffer is freed as soon as it is used.

@@ -1,11 +1,11 @@
 """The first product of a linear loss, `hidden @ weight.T`, with the softmax's sums taken in its epilogue.
 
-It can also keep its tile, as raw scores or, when folded, as `exp(logit - shift)` times the squash's slope. The shift
-is the target's logit, which is known beforehand, so every strip of a row shares it and nothing is left to normalise
-but a factor a row. A strip in which some logit exceeds it by more than `HEADROOM` takes its own maximum instead, and
+It can also keep the logits, as raw scores or, when folded, as `exp(logit - shift)` times the squash's slope. The shift
+is the target's logit, which is known beforehand, so every tile of a row shares it and nothing is left to normalise
+but a factor a row. A tile in which some logit exceeds it by more than `HEADROOM` takes its own maximum instead, and
 `kernels.fold` later brings such a row back to one shift.
 
-A logit's bits depend on its own row and class alone, and strips are merged in a fixed order. So the sums do not
+A logit's bits depend on its own row and class alone, and tiles are merged in a fixed order. So the sums do not
 depend on how a schedule cuts the problem.
 """
 
@@ -28,10 +28,10 @@ from tigon.ops.cross_entropy.kernels import (
     store_sums,
 )
 from tigon.ops.linear_loss.plan import granule
-from tigon.ops.linear_loss.problem import ALIGNMENT, Problem
-from tigon.runtime.device import Limits, allows_tf32, limits
+from tigon.ops.linear_loss.problem import ALIGNMENT, Problem, Running
+from tigon.runtime.device import Limits, fp32_product, limits
 from tigon.runtime.pieces import exp, load_tile, span, store_tile
-from tigon.runtime.sizes import ceil_div, round_up, row_tile, warps_for
+from tigon.runtime.sizes import ceil_div, row_tile, warps_for
 
 # e^28 is 2^40. A row's normaliser then stays above 2^-64 or so, which leaves half of bf16's range to the upstream
 # gradient and the hidden states that it multiplies.
@@ -49,10 +49,10 @@ class Settings(NamedTuple):
     stages: int
     warps: int
     programs: int
-    group: int = 32  # tiles down before the next across, so that both operands stay in the cache
+    group: int = 16  # tiles down before the next across, so that both operands stay in the cache
 
 
-def settings(element_size: int, device: Limits) -> Settings:
+def settings(element_size: int, hidden_size: int, device: Limits) -> Settings:
     rows, columns, depth = device.product_tile
     if element_size == 4:
         columns, depth = max(columns // 2, 32), max(depth // 2, 16)
@@ -62,56 +62,43 @@ def settings(element_size: int, device: Limits) -> Settings:
     return Settings(rows, columns, depth, 2, max(min(stages, 4), 1), warps, device.processors)
 
 
-class Running(NamedTuple):
-    """The sums so far, and under `predict` the largest logit so far and its class."""
-
-    sums: Tensor
-    best: Tensor | None = None
-    predicted: Tensor | None = None
-
-    def rows(self, tokens: slice) -> "Running":
-        return Running(self.sums[tokens], *[None if x is None else x[tokens] for x in self[1:]])
-
-
 class Shifts(NamedTuple):
-    """The shift under which each strip of each row of a tile was stored."""
+    """The shift under which each token's part of each tile was stored."""
 
-    values: Tensor  # [strips, tokens or more]
-    strip_width: int
+    values: Tensor  # [tiles across, tokens or more]
+    tile_width: int
 
 
 def squash_of(problem: Problem) -> Squash:
     return Squash.of(problem.softcap, problem.scale, problem.temperature)
 
 
-def start(problem: Problem, predict: bool) -> Running:
+def start(problem: Problem) -> Tensor:
     """The sums over no class yet, which hold the targets' logits."""
     hidden, weight, device = problem.hidden, problem.weight, limits(problem.hidden.device)
     tokens, depth = hidden.shape
     sums = torch.empty_like(problem.coefficients)
-    rows, columns = row_tile(depth, min(device.max_block, 2048), min(device.max_block, 2048))
+    rows, columns = row_tile(depth, min(16 * device.max_block, 2048), min(device.max_block, 2048))
     _start[(ceil_div(tokens, rows),)](
         hidden, weight, *weight.stride(), problem.bias, problem.target, sums, tokens, depth, *squash_of(problem),
         rows, columns,
     )  # fmt: skip
-    if not predict:
-        return Running(sums)
-    return Running(sums, sums.new_full((tokens,), -torch.inf), torch.zeros_like(problem.target))
+    return sums
 
 
 def project(problem: Problem, running: Running, classes: slice, kept: Tensor | None, merge: bool = True) -> Shifts:
     """Computes the logits of `classes`, stores them in `kept` if there is one, and merges them into `running`."""
     hidden, weight, device = problem.hidden, problem.weight[classes], limits(problem.hidden.device)
-    (tokens, depth), width = hidden.shape, len(weight)
-    tile = settings(hidden.element_size(), device)
-    strip_width = tile.columns // tile.strips
-    strips, pitch = ceil_div(width, tile.columns) * tile.strips, round_up(tokens, max(tile.rows, 16))
+    (tokens, depth), width = hidden.shape, weight.shape[0]
+    tile, squash = settings(hidden.element_size(), depth, device), squash_of(problem)
+    down, across, strip_width = ceil_div(tokens, tile.rows), ceil_div(width, tile.columns), tile.columns // tile.strips
 
-    def per_strip(wanted: bool, dtype: torch.dtype = torch.float32) -> Tensor | None:
-        return hidden.new_empty((strips, pitch), dtype=dtype) if wanted else None
+    def per_tile(dtype: torch.dtype = torch.float32) -> Tensor:
+        return hidden.new_empty((across, down * tile.rows), dtype=dtype)
 
-    predict, shifts = running.best is not None, hidden.new_empty((strips, pitch), dtype=torch.float32)
-    parts = (shifts, per_strip(True), per_strip(problem.smoothed), per_strip(predict), per_strip(predict, torch.int32))
+    shifts, rests, logit_sums = per_tile(), per_tile(), per_tile() if problem.smoothed else None
+    bests, best_classes = (None, None) if running.best is None else (per_tile(), per_tile(torch.int32))
+    parts = (shifts, rests, logit_sums, bests, best_classes, down * tile.rows)
     if kept is None:  # stores past its end are dropped, so every schedule's sums come from the same machine code
         kept = hidden.new_empty(1, ALIGNMENT)
     operands: tuple[object, ...] = (hidden, weight, kept)
@@ -122,27 +109,21 @@ def project(problem: Problem, running: Running, classes: slice, kept: Tensor | N
             TensorDescriptor.from_tensor(weight, [tile.columns, tile.depth]),
             TensorDescriptor.from_tensor(kept, [tile.rows, strip_width]),
         )
-    tiles = ceil_div(tokens, tile.rows) * ceil_div(width, tile.columns)
-    _project[(min(tiles, tile.programs),)](
-        *operands, *weight.stride(), len(kept), kept.stride(0),
+    precision = fp32_product(hidden.device) if hidden.dtype == torch.float32 else "ieee"
+    _project[(min(down * across, tile.programs),)](
+        *operands, *weight.stride(), kept.shape[0], kept.stride(0),
         problem.bias, problem.class_weight if problem.smoothed else None, problem.target, running.sums,
-        *parts, pitch, tokens, width, depth, classes.start, *squash_of(problem),
-        _TRITON_DTYPES[hidden.dtype], problem.folded, described, _precision(hidden),
+        *parts, tokens, width, depth, classes.start, *squash,
+        _TRITON_DTYPES[hidden.dtype], problem.folded, problem.weight.shape[0] % strip_width != 0, described, precision,
         tile.rows, tile.columns, tile.depth, tile.strips, tile.group, tile.programs,
-        num_warps=tile.warps, num_stages=tile.stages,
+        num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=squash.may_fuse,
     )  # fmt: skip
     if merge:
-        _merge[(ceil_div(tokens, 16),)](
-            *parts, pitch, *running, tokens, strips, 16, granule(device) // strip_width, num_warps=1
-        )
-    return Shifts(shifts, strip_width)
+        _merge[(ceil_div(tokens, 16),)](*parts, *running, tokens, across, 16, granule(device) // tile.columns, num_warps=1)
+    return Shifts(shifts, tile.columns)
 
 
 _TRITON_DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
-
-
-def _precision(hidden: Tensor) -> str:
-    return "tf32" if hidden.dtype == torch.float32 and allows_tf32(hidden.device) else "ieee"
 
 
 def _describable(matrix: Tensor) -> bool:
@@ -192,89 +173,95 @@ def _halves(tile):
 def _project(
     hidden, weight, kept, class_stride, depth_stride, kept_rows, kept_stride, bias, class_weight, target, sums,
     shifts, rests, logit_sums, bests, best_classes, pitch, tokens, width, depth, first_class, inner, outer,
-    DTYPE: tl.constexpr, FOLDED: tl.constexpr, DESCRIBED: tl.constexpr, PRECISION: tl.constexpr,
+    DTYPE: tl.constexpr, FOLDED: tl.constexpr, RAGGED: tl.constexpr, DESCRIBED: tl.constexpr, PRECISION: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, STRIPS: tl.constexpr,
     GROUP: tl.constexpr, PROGRAMS: tl.constexpr,
 ):  # fmt: skip
+    """The matrix units rest during the epilogue, so each instruction a logit there shows in the total.
+
+    `RAGGED` says that the classes end inside a strip. If they do not, a strip is valid or not as a whole.
+    """
+    STRIP: tl.constexpr = COLUMNS // STRIPS
     down, across = tl.cdiv(tokens, ROWS), tl.cdiv(width, COLUMNS)
-    # Flattened, the next tile's loads run under this tile's epilogue, provided that the two share no variable.
+    # The loops are flattened, so the next tile's operands arrive during the epilogue, which counts tiles for itself.
     finished = tl.program_id(0) - PROGRAMS
     for tile in tl.range(tl.program_id(0), down * across, PROGRAMS, flatten=True):
         m, n = _place(tile, down, across, GROUP)
+        token = span(m, ROWS)
+        label = (tl.load(target + token, token < tokens, -1) - first_class).to(tl.int32)
+        floor = tl.load(sums + token * 4, token < tokens, IGNORED_LOGIT)
         scores = tl.zeros((ROWS, COLUMNS), tl.float32)
         for step in range(tl.cdiv(depth, DEPTH)):
             if DESCRIBED:
                 left, right = hidden.load([m * ROWS, step * DEPTH]), weight.load([n * COLUMNS, step * DEPTH])
             else:
-                i, j, k = span(m, ROWS)[:, None], span(n, COLUMNS)[:, None], span(step, DEPTH)[None, :]
+                i, j, k = token[:, None], span(n, COLUMNS)[:, None], span(step, DEPTH)[None, :]
                 left = tl.load(hidden + i * depth + k, (i < tokens) & (k < depth), 0.0)
                 right = tl.load(weight + j * class_stride + k * depth_stride, (j < width) & (k < depth), 0.0)
             scores = tl.dot(left, right.T, scores, input_precision=PRECISION)
 
         finished += PROGRAMS
         done_m, done_n = _place(finished, down, across, GROUP)
-        row = done_m * ROWS + tl.arange(0, ROWS)
-        label = (tl.load(target + row, row < tokens, -1) - first_class).to(tl.int32)
-        floor = tl.maximum(tl.load(sums + row.to(tl.int64) * 4, row < tokens, IGNORED_LOGIT), LOWEST)
-        if STRIPS == 1:
-            strips = (scores,)
-        elif STRIPS == 2:
-            strips = _halves(scores)
-        else:
-            strips = _halves(_halves(scores)[0]) + _halves(_halves(scores)[1])
+        row, first = span(done_m, ROWS), done_n * COLUMNS
+        at, column = done_n.to(tl.int64) * pitch + row, first + tl.arange(0, COLUMNS)
+        if bias is not None:
+            scores += tl.load(bias + first_class + column, column < width, 0.0)
+        if not FOLDED:  # backward will see the rounded score, and must find the same exponential
+            scores = scores.to(DTYPE).to(tl.float32)
+        if bests is not None:
+            best, best_class = first_largest(tl.where(column < width, scores, -float("inf")), column[None, :], 1)
+            tl.store(bests + at, best)
+            tl.store(best_classes + at, first_class + best_class)
+        strips = _halves(scores) if STRIPS == 2 else _halves(_halves(scores)[0]) + _halves(_halves(scores)[1])
+
+        largest = tl.full((ROWS,), -float("inf"), tl.float32)
         for part in tl.static_range(STRIPS):
-            strip = done_n * STRIPS + part
-            column = strip * (COLUMNS // STRIPS) + tl.arange(0, COLUMNS // STRIPS)
-            valid, at = column < width, strip.to(tl.int64) * pitch + row
-            score = strips[part]
-            if bias is not None:
-                score += tl.load(bias + first_class + column, valid, 0.0)
-            if not FOLDED:  # backward will see the rounded score, and must find the same exponential
-                stored = score.to(DTYPE)
-                score = stored.to(tl.float32)
-            logits, slope = squash(score, inner, outer)
+            rivals, lane = strips[part], first + part * STRIP + tl.arange(0, STRIP)
+            if RAGGED or not FOLDED:
+                rivals = tl.where((lane < width) & (lane != label[:, None]), rivals, -float("inf"))
+            largest = tl.where(first + part * STRIP < width, tl.maximum(largest, tl.max(rivals, 1)), largest)
+        largest, floor = squash(largest, inner, outer)[0], tl.maximum(floor, LOWEST)
+        shift = tl.where(largest - floor > HEADROOM, largest, floor)
 
+        rest, logit_sum = tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS,), tl.float32)
+        for part in tl.static_range(STRIPS):
+            lane = first + part * STRIP + tl.arange(0, STRIP)
+            logits, slope = squash(strips[part], inner, outer)
             if logit_sums is not None:
-                weights = load_class_weights(class_weight, first_class + column, valid)
-                tl.store(logit_sums + at, tl.sum(logits * weights, 1))
-            if bests is not None:
-                best, best_class = first_largest(tl.where(valid, logits, -float("inf")), column[None, :], 1)
-                tl.store(bests + at, best)
-                tl.store(best_classes + at, first_class + best_class)
-
-            others = tl.where(valid & (column != label[:, None]), logits, -float("inf"))
-            largest = tl.max(others, 1)
-            shift = tl.where(largest - floor > HEADROOM, largest, floor)
-            powers = exp(others - shift[:, None])
-            tl.store(shifts + at, shift)
-            tl.store(rests + at, tl.sum(powers, 1))
-
-            if FOLDED:
-                stored = (powers if inner is None else powers * slope).to(DTYPE)
+                logit_sum += tl.sum(logits * load_class_weights(class_weight, first_class + lane, lane < width), 1)
+            powers = exp(logits - shift[:, None])
+            others = (lane != label[:, None]) & (lane < width) if RAGGED else lane != label[:, None]
+            rest += tl.where(first + part * STRIP < width, tl.sum(tl.where(others, powers, 0.0), 1), 0.0)
+            stored = (powers * slope if FOLDED else strips[part]).to(DTYPE)
             if DESCRIBED:
-                kept.store([done_m * ROWS, strip * (COLUMNS // STRIPS)], stored)
+                kept.store([done_m * ROWS, first + part * STRIP], stored)
             else:
-                inside = (row < kept_rows)[:, None] & (column < kept_stride)
-                store_tile(kept, kept_stride, row.to(tl.int64), column, stored, inside)
+                store_tile(kept, kept_stride, row, lane, stored, (row < kept_rows)[:, None] & (lane < kept_stride))
+
+        # A shift that no rival comes near was moved by the target itself: a huge logit, summed here in another order.
+        tl.store(shifts + at, tl.where(rest < 0.5, floor, shift))
+        tl.store(rests + at, rest)
+        if logit_sums is not None:
+            tl.store(logit_sums + at, logit_sum)
 
 
-@triton.jit(do_not_specialize=["tokens", "strips"])
+@triton.jit(do_not_specialize=["tokens", "tiles"])
 def _merge(
-    shifts, rests, logit_sums, bests, best_classes, pitch, sums, best_so_far, predicted, tokens, strips,
-    ROWS: tl.constexpr, STRIPS: tl.constexpr,
+    shifts, rests, logit_sums, bests, best_classes, pitch, sums, best_so_far, predicted, tokens, tiles,
+    ROWS: tl.constexpr, TILES: tl.constexpr,
 ):  # fmt: skip
-    """Adds the strips to the running sums, one granule at a time."""
+    """Adds the tiles to the running sums, one granule at a time."""
     row = span(tl.program_id(0), ROWS)
     live = row < tokens
     target_logit, shift, rest, logit_sum = load_four(sums, row, live)
     if bests is not None:
         best, best_class = tl.load(best_so_far + row, live, 0.0), tl.load(predicted + row, live, 0).to(tl.int32)
-    for block in range(tl.cdiv(strips, STRIPS)):
-        strip = span(block, STRIPS)[:, None]
-        at, present = strip * pitch + row, strip < strips
-        strip_shift = tl.load(shifts + at, present, LOWEST)
-        new_shift = tl.maximum(shift, tl.max(strip_shift, 0))
-        more = tl.sum(tl.load(rests + at, present, 0.0) * exp(strip_shift - new_shift), 0)
+    for block in tl.range(tl.cdiv(tiles, TILES), num_stages=6):
+        tile = span(block, TILES)[:, None]
+        at, present = tile * pitch + row, tile < tiles
+        tile_shift = tl.load(shifts + at, present, LOWEST)
+        new_shift = tl.maximum(shift, tl.max(tile_shift, 0))
+        more = tl.sum(tl.load(rests + at, present, 0.0) * exp(tile_shift - new_shift), 0)
         rest, shift = rest * exp(shift - new_shift) + more, new_shift
         if logit_sums is not None:
             logit_sum += tl.sum(tl.load(logit_sums + at, present, 0.0), 0)

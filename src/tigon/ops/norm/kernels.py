@@ -22,7 +22,6 @@ class Settings(NamedTuple):
     columns: int
     warps: int
     stages: int = 1
-    programs: int = 0  # backward only: how many walk the rows, each summing its own weight gradient
 
 
 def forward_settings(width: int, device: Limits) -> Settings:
@@ -32,10 +31,9 @@ def forward_settings(width: int, device: Limits) -> Settings:
 
 def backward_settings(width: int, element_size: int, device: Limits) -> Settings:
     # Backward holds the input, its gradient, the scale and the running sum, so its blocks are half as wide.
-    rows, columns = row_tile(width, device.max_block // 4, device.max_block // 2)
-    per_processor = device.max_block // 2 // (rows * columns)
-    stages = min(1 + device.shared_memory // (per_processor * rows * columns * 2 * element_size + 4096), 3)
-    return Settings(rows, columns, warps_for(rows * columns, 16, device), stages, device.processors * per_processor)
+    elements = device.max_block // 2
+    stages = min(1 + (device.shared_memory - 4 * elements) // (2 * elements * element_size + 1024), 4)
+    return Settings(*row_tile(width, elements, elements), warps_for(elements, 16, device), max(stages, 1))
 
 
 def forward(
@@ -70,7 +68,8 @@ def backward(
         return
     x, d_y = as_rows(x), as_rows(d_y)
     rows, width = x.shape
-    tile = backward_settings(width, d_y.element_size(), limits(x.device))
+    device = limits(x.device)
+    tile = backward_settings(width, d_y.element_size(), device)
     row_blocks, column_blocks = ceil_div(rows, tile.rows), ceil_div(width, tile.columns)
     inputs = (d_y, d_y.stride(0), x, x.stride(0), weight if weight is None else weight.contiguous(), inverse_rms)
 
@@ -79,7 +78,8 @@ def backward(
         overlap = x.new_empty(rows, dtype=torch.float32)
         _overlap[(row_blocks,)](*inputs, overlap, rows, width, offset, tile.rows, tile.columns, num_warps=tile.warps)
 
-    walkers = min(row_blocks, ceil_div(tile.programs, column_blocks))
+    # One program a processor walks the rows and sums its own weight gradient; loading ahead keeps the memory busy.
+    walkers = min(row_blocks, max(device.processors // column_blocks, 1))
     partial_sums = x.new_empty((walkers, width), dtype=torch.float32) if want_weight else None
     _backward[(walkers * column_blocks,)](
         *inputs, overlap, d_x, partial_sums, rows, width, offset, walkers,

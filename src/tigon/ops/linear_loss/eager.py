@@ -1,0 +1,80 @@
+"""The linear loss under eager autograd. It drops ignored tokens, and keeps logits for one backward."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tigon.ops.cross_entropy.objective import loss_from
+from tigon.ops.linear_loss import engine, plan
+from tigon.ops.linear_loss.problem import TENSORS, Problem
+from tigon.runtime.device import is_capturing, read_later
+from tigon.runtime.operator import Values, refuse_second_order
+
+# Gathering the scored tokens and scattering their gradients costs about as much as scoring this share more.
+_WORTH_DROPPING = 1 / 64
+
+
+class LinearLoss(torch.autograd.Function):
+    """Takes the tensor that receives the weight's gradient, whether to predict, and a `Problem`'s fields."""
+
+    @staticmethod
+    def forward(ctx: Any, parameter: Tensor, predict: bool, *fields: Any) -> Values:
+        whole = problem = Problem(*fields)
+        # The device stands idle from the moment it has counted until the first product, so ask first and wait last.
+        find_scored = _find_scored(whole.target)
+        found = running = engine.start(whole, predict)
+        scored = find_scored()
+        if scored is not None:
+            problem, running = whole.rows(scored), found.rows(scored)
+        ctx.plan = plan.choose(problem)
+        cache = engine.forward(problem, ctx.plan, running)
+        if scored is not None:
+            for everyone, part in zip(found, running, strict=True):
+                if everyone is not None and part is not None:
+                    everyone[scored] = part
+
+        ctx.tokens, ctx.options, ctx.spent = len(whole.target), fields[TENSORS:], False
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(found.sums)
+        # Saved like any activation, the cache is dropped by checkpointing and moved by offloading.
+        ctx.save_for_backward(*problem[:TENSORS], scored, running.sums, *cache)
+        return loss_from(found.sums, whole.coefficients, whole.target, whole.summed), found.sums, found.predicted
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor | None, *_: None) -> Values:
+        refuse_second_order("linear loss")
+        if upstream is None:
+            return (None,) * len(ctx.needs_input_grad)
+        saved = ctx.saved_tensors
+        problem, (scored, sums) = Problem(*saved[:TENSORS], *ctx.options), saved[TENSORS : TENSORS + 2]
+        # Writes through `.data` leave the version counters alone, which a second backward would check.
+        cache = [None if buffer is None else buffer.data for buffer in saved[TENSORS + 2 :]]
+        del saved
+        ctx.maybe_clear_saved_tensors()
+        if ctx.spent and cache:  # the first backward wrote over the cache
+            cache = engine.forward(problem, ctx.plan, engine.start(problem, predict=False))
+        ctx.spent = True
+
+        if scored is not None and not problem.summed:
+            upstream = upstream[scored]
+        d_hidden, d_weight, d_bias = engine.backward(problem, ctx.plan, sums, cache, upstream, overwrite=True)
+        if scored is not None and d_hidden is not None:
+            d_hidden = d_hidden.new_zeros(ctx.tokens, d_hidden.shape[1]).index_copy_(0, scored, d_hidden)
+        return d_weight, None, d_hidden, None, d_bias, *[None] * (len(problem) - 3)
+
+
+def _find_scored(target: Tensor) -> Callable[[], Tensor | None]:
+    """Starts counting. The call returned gives the scored tokens' positions, if it pays to drop the others."""
+    if is_capturing(target.device):
+        return lambda: None
+    is_scored = target >= 0
+    wait_for_count = read_later(is_scored.sum())
+
+    def positions() -> Tensor | None:
+        count = wait_for_count()
+        few_ignored = count >= (1 - _WORTH_DROPPING) * target.shape[0]
+        return None if few_ignored else torch.nonzero_static(is_scored, size=count)[:, 0]
+
+    return positions
