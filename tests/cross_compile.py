@@ -15,8 +15,8 @@ from tigon.runtime.device import Limits, force_limits, limits
 from tigon.runtime.gate import kernels_on_cpu
 
 TARGETS = {
-    "sm80": (GPUTarget("cuda", 80, 32), Limits(108, shared_memory=163 * 1024)),
-    "sm89": (GPUTarget("cuda", 89, 32), Limits(128, shared_memory=99 * 1024)),
+    "sm80": (GPUTarget("cuda", 80, 32), Limits(108, shared_memory=163 * 1024, exact_product="tf32x3")),
+    "sm89": (GPUTarget("cuda", 89, 32), Limits(128, shared_memory=99 * 1024, exact_product="tf32x3")),
     "sm90": (GPUTarget("cuda", 90, 32), dataclasses.replace(limits(torch.device("cpu")), processors=132)),
     "sm100": (GPUTarget("cuda", 100, 32), dataclasses.replace(limits(torch.device("cpu")), processors=148)),
     "gfx942": (GPUTarget("hip", "gfx942", 64), Limits(304, warp_size=64)),

@@ -49,7 +49,13 @@ def force_limits(**fields: Any) -> Iterator[None]:
 @functools.cache
 def _read_limits(device: torch.device) -> Limits:
     if device.type == "cpu":  # the interpreter, which takes an H100's paths
-        return Limits(processors=4, shared_memory=227 * 1024, descriptors=True, exact_product="tf32x3", product_tile=(128, 256, 64))
+        return Limits(
+            processors=4,
+            shared_memory=227 * 1024,
+            descriptors=True,
+            exact_product="tf32x3",
+            product_tile=(128, 256, 64),
+        )
     if device.type == "xpu":
         return Limits(processors=torch.xpu.get_device_properties(device).gpu_subslice_count, max_block=4096)
     found = torch.cuda.get_device_properties(device)

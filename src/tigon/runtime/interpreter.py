@@ -25,8 +25,6 @@ def _mend_arithmetic() -> None:
     cast, convert, binary, unary = builder.cast_impl, builder.create_fp_to_fp, builder.binary_op, builder.unary_op
     dot, patch_tensor = builder.create_dot, interpreter._patch_lang_tensor
 
-    # A GPU makes infinities and NaN without a word, often in lanes that are masked off afterwards.
-    @np.errstate(all="ignore")
     def mended_cast(self: Any, source: Any, dtype: Any) -> Any:
         return _narrow(_widen(source).data) if dtype.scalar == tl.bfloat16 else cast(self, _widen(source), dtype)
 
@@ -34,11 +32,9 @@ def _mend_arithmetic() -> None:
         truncates = rounding == interpreter._ir.ROUNDING_MODE.RTZ
         return convert(self, source, dtype, rounding) if truncates else mended_cast(self, source, dtype)
 
-    @np.errstate(all="ignore")
     def mended_binary(self: Any, left: Any, right: Any, operation: Any) -> Any:
         return _like(left, binary(self, _widen(left), _widen(right), operation))
 
-    @np.errstate(all="ignore")
     def mended_unary(self: Any, operand: Any, operation: Any) -> Any:
         return _like(operand, unary(self, _widen(operand), operation))
 
@@ -62,7 +58,8 @@ def _skip_repeated_work() -> None:
 
     def fresh_launch(self: Any, *args: Any, **kwargs: Any) -> Any:
         patched_modules.clear()
-        return launch(self, *args, **kwargs)
+        with np.errstate(all="ignore"):  # a GPU overflows in silence, often in lanes that are masked off afterwards
+            return launch(self, *args, **kwargs)
 
     def quick_call(self: Any, *args: Any, **kwargs: Any) -> Any:
         if self.fn.__module__ in patched_modules:

@@ -81,7 +81,7 @@ def start(problem: Problem) -> Tensor:
     rows, columns = row_tile(depth, min(16 * device.max_block, 2048), min(device.max_block, 2048))
     _start[(ceil_div(tokens, rows),)](
         hidden, weight, *weight.stride(), problem.bias, problem.target, sums, tokens, depth, *squash_of(problem),
-        rows, columns,
+        problem.folded, rows, columns,
     )  # fmt: skip
     return sums
 
@@ -119,7 +119,9 @@ def project(problem: Problem, running: Running, classes: slice, kept: Tensor | N
         num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=squash.may_fuse,
     )  # fmt: skip
     if merge:
-        _merge[(ceil_div(tokens, 16),)](*parts, *running, tokens, across, 16, granule(device) // tile.columns, num_warps=1)
+        _merge[(ceil_div(tokens, 16),)](
+            *parts, *running, tokens, across, 16, granule(device) // tile.columns, num_warps=1
+        )
     return Shifts(shifts, tile.columns)
 
 
@@ -136,7 +138,7 @@ def _describable(matrix: Tensor) -> bool:
 @triton.jit(do_not_specialize=["tokens"])
 def _start(
     hidden, weight, class_stride, depth_stride, bias, target, sums, tokens, depth, inner, outer,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    FOLDED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     row = span(tl.program_id(0), ROWS)
     label = tl.load(target + row, row < tokens, -1)
@@ -150,6 +152,8 @@ def _start(
     score = tl.sum(products, 1)
     if bias is not None:
         score += tl.load(bias + label, scored, 0.0)
+    if not FOLDED:  # as its rivals are, so that equal scores stay equal
+        score = score.to(hidden.dtype.element_ty).to(tl.float32)
     logit, _ = squash(score, inner, outer)
     logit = tl.where(scored, logit, IGNORED_LOGIT)
     store_sums(sums, row, row < tokens, logit, tl.maximum(logit, LOWEST), 0.0, 0.0)

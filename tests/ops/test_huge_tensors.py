@@ -1,0 +1,101 @@
+"""Offsets past 2^31. Each op runs on a few rows behind billions of filler elements, and is judged on those rows."""
+
+import pytest
+import torch
+
+import tigon
+from tigon.ops.spec import Draw, all_specs
+from tigon.testing import assert_accurate
+
+pytestmark = pytest.mark.gpu
+
+PAST = 2**31 + 2**20
+REFERENCE = {name: spec.reference for name, spec in all_specs().items()}
+
+
+@pytest.fixture
+def draw(device):
+    if torch.cuda.get_device_properties(device).total_memory < 60e9:
+        pytest.skip("needs 60 GB")
+    yield Draw(torch.bfloat16, device)
+    torch.cuda.empty_cache()
+
+
+def behind(count, x, axis=0, value=1):
+    shape = list(x.shape)
+    shape[axis] = count
+    return torch.cat((x.new_full((), value).expand(shape), x), axis)
+
+
+@pytest.mark.parametrize(("rows", "width"), [(1_000_000, 4096), (PAST // 70000, 70000)])
+def test_rms_norm(draw, rows, width):
+    def huge(x, weight):
+        return tigon.rms_norm(behind(rows, x), weight)[rows:]
+
+    assert_accurate(huge, REFERENCE["rms_norm"], draw.normal(8, width), draw.normal(width))
+
+
+@pytest.mark.parametrize("name", ["swiglu", "geglu"])
+@pytest.mark.parametrize(("shape", "filler"), [((8, 4096), PAST // 4096), ((4096,), PAST)], ids=["rows", "one-row"])
+def test_gated(draw, name, shape, filler):
+    def huge(gate, up):
+        return getattr(tigon, name)(behind(filler, gate), behind(filler, up))[filler:]
+
+    assert_accurate(huge, REFERENCE[name], draw.normal(*shape), draw.normal(*shape))
+
+
+@pytest.mark.parametrize("axis", [0, 2], ids=["batch", "tokens"])
+def test_rope(draw, axis):
+    q, k, cos, sin = (
+        draw.normal(2, 32, 2, 128),
+        draw.normal(2, 2, 2, 128),
+        draw.normal(2, 2, 128),
+        draw.normal(2, 2, 128),
+    )
+    filler = PAST // (2 * 32 * 128)
+
+    def huge(q, k, cos, sin):
+        tables = (behind(filler, x, axis // 2) for x in (cos, sin))
+        turned = tigon.rope(behind(filler, q, axis), behind(filler, k, axis), *tables)
+        return tuple(x.narrow(axis, filler, 2) for x in turned)
+
+    assert_accurate(huge, REFERENCE["rope"], q, k, cos, sin)
+
+
+@pytest.mark.parametrize("name", ["cross_entropy", "cross_entropy_stats"])
+def test_cross_entropy(draw, name):
+    filler = PAST // 128256
+
+    def huge(logits, target, **options):
+        result = getattr(tigon, name)(behind(filler, logits), behind(filler, target), **options)
+        return getattr(result, "loss", result)[filler:]
+
+    logits, target = draw.normal(8, 128256, scale=3), draw.integers(8, below=128256)
+    assert_accurate(huge, REFERENCE["cross_entropy"], logits, target, reduction="none")
+
+
+@pytest.mark.parametrize("name", ["linear_cross_entropy", "linear_cross_entropy_stats"])
+@pytest.mark.parametrize("smoothing", [0.0, 0.1], ids=["folded", "raw"])
+@pytest.mark.parametrize(("depth", "classes"), [(4096, 512), (64, 32768)], ids=["hidden", "kept-logits"])
+def test_linear_loss_with_many_tokens(draw, name, smoothing, depth, classes):
+    filler = PAST // max(depth, classes)
+
+    def huge(hidden, weight, target, **options):
+        result = getattr(tigon, name)(behind(filler, hidden, value=0), weight, behind(filler, target), **options)
+        return getattr(result, "loss", result)[filler:]
+
+    given = draw.normal(32, depth), draw.normal(classes, depth, scale=3 / depth**0.5), draw.integers(32, below=classes)
+    options = {"reduction": "none", "label_smoothing": smoothing, "memory_budget": 2**33}
+    assert_accurate(huge, REFERENCE["linear_cross_entropy"], *given, **options)
+
+
+@pytest.mark.parametrize("tokens", [32, 2048], ids=["own-buffer", "in-the-gradient"])
+def test_linear_logprobs_with_a_huge_head(draw, tokens):
+    filler = PAST // 4096
+
+    def huge(hidden, weight, target, linear_bias):
+        bias = behind(filler, linear_bias, value=-torch.inf)
+        return tigon.linear_logprobs(hidden, behind(filler, weight, value=0), target + filler, linear_bias=bias)
+
+    given = draw.normal(tokens, 4096), draw.normal(512, 4096, scale=3 / 64), draw.integers(tokens, below=512)
+    assert_accurate(huge, REFERENCE["linear_logprobs"], *given, linear_bias=draw.normal(512))

@@ -1,0 +1,31 @@
+"""Where a call runs."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from tigon.runtime import gate, operator
+
+
+def on(kind, dtype=torch.bfloat16, index=0):
+    """Stands in for a tensor on a device that need not be here."""
+    flags = {f"is_{name}": name == kind for name in ("cpu", "meta", "cuda", "xpu")}
+    return SimpleNamespace(dtype=dtype, device=torch.device(kind), get_device=lambda: index, **flags)
+
+
+@pytest.mark.parametrize(
+    ("x", "has_triton", "reason"),
+    [(on("cuda", torch.float64), True, "float64"), (on("mps"), True, "mps"), (on("cuda"), False, "not installed")],
+)
+def test_an_accelerator_takes_the_slow_path_only_with_a_warning(x, has_triton, reason, monkeypatch):
+    monkeypatch.setattr(gate, "HAS_TRITON", has_triton)
+    with pytest.warns(UserWarning, match=reason):
+        assert not gate.runs_kernels(x)
+
+
+def test_a_launch_switches_to_the_tensors_device(monkeypatch):
+    monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: 0)
+    monkeypatch.setattr(torch.accelerator, "device_index", lambda index: f"switch to {index}")
+    assert operator.on_device_of(on("cuda", index=1)) == "switch to 1"
+    assert operator.on_device_of(on("cuda", index=0)) != "switch to 0"

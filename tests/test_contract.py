@@ -1,0 +1,307 @@
+"""What every op promises, held over all specs. The real kernels run: on the GPU, or else under the interpreter."""
+
+import itertools
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+import torch
+from calls import assert_same_bits, gradients, outputs_and_gradients, trained, with_gradients_for
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import tigon
+from tigon.ops.spec import Draw, all_specs
+from tigon.testing import assert_accurate
+from tigon.testing.cases import check_case
+
+SPECS = all_specs()
+CPU = torch.device("cpu")
+
+
+def cases(large):
+    return [
+        pytest.param(spec, case, dtype, id=f"{name}-{case.name}-{dtype}", marks=[pytest.mark.gpu] * case.large)
+        for name, spec in SPECS.items()
+        for case in spec.cases
+        for dtype in case.dtypes
+        if large or not case.large
+    ]
+
+
+@pytest.fixture(params=SPECS)
+def spec(request):
+    return SPECS[request.param]
+
+
+@pytest.fixture
+def sample(spec, device):
+    return lambda tokens=11, seed=0: spec.sample(Draw(torch.bfloat16, device, seed), tokens)
+
+
+class TigonCalls(TorchDispatchMode):
+    """Records the calls of Tigon's registered operators."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **(kwargs or {}))
+        if op.namespace == "tigon":
+            self.calls.append((op, args, result))
+        return result
+
+    def elements_written(self):
+        return sum(x.numel() for _, _, result in self.calls for x in tree_leaves(result) if x is not None)
+
+
+def test_every_public_op_has_a_spec():
+    functions = {name for name in tigon.__all__ if getattr(getattr(tigon, name), "__module__", "").endswith(".op")}
+    assert functions == set(SPECS)
+
+
+# 1. As accurate as PyTorch. The check also fails an op that writes to an input or to its upstream gradient.
+
+
+@pytest.mark.parametrize(("op", "case", "dtype"), cases(large=True))
+def test_accurate(op, case, dtype, device):
+    check_case(op, case, dtype, device).raise_if_failed()
+
+
+@pytest.mark.parametrize(("op", "case", "dtype"), cases(large=False))
+def test_accurate_without_kernels(op, case, dtype, pytorch_path):
+    check_case(op, case, dtype, CPU).raise_if_failed()
+
+
+def test_float64_has_exact_gradients(spec):
+    given = spec.sample(Draw(torch.float64, CPU), 3)
+    leaves = trained(given)
+
+    def call(*values):
+        return tuple(
+            y for y in tree_leaves(spec.op(**given | dict(zip(leaves, values, strict=True)))) if y.requires_grad
+        )
+
+    assert {y.dtype for y in call(*leaves.values())} == {torch.float64}
+    assert torch.autograd.gradcheck(call, tuple(leaves.values()), fast_mode=True)
+
+
+# 2 and 5. The same bits again.
+
+
+def test_second_backward_and_second_call_give_the_same_bits(spec, sample):
+    given = sample()
+    result = spec.op(**given)
+    first = gradients(result, given, retain_graph=True)
+    kept = [x.clone() for x in first]
+    assert_same_bits(gradients(result, given), kept)
+    assert_same_bits(first, kept)
+    assert_same_bits(outputs_and_gradients(spec.op, given), [*tree_leaves(result), *kept])
+
+
+def test_second_derivative_is_refused(spec, sample):
+    given = sample(3)
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        gradients(spec.op(**given), given, create_graph=True)
+
+
+# 3. Any strides and sizes.
+
+
+def _column_major(x):
+    axes = list(range(x.ndim))[::-1]
+    return x.permute(axes).contiguous().permute(axes)
+
+
+def _padded_and_misaligned(x):
+    return torch.nn.functional.pad(x, (1, 2))[..., 1:-2] if x.ndim else x
+
+
+def _every_other(x):
+    return torch.stack((x, x), -1)[..., 0]
+
+
+def _first_row_repeated(x):
+    return x[:1].expand_as(x) if x.ndim else x
+
+
+@pytest.mark.parametrize("layout", [_column_major, _padded_and_misaligned, _every_other, _first_row_repeated])
+def test_any_strides(spec, sample, layout):
+    def restrided(op):
+        def call(**given):
+            result = op(**tree_map_only(torch.Tensor, layout, given))
+            for y in tree_leaves(result):
+                if y.requires_grad:
+                    y.register_hook(layout)
+            return result
+
+        return call
+
+    assert_accurate(restrided(spec.op), restrided(spec.reference), **sample())
+
+
+@pytest.mark.parametrize("tokens", [0, 1])
+def test_no_token_and_one_token(spec, sample, tokens):
+    assert_accurate(spec.op, spec.reference, **sample(tokens))
+
+
+def test_meta_tensors_give_the_shapes(spec):
+    given = spec.sample(Draw(torch.bfloat16, CPU), 5)
+    on_meta = tree_map_only(torch.Tensor, lambda x: x.to("meta"), given)
+    found, expected = outputs_and_gradients(spec.op, on_meta), outputs_and_gradients(spec.reference, given)
+    assert [(x.shape, x.dtype) for x in found] == [(x.shape, x.dtype) for x in expected]
+
+
+# 4. Frozen inputs.
+
+
+def test_any_subset_may_be_frozen(spec, sample):
+    given = sample(5)
+    for size in range(len(trained(given))):
+        for names in itertools.combinations(trained(given), size):
+            assert_accurate(spec.op, spec.reference, **with_gradients_for(given, names))
+
+
+def test_unwanted_gradients_are_not_computed(spec, sample):
+    def work(given, grad=True):
+        with TigonCalls() as seen, torch.set_grad_enabled(grad):
+            result = spec.op(**given)
+            if grad and trained(given):
+                gradients(result, given)
+        return seen.elements_written()
+
+    given = sample(5)
+    nothing, everything = work(with_gradients_for(given, ())), work(given)
+    assert work(given, grad=False) == nothing < everything
+    if len(trained(given)) > 1:
+        assert all(nothing < work(with_gradients_for(given, [name])) < everything for name in trained(given))
+
+
+# 6. Compilers, graphs and streams.
+
+
+def test_compiles_whole_and_once(spec, sample):
+    torch.compiler.reset()
+    compiled = torch.compile(spec.op, fullgraph=True, dynamic=True)
+    assert_accurate(compiled, spec.reference, **sample(11))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_accurate(compiled, spec.reference, **sample(23))
+
+
+def test_registered_operators_pass_opcheck(spec, sample):
+    given = sample(3)
+    with TigonCalls() as forward:
+        result = spec.op(**given)
+    with TigonCalls() as backward:
+        gradients(result, given)
+    assert forward.calls and backward.calls
+    for op, args, _ in forward.calls:
+        torch.library.opcheck(
+            op, tree_map_only(torch.Tensor, lambda x: x.detach().requires_grad_(x.requires_grad), args)
+        )
+    for op, args, _ in backward.calls:
+        torch.library.opcheck(op, tree_map_only(torch.Tensor, torch.Tensor.detach, args))
+
+
+@pytest.mark.gpu
+def test_replays_from_a_cuda_graph(spec, sample):
+    static, fresh = with_gradients_for(given := sample(40), trained(given)), sample(40, seed=1)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        outputs_and_gradients(spec.op, fresh)
+    torch.cuda.synchronize()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        replayed = outputs_and_gradients(spec.op, static)
+    for name, x in static.items():
+        if isinstance(x, torch.Tensor):
+            x.detach().copy_(fresh[name].detach())
+    graph.replay()
+    # A captured linear loss cannot drop its ignored tokens. With that alone the same, so are the bits.
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("tigon.ops.linear_loss.eager.is_capturing", lambda device: True)
+        assert_same_bits(replayed, outputs_and_gradients(spec.op, static))
+
+
+@pytest.mark.gpu
+def test_runs_on_the_current_stream(spec, sample):
+    given = with_gradients_for(source := sample(40), trained(source))
+    expected = outputs_and_gradients(spec.op, given)
+    late = {name: torch.zeros_like(x).requires_grad_() for name, x in trained(given).items()}
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(10**8)  # a kernel on any other stream would read the zeros
+        for name, x in late.items():
+            x.detach().copy_(given[name].detach())
+        found = outputs_and_gradients(spec.op, given | late)
+    torch.cuda.synchronize()
+    assert_same_bits(found, expected)
+
+
+@pytest.mark.gpu
+def test_does_not_wait_for_the_device(spec, sample, monkeypatch):
+    from tigon.ops.linear_loss import eager
+
+    given, reads, read_later = sample(40), [], eager.read_later
+    monkeypatch.setattr(eager, "read_later", lambda value: reads.append(value) or read_later(value))
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        outputs_and_gradients(spec.op, given)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert len(reads) == spec.name.startswith("linear_")
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_runs_on_the_tensors_device(spec):
+    assert_accurate(spec.op, spec.reference, **spec.sample(Draw(torch.bfloat16, torch.device("cuda", 1)), 11))
+    assert torch.cuda.current_device() == 0
+
+
+# 7. Clear errors.
+
+
+def test_bad_arguments_are_named(spec, sample):
+    given = sample()
+    tensors = [name for name, x in given.items() if isinstance(x, torch.Tensor)]
+    wrong = [(name, make(given)) for name, make in spec.bad_arguments]
+    wrong += [(name, [1.0]) for name in tensors]
+    wrong += [(name, given[name].detach().to(torch.bool)) for name in tensors]
+    wrong += [(name, given[name].to("meta")) for name in tensors[1:]]
+    for name, value in wrong:
+        with pytest.raises((ValueError, TypeError), match=rf"^{name} (is|has) .+; expected "):
+            spec.op(**given | {name: value})
+
+
+WITH_TARGETS = [name for name, spec in SPECS.items() if "target" in spec.sample(Draw(torch.float32, CPU), 1)]
+
+
+@pytest.mark.parametrize("spec", WITH_TARGETS, indirect=True)
+@pytest.mark.parametrize("label", [208, -1, 2**40])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])  # the second takes PyTorch code
+def test_label_out_of_range_raises_on_the_cpu(spec, label, dtype):
+    given = spec.sample(Draw(dtype, CPU), 5)
+    given["target"][3] = label
+    with pytest.raises(IndexError, match=f"{label} is out of bounds"):
+        spec.op(**given)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["cross_entropy", "linear_cross_entropy"])
+def test_label_out_of_range_asserts_on_the_device(name):
+    program = f"""
+import torch
+from tigon.ops.spec import Draw, all_specs
+spec = all_specs()[{name!r}]
+given = spec.sample(Draw(torch.bfloat16, torch.device("cuda")), 5)
+given["target"][3] = 2**40
+print(spec.op(**given).item())
+"""
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    run = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, env=environment)
+    assert run.returncode and re.search("target is out of bounds.*device-side assert", run.stderr, re.DOTALL)
+
+
+# 8. One compile: see test_compile_for_gpus.py. Offsets past 2^31: see ops/test_huge_tensors.py.
