@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test lint
+.PHONY: demo test test-convergence lint
 
 demo: $(INSTALLED)
 	$(BIN)/tigon demo $(ARGS)
 
 test: $(INSTALLED)
 	$(BIN)/pytest -n auto $(ARGS)
+
+test-convergence: $(INSTALLED)
+	$(BIN)/pytest tests/convergence --convergence-seeds 1 -n auto --maxprocesses 8 $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

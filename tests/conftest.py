@@ -12,6 +12,11 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 
+def pytest_addoption(parser):
+    description = "run the convergence tests in full, on N seeds, in place of their short form"
+    parser.addoption("--convergence-seeds", type=int, default=0, metavar="N", help=description)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs a GPU")

@@ -1,9 +1,13 @@
 """Real transformers architectures at toy sizes, with random weights and no download."""
 
+import copy
+
 import torch
 import transformers
 
 VOCAB = 211  # prime, so that it equals no other size
+IMAGE_START, IMAGE, IMAGE_END = 200, 201, 202  # tokens
+IMAGE_SIDE, PATCH_SIDE, IMAGE_TOKENS = 16, 4, 4  # 4 x 4 patches, merged 2 x 2
 
 _SIZES = {
     "vocab_size": VOCAB,
@@ -20,21 +24,46 @@ _SIZES = {
 _SETTINGS = {
     "mistral": {"head_dim": 16},
     "qwen3": {"head_dim": 16},
+    # A dense layer, then experts. The default grouped product does not take float64.
+    "qwen3_moe": {"head_dim": 16, "mlp_only_layers": [0], "num_experts": 4, "num_experts_per_tok": 2,
+                  "moe_intermediate_size": 48, "output_router_logits": True, "experts_implementation": "eager"},
     "gemma2": {"head_dim": 16, "final_logit_softcapping": 1.5},
     "gemma3_text": {"head_dim": 16, "layer_types": ["sliding_attention", "full_attention"], "sliding_window": 4},
     "phi3": {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.75}},
     "cohere": {"logit_scale": 0.5},
     "granite": {"logits_scaling": 4.0},
-}
+}  # fmt: skip
+_MULTIMODAL = {
+    "qwen2_vl": {
+        "text_config": _SIZES | {"rope_parameters": {"rope_type": "default", "mrope_section": [2, 2, 4]}},
+        "vision_config": {"depth": 1, "embed_dim": 32, "hidden_size": 32, "num_heads": 2, "patch_size": PATCH_SIDE},
+        "vision_start_token_id": IMAGE_START,
+        "image_token_id": IMAGE,
+        "vision_end_token_id": IMAGE_END,
+    },
+    "gemma3": {
+        "text_config": _SIZES | _SETTINGS["gemma3_text"],
+        "vision_config": {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2,
+                          "image_size": IMAGE_SIDE, "patch_size": PATCH_SIDE, "vision_use_head": False},
+        "mm_tokens_per_image": IMAGE_TOKENS,
+        "boi_token_index": IMAGE_START,
+        "image_token_index": IMAGE,
+        "eoi_token_index": IMAGE_END,
+    },
+}  # fmt: skip
 FULLY_FUSED = ("llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text", "phi3")
 
 
 def tiny_model(model_type="llama", *, seed=0, **settings):
     """A causal language model in fp32 on the CPU, in training mode. `settings` go to its config."""
-    config = transformers.AutoConfig.for_model(model_type, **_SIZES | _SETTINGS.get(model_type, {}) | settings)
+    if model_type in _MULTIMODAL:
+        auto_model, defaults = transformers.AutoModelForImageTextToText, _MULTIMODAL[model_type]
+    else:
+        auto_model, defaults = transformers.AutoModelForCausalLM, _SIZES | _SETTINGS.get(model_type, {})
+    config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(defaults) | settings)
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.default_generator.manual_seed(seed)
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+        model = auto_model.from_config(config, dtype=torch.float32)
         for parameter in model.parameters():  # with norm weights of 1 and biases of 0, dropping them would not show
             parameter.add_(torch.randn_like(parameter), alpha=0.1)
     return model.train()
