@@ -1,0 +1,162 @@
+"""The accuracy check can fail: each bug is edited into a real kernel or launcher, and the op's own spec catches it."""
+
+import functools
+from typing import NamedTuple
+
+import pytest
+import torch
+from source_edits import edit
+
+from tigon.ops.spec import all_specs
+from tigon.testing.cases import check_case
+
+SPECS = all_specs()
+BF16_ONLY = (torch.bfloat16,)  # nothing is rounded on the way to an fp32 result
+
+
+class Bug(NamedTuple):
+    name: str
+    case: str  # the case that catches it
+    where: str  # the function, under `tigon.ops`
+    old: str
+    new: str  # `{}` stands for the old text
+    dtypes: tuple[torch.dtype, ...] = (torch.bfloat16, torch.float32)
+    also: tuple[str, str, str] | None = None  # where, old and new of a second edit
+
+    def plant(self, monkeypatch, folder):
+        for where, old, new in filter(None, [(self.where, self.old, self.new), self.also]):
+            edit(f"tigon.ops.{where}", old, new.format(old), monkeypatch, folder)
+
+
+ROUNDED = "({}).to(tl.bfloat16).to(tl.float32)"
+TRUNCATED = "({}).to(tl.bfloat16, fp_downcast_rounding='rtz')"
+SQUARES_SUMMED_IN_BF16 = """total = tl.zeros((ROWS,), tl.float32)
+    for first in range(0, width, 64):
+        at = first + tl.arange(0, 64)
+        piece = load_tile(x, x_stride, row, at, live & (at < width))
+        total = (total + tl.sum(piece * piece, 1)).to(tl.bfloat16).to(tl.float32)
+    inverse = tl.rsqrt(total"""
+ROWS_SUMMED_IN_BF16 = """total = tl.zeros((COLUMNS,), tl.float32)
+        for one in range(ROWS):
+            piece = tl.where(tl.arange(0, ROWS)[:, None] == one, d_weight, 0.0)
+            total = (total + tl.sum(piece, 0)).to(tl.bfloat16).to(tl.float32)
+        tl.store(partial_sums + walker.to(tl.int64) * width + column, total"""
+CHUNKS_SUMMED_IN_BF16 = """for few in split(0, len(tile), 4):
+                kernels.multiply(tile[few].T, self.scaled_hidden[rows][few], weight_sum, add=rows.start + few.start > 0)
+                weight_sum.copy_(weight_sum.bfloat16())"""
+
+# fmt: off
+BUGS = {
+    "rms_norm": (
+        Bug("dropped-tail", "late-cast-with-offset", "norm.kernels:_forward",
+            "values * values", "tl.where(lane < width - 1, {}, 0.0)"),
+        Bug("wrong-eps", "small-values", "norm.kernels:_forward",
+            "+ eps", "+ 1e-6"),
+        Bug("bf16-accumulator", "long-rows", "norm.kernels:_forward",
+            "inverse = tl.rsqrt(tl.sum(squares, 1)", SQUARES_SUMMED_IN_BF16),
+        Bug("weight-gradient-summed-in-bf16", "many-rows", "norm.kernels:_backward",
+            "tl.store(partial_sums + walker.to(tl.int64) * width + column, tl.sum(d_weight, 0)", ROWS_SUMMED_IN_BF16),
+        Bug("one-percent-scale", "early-cast", "norm.kernels:_backward",
+            "upstream * scale", "{} * 1.01"),
+        Bug("one-wrong-row", "many-rows", "norm.kernels:_backward",
+            "upstream * scale", "tl.where(row[:, None] == rows - 1, upstream, {})"),
+        Bug("denominator-off-by-one", "late-cast-with-offset", "norm.kernels:_forward",
+            "/ width", "/ (width - 1)"),
+        Bug("truncation", "late-cast-with-offset", "norm.kernels:_forward",
+            "normed * _load_scale(weight, column, width, offset)", TRUNCATED, BF16_ONLY),
+    ),
+    "swiglu": (
+        Bug("dropped-tail", "odd-sizes", "gated.kernels:_forward",
+            "up_stride, row, column, mask", "{} & (column < width - 1)"),
+        Bug("one-percent-scale", "odd-sizes", "gated.kernels:_activate",
+            "x * sigmoid", "{} * 1.01"),
+        Bug("one-wrong-row", "odd-sizes", "gated.kernels:_backward",
+            "d_y_stride, row,", "d_y_stride, tl.minimum(row, rows - 2),"),
+        Bug("truncation", "odd-sizes", "gated.kernels:_forward",
+            "value * load_tile(up, up_stride, row, column, mask)", TRUNCATED, BF16_ONLY),
+    ),
+    "geglu": (
+        Bug("dropped-tail", "several-blocks", "gated.kernels:_backward",
+            "upstream * value, mask", "{} & (column < width - 1)"),
+        Bug("one-percent-scale", "odd-sizes", "gated.kernels:_backward",
+            "* slope", "{} * 1.01"),
+    ),
+    "rope": (
+        Bug("dropped-tail", "partial", "rope.kernels:_rotate_heads",
+            "head, rest, mask)", "head, rest, mask & (rest < CHANNELS - 1))"),
+        Bug("one-percent-scale", "grouped-heads", "rope.kernels:_rotate_heads",
+            "x_b * cos_b + x_a * sin_b", "({}) * 1.01"),
+        Bug("one-wrong-row", "tables-for-each-sequence", "rope.kernels:_rotate",
+            "% table_rows", "% (table_rows - 1)"),
+        Bug("truncation", "grouped-heads", "rope.kernels:_rotate_heads",
+            "x_a * cos_a - x_b * sin_a, mask)\n            store_tile(y, y_stride, head, b, x_b * cos_b + x_a * sin_b",
+            TRUNCATED.format("x_a * cos_a - x_b * sin_a") + ", mask)\n            store_tile(y, y_stride, head, b, "
+            + TRUNCATED.format("x_b * cos_b + x_a * sin_b"), BF16_ONLY),
+    ),
+    "cross_entropy": (
+        Bug("dropped-tail", "per-token", "cross_entropy.kernels:_sums",
+            "tl.where(column < classes,", "tl.where(column < classes - 1,"),
+        Bug("bf16-accumulator", "long-rows", "cross_entropy.kernels:_sums",
+            "rest * exp(shift - new_shift) + tl.sum(others, 1)", ROUNDED),
+        Bug("no-softcap-derivative", "softcap", "cross_entropy.kernels:_gradient",
+            "d_logits * slope", "d_logits"),
+        Bug("no-smoothing-term", "smoothing", "cross_entropy.kernels:_gradient",
+            "if SMOOTHED:", "if False:"),
+        Bug("one-percent-scale", "mean", "cross_entropy.kernels:_gradient",
+            "d_logits * slope", "{} * 1.01"),
+        Bug("one-wrong-row", "long-rows", "cross_entropy.kernels:_gradient",
+            "upstream + row *", "upstream + tl.minimum(row, rows - 2) *"),
+        Bug("denominator-off-by-one", "mean", "cross_entropy.objective:coefficients_for",
+            "mass.sum()", "{} + 1"),
+        Bug("truncation", "mean", "cross_entropy.kernels:_gradient",
+            "d_logits * slope * factor[:, None]", TRUNCATED, BF16_ONLY),
+    ),
+    "linear_cross_entropy": (
+        Bug("dropped-tail", "odd-sizes", "linear_loss.projection:_project",
+            "(i < tokens) & (k < depth)", "(i < tokens) & (k < depth - 1)"),
+        Bug("bf16-accumulator", "deep", "linear_loss.projection:_project",
+            "tl.dot(left, right.T, scores, input_precision=PRECISION)", ROUNDED),
+        Bug("weight-gradient-summed-in-bf16", "few-classes", "linear_loss.by_vocabulary:_Walk._add",
+            "kernels.multiply(tile.T, self.scaled_hidden[rows], weight_sum, add=rows.start > 0)",
+            CHUNKS_SUMMED_IN_BF16),
+        Bug("no-softcap-derivative", "softcap", "linear_loss.projection:_project",
+            "powers * slope", "powers * (inner * outer)"),
+        Bug("no-smoothing-term", "smoothing", "linear_loss.kernels:scores_to_gradient",
+            "problem.smoothed", "False"),
+        Bug("one-percent-scale", "softcap", "linear_loss.kernels:_scale_rows",
+            "column, scaled", "{} * 1.01"),
+        Bug("one-wrong-row", "mean", "linear_loss.kernels:_fold",
+            "(label >= 0)", "{} & (row != tokens - 1)"),
+        Bug("denominator-off-by-one", "mean", "cross_entropy.objective:coefficients_for",
+            "mass.sum()", "{} + 1"),
+        Bug("truncation", "softcap", "linear_loss.projection:_project",
+            "powers * slope", TRUNCATED, BF16_ONLY,
+            also=("linear_loss.kernels:_scale_rows", "column, scaled", "column, " + TRUNCATED.format("scaled"))),
+    ),
+}
+# fmt: on
+
+
+def check(op, case, dtype, device):
+    cases = {known.name: known for known in SPECS[op].cases}
+    return check_case(SPECS[op], cases[case], dtype, device)
+
+
+check_unplanted = functools.cache(check)
+
+
+@pytest.mark.parametrize(
+    ("op", "bug", "dtype"),
+    [
+        pytest.param(op, bug, dtype, id=f"{op}-{bug.name}-{dtype}")
+        for op, bugs in BUGS.items()
+        for bug in bugs
+        for dtype in bug.dtypes
+    ],
+)
+def test_the_spec_catches(op, bug, dtype, device, monkeypatch, tmp_path):
+    check_unplanted(op, bug.case, dtype, device).raise_if_failed()
+    bug.plant(monkeypatch, tmp_path)
+    verdicts = check(op, bug.case, dtype, device).verdicts
+    # Only a verdict on a tensor's values has limits; one on a wrong shape or an overwritten input would not count.
+    assert any(verdict.limits and not verdict.passed for verdict in verdicts), f"the bug passed: {verdicts}"
