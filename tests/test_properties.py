@@ -1,0 +1,244 @@
+"""Every op passes the accuracy rule on any mix of shapes, layouts, dtypes, frozen inputs, options and limits.
+
+The examples are the same from run to run. `TIGON_EXAMPLES=500` asks for that many an op.
+"""
+
+import math
+import os
+from typing import Any, NamedTuple
+
+import pytest
+import torch
+from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import strategies as st
+from torch.utils._pytree import tree_leaves
+
+from tigon.ops.spec import FLOATS, Draw, all_specs
+from tigon.runtime.device import CRAMPED, force_limits
+from tigon.runtime.gate import kernels_on_cpu
+from tigon.testing.accuracy import Yardstick
+
+SPECS = all_specs()
+EXAMPLES = int(os.environ.get("TIGON_EXAMPLES", "20"))
+
+
+def _inside_padding(x, before, after):
+    """A kernel that reads the padding gets NaN, or a class that does not exist."""
+    poison = math.nan if x.is_floating_point() else 9999
+    return torch.nn.functional.pad(x, (before, after), value=poison)[..., before : before + x.shape[-1]]
+
+
+def _swapped_in_memory(x, first, second):
+    return x.transpose(first, second).contiguous().transpose(first, second) if x.ndim >= -first else x
+
+
+LAYOUTS = {
+    "dense": lambda x: x,
+    "misaligned": lambda x: _inside_padding(x.flatten(), 1, 0).view(x.shape),
+    "aligned rows": lambda x: _inside_padding(x, 0, 16 - x.shape[-1] % 16),
+    "misaligned rows": lambda x: _inside_padding(x, 1, 2),
+    "every other": lambda x: _inside_padding(x[..., None], 0, 1)[..., 0],
+    "column-major": lambda x: _swapped_in_memory(x, -2, -1),
+    "transposed heads": lambda x: _swapped_in_memory(x, -3, -2),
+    "broadcast": lambda x: x[:1].expand_as(x),
+}
+
+
+def laid_out(x, layout):
+    return LAYOUTS[layout](x) if x.ndim else x
+
+
+class Floats(NamedTuple):
+    """A tensor of normal values."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    layout: str
+    trained: bool
+    scale: float = 1.0
+    mean: float = 0.0
+
+    def build(self, draw):
+        values = draw.normal(*self.shape, scale=self.scale, mean=self.mean, dtype=self.dtype, grad=False)
+        return laid_out(values, self.layout).detach().requires_grad_(self.trained)
+
+
+class Targets(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    layout: str
+    classes: int
+    ignored: float  # their share
+    ignore_index: int
+
+    def build(self, draw):
+        target = draw.integers(*self.shape, below=self.classes)
+        target.masked_fill_(draw.uniform(*self.shape) < self.ignored, self.ignore_index)
+        return laid_out(target.to(self.dtype), self.layout)
+
+
+class Call(NamedTuple):
+    """An op's arguments as plain values, so that a failure prints all that is needed to repeat it."""
+
+    arguments: dict[str, Any]
+    autocast: torch.dtype | None = None
+
+    def build(self, device, seed):
+        draw = Draw(torch.float32, device, seed)
+        return {name: x.build(draw) if isinstance(x, Floats | Targets) else x for name, x in self.arguments.items()}
+
+
+def one_of(*values):
+    return st.sampled_from(values)
+
+
+def sizes(most):
+    """Any size up to `most`, and often one at the edge of a block."""
+    edges = [size + step for size in (8, 16, 32, 64, 128, 256) for step in (0, -1, 1) if size + step <= most]
+    return st.integers(1, most) | one_of(*edges)
+
+
+def leading_axes(most_tokens):
+    several = st.lists(st.integers(1, 3), min_size=2, max_size=3).map(tuple)
+    return st.tuples(sizes(most_tokens)) | several | one_of((most_tokens,), (2, most_tokens // 2), (), (0,), (2, 0))
+
+
+def floats(shape, dtype, scale=1.0, mean=0.0, may_train=True):
+    trained = one_of(True, True, False) if may_train else st.just(False)
+    return st.builds(Floats, st.just(shape), st.just(dtype), layouts, trained, st.just(scale), st.just(mean))
+
+
+dtypes = one_of(*FLOATS)
+layouts = one_of(*LAYOUTS)
+softcaps = one_of(None, None, 5.0, 30.0)
+spreads = one_of(3.0, 1.0, 3e-3, 20.0)  # of the logits
+
+
+@st.composite
+def norm_calls(draw):
+    shape, dtype = (*draw(leading_axes(20)), draw(sizes(300))), draw(dtypes)
+    return Call(
+        {
+            "x": draw(floats(shape, dtype, draw(one_of(1.0, 3e-3, 100.0)))),
+            "weight": draw(floats(shape[-1:], draw(st.just(dtype) | dtypes), 0.3, 1.0) | st.none()),
+            "eps": draw(one_of(1e-6, 1e-5, 1e-2)),
+            "offset": draw(one_of(0.0, 1.0)),
+            "cast": draw(one_of("late", "early")),
+        }
+    )
+
+
+@st.composite
+def gated_calls(draw):
+    shape, dtype = (*draw(leading_axes(12)), draw(sizes(300))), draw(dtypes)
+    return Call({"gate": draw(floats(shape, dtype, draw(one_of(2.0, 3e-3, 30.0)))), "up": draw(floats(shape, dtype))})
+
+
+@st.composite
+def rope_calls(draw):
+    batch, tokens, channels, dtype = draw(one_of(1, 2, 3)), draw(one_of(2, 1, 3, 0)), draw(sizes(150)), draw(dtypes)
+    pairs = draw(st.just(channels // 2) | st.integers(0, channels // 2))
+    table = floats((draw(one_of(1, batch)), tokens, 2 * pairs), draw(st.just(dtype) | dtypes), 0.7)
+    q, k = (draw(floats((batch, draw(st.integers(1, 5)), tokens, channels), dtype)) for _ in range(2))
+    return Call({"q": q, "k": k, "cos": draw(table), "sin": draw(table)})
+
+
+@st.composite
+def target_options(draw, tokens, classes):
+    ignore_index, dtype = draw(one_of(-100, -1, 0, classes - 1)), draw(one_of(torch.int64, torch.int32))
+    target = Targets(tokens, dtype, draw(layouts), classes, draw(one_of(0.0, 0.0, 0.3, 0.3, 0.9, 1.0)), ignore_index)
+    return {"target": target, "ignore_index": ignore_index, "softcap": draw(softcaps)}
+
+
+def loss_options(classes):
+    return st.fixed_dictionaries(
+        {
+            "weight": st.none() | floats((classes,), torch.float32, 0.3, 2.0, may_train=False),
+            "reduction": one_of("mean", "sum", "none"),
+            "label_smoothing": one_of(0.0, 0.0, 0.0, 0.1, 1.0),
+            "z_loss": one_of(0.0, 0.0, 1e-4, 0.1),
+        }
+    )
+
+
+def logprob_options(_):
+    return st.fixed_dictionaries({"temperature": one_of(1.0, 0.7, 2.0)})
+
+
+@st.composite
+def logit_calls(draw):
+    tokens, classes = draw(leading_axes(40)), draw(sizes(300))
+    logits = draw(floats((*tokens, classes), draw(dtypes), draw(spreads), draw(one_of(0.0, -10.0))))
+    return Call({"logits": logits, **draw(target_options(tokens, classes)), **draw(loss_options(classes))})
+
+
+@st.composite
+def linear_calls(draw, options):
+    tokens, depth, classes, dtype = draw(leading_axes(100)), draw(sizes(40)), draw(sizes(260)), draw(dtypes)
+    autocast = dtype != torch.float32 and draw(one_of(False, False, True))
+    head_dtype = torch.float32 if autocast else dtype
+    arguments = {
+        "hidden": draw(floats((*tokens, depth), draw(one_of(dtype, head_dtype)))),
+        "linear_weight": draw(floats((classes, depth), head_dtype, draw(spreads) / depth**0.5)),
+        "linear_bias": draw(st.none() | floats((classes,), head_dtype)),
+        "logit_scale": draw(one_of(1.0, 0.3, 2.0)),
+        "memory_budget": draw(one_of(None, 0, 2**30) | st.integers(2**14, 2**17)),  # a cramped tile is 2^14 bytes
+        **draw(target_options(tokens, classes)),
+        **draw(options(classes)),
+    }
+    return Call(arguments, dtype if autocast else None)
+
+
+CALLS = {
+    "rms_norm": norm_calls(),
+    "swiglu": gated_calls(),
+    "geglu": gated_calls(),
+    "rope": rope_calls(),
+    "cross_entropy": logit_calls(),
+    "cross_entropy_stats": logit_calls(),
+    "linear_cross_entropy": linear_calls(loss_options),
+    "linear_cross_entropy_stats": linear_calls(loss_options),
+    "linear_logprobs": linear_calls(logprob_options),
+}
+
+LIMITS = {"own": {}, "cramped": CRAMPED, "cramped, no descriptors": {**CRAMPED, "descriptors": False}}
+
+
+def with_upstream_layout(op, layout):
+    def call(**arguments):
+        result = op(**arguments)
+        for output in tree_leaves(result):
+            if output.requires_grad:
+                output.register_hook(lambda upstream: laid_out(upstream, layout))
+        return result
+
+    return call
+
+
+def assert_call_accurate(spec, call, upstream, limits, seed, device):
+    with torch.autocast(device.type, call.autocast, enabled=call.autocast is not None):
+        yardstick = Yardstick(with_upstream_layout(spec.reference, upstream), (), call.build(device, seed), seed=seed)
+    op = with_upstream_layout(spec.op, upstream)
+    with force_limits(**LIMITS[limits]):
+        yardstick.check(op).raise_if_failed()
+        if device.type == "cpu":  # the PyTorch path shares the yardstick, so it costs little more
+            with kernels_on_cpu(False):
+                yardstick.check(op).raise_if_failed()
+
+
+@pytest.mark.parametrize("name", SPECS)
+def test_accurate_on_any_call(name, device):
+    @settings(
+        max_examples=EXAMPLES,
+        derandomize=True,
+        database=None,
+        deadline=None,
+        suppress_health_check=[HealthCheck.too_slow],
+        # On a GPU, shrinking would compile kernels for hundreds of shapes.
+        phases=[Phase.generate, Phase.shrink] if device.type == "cpu" else [Phase.generate],
+    )
+    @given(CALLS[name], layouts, one_of(*LIMITS), st.integers(0, 2**16))
+    def holds(call, upstream, limits, seed):
+        assert_call_accurate(SPECS[name], call, upstream, limits, seed, device)
+
+    holds()
