@@ -26,7 +26,9 @@ def shares_of_limits(run, plain_runs, exact_runs):
         sigma = max(_rms(sizes), NOISE * exact.norm())
         spread = max(sigma / exact.numel() ** 0.5, sizes.std(), _rms(biases))
         size, bias = drift(run[name], exact)
-        shares[f"size of {name}"] = float(size / (SIZE * sigma + SPREADS * spread))
+        # One event, such as a token sent to another expert, can set the size of a whole tensor's error. It is then
+        # a single draw, whose spread is sigma itself.
+        shares[f"size of {name}"] = float(size / (SIZE * sigma + SPREADS * sigma))
         shares[f"bias of {name}"] = float(bias / (BIAS * sigma + SPREADS * spread))
     return shares
 

@@ -15,7 +15,8 @@ from tiny_models import tiny_model
 import tigon
 from tigon.runtime.gate import kernels_on_cpu
 
-STEPS, SHORT_STEPS = 32, 3
+STEPS, SHORT_STEPS = 32, 5
+SHORT_FORM = (("gemma3", "float32"), ("llama", "bfloat16"), ("swiglu", "bfloat16"))
 JITTER_SEEDS = (None, 1, 2, 3, 4, 5)  # the patched model's own start, and five near it
 FUSED = {
     "llama": {"loss": 1, "norms": 5, "mlp": 2, "rope": 2},
@@ -35,13 +36,11 @@ FAULTS = {
 
 
 def pytest_generate_tests(metafunc):
-    seeds = metafunc.config.getoption("--convergence-seeds")
-    if "op" in metafunc.fixturenames:
-        subject, full, short = "op", FAULTS, ["swiglu"]
+    subject, names = ("op", FAULTS) if "op" in metafunc.fixturenames else ("model_type", FUSED)
+    if seeds := metafunc.config.getoption("--convergence-seeds"):
+        cases = list(itertools.product([STEPS], range(seeds), names, ["float32", "bfloat16"]))
     else:
-        subject, full, short = "model_type", FUSED, ["llama", "gemma3"]
-    steps, subjects = (STEPS, full) if seeds else (SHORT_STEPS, short)
-    cases = list(itertools.product([steps], range(seeds or 1), subjects, ["float32", "bfloat16"]))
+        cases = [(SHORT_STEPS, 0, name, dtype) for name, dtype in SHORT_FORM if name in names]
     ids = [f"{name}-{dtype}-seed{seed}" for _, seed, name, dtype in cases]
     metafunc.parametrize(("steps", "seed", subject, "dtype"), cases, ids=ids)
 

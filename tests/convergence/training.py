@@ -29,6 +29,7 @@ def train(model, batches):
     names, parameters = zip(*model.named_parameters(), strict=True)
     initial = _flatten(parameters)
     master, losses, sizes = initial.clone(), [], [parameter.numel() for parameter in parameters]
+    model.train()
     for batch in batches:
         losses.append(forward(model, batch).loss)
         # An expert may get no token in a step.
