@@ -18,7 +18,7 @@ def compile_everything(target):
     from tigon.runtime.device import force_limits
 
     found = {}
-    with compiling_for(target) as compiled, force_limits(logit_tile=(256, 512)):
+    with compiling_for(target) as compiled, force_limits(logit_tile=(256, 512), many_classes=0):
         for name, spec in all_specs().items():
             before = len(compiled)
             outputs_and_gradients(spec.op, spec.sample(Draw(torch.bfloat16, torch.device("cpu")), 37))

@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import tigon
 from tigon.ops.spec import Draw, all_specs
+from tigon.runtime.device import force_limits
 from tigon.testing import assert_accurate
 from tigon.testing.cases import check_case
 
@@ -38,7 +39,8 @@ def spec(request):
 
 @pytest.fixture
 def sample(spec, device):
-    return lambda tokens=11, seed=0: spec.sample(Draw(torch.bfloat16, device, seed), tokens)
+    with force_limits(many_classes=0):  # a sample's small head then takes the path that a model's does
+        yield lambda tokens=11, seed=0: spec.sample(Draw(torch.bfloat16, device, seed), tokens)
 
 
 class TigonCalls(TorchDispatchMode):

@@ -18,6 +18,12 @@ def draw(request, device):
     return Draw(request.param, device)
 
 
+@pytest.fixture(params=[{}, {"many_classes": 0}], ids=["small-head", "as-a-large-head"])
+def either_form(request):
+    with force_limits(**request.param):
+        yield
+
+
 def plain_loss(logits, target, **options):
     return F.cross_entropy(logits.float(), target, **options)
 
@@ -67,7 +73,7 @@ def test_blocks_of_minus_infinity(draw):
     assert loss == 0 and not logits.grad.any()
 
 
-def test_blocks_of_minus_infinity_from_a_bias(draw):
+def test_blocks_of_minus_infinity_from_a_bias(either_form, draw):
     hidden, weight, _ = head(draw, 2, 16, 2000)
     bias = torch.full((2000,), -torch.inf, dtype=draw.dtype, device=draw.device)
     bias[1000] = 1.5
@@ -85,13 +91,13 @@ def test_very_unlikely_targets_in_a_mean_over_8192_tokens(draw, budget):
     hidden[:, : len(gaps)], weight[:, : len(gaps)] = 0, 0
     hidden[rival, rival], weight[40 + rival, rival], target[rival] = gaps.to(hidden.dtype) / 4, 4, 0
     given = hidden.requires_grad_(), weight.requires_grad_(), target
-    with force_limits(logit_tile=(512, 512)):  # the lean budget then goes by token chunks
+    with force_limits(logit_tile=(512, 512), many_classes=0):  # the lean budget then goes by token chunks
         assert_accurate(tigon.linear_cross_entropy, plain_linear_loss, *given, memory_budget=budget)
 
 
 @pytest.mark.parametrize("options", [{}, {"logit_scale": 0.7}, {"label_smoothing": 0.1}], ids=str)
 @pytest.mark.parametrize("size", [1e4, 1e8, 1e15])
-def test_astronomical_logits(device, size, options):
+def test_astronomical_logits(either_form, device, size, options):
     def plain(hidden, weight, target, logit_scale=1.0, **options):
         return plain_loss(F.linear(hidden, weight).float() * logit_scale, target, **options)
 
@@ -103,12 +109,12 @@ def test_astronomical_logits(device, size, options):
     assert_accurate(tigon.linear_cross_entropy, plain, hidden, weight, target, reduction="none", **options)
 
 
-def test_frozen_backbone(draw):
+def test_frozen_backbone(either_form, draw):
     hidden, weight, target = head(draw)
     assert_accurate(tigon.linear_cross_entropy, plain_linear_loss, hidden.detach(), weight, target)
 
 
-def test_upstream_gradient_for_each_token(draw):
+def test_upstream_gradient_for_each_token(either_form, draw):
     hidden, weight, target = head(draw)
     target[0] = -100
     assert_accurate(tigon.linear_cross_entropy, plain_linear_loss, hidden, weight, target, reduction="none")
@@ -139,7 +145,7 @@ def test_loss_scale_arrives_late(device):
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])  # by token chunks, and by tiles of both axes
-def test_weight_gradient_over_many_chunks_is_rounded_once(device, reduction):
+def test_weight_gradient_over_many_chunks_is_rounded_once(either_form, device, reduction):
     given = head(Draw(torch.bfloat16, device), 256, 16, 32)
     with force_limits(logit_tile=(8, 64), product_tile=(16, 32, 16)):
         assert_accurate(tigon.linear_cross_entropy, plain_linear_loss, *given, memory_budget=0, reduction=reduction)

@@ -24,6 +24,7 @@ SCHEDULES = {
     "token-chunks": (plan.ByToken, False, False),
     "token-chunks-every-option": (plan.ByToken, False, False),
     "unlikely-targets-token-chunks": (plan.ByToken, False, False),
+    "heavy-terms-cancel-token-chunks": (plan.ByToken, False, False),
     "frozen-head": (plan.ByToken, False, False),
 }
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 import sys
 from collections.abc import Callable, Collection
 from typing import Any
@@ -26,6 +27,7 @@ Scope = Callable[[], contextlib.AbstractContextManager[Any]]
 
 def time_step(meter: Meter, architecture: str, without: Collection[str] = ()) -> dict[str, Figure]:
     torch.compiler.reset()
+    gc.collect()  # an earlier model would count towards this one's peak
     model: Any = build_model(architecture, meter.device, torch.bfloat16)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6, fused=True)
     ids = torch.randint(model.config.vocab_size, BATCH, device=meter.device)

@@ -22,10 +22,17 @@ class Limits:
     max_block: int = 16384  # elements of a row that one program holds at a time
     product_tile: tuple[int, int, int] = (128, 128, 64)  # rows, columns and depth of one 16-bit matrix step
     logit_tile: tuple[int, int] = (8192, 8192)  # tokens and classes of the least block worth a matrix product
+    many_classes: int = 8192  # from here on, a pass over the logits costs more than a few over the hidden states
 
 
 # So tight that inputs of a few thousand elements take every path that spans blocks.
-CRAMPED: dict[str, Any] = {"processors": 2, "max_block": 64, "product_tile": (16, 32, 16), "logit_tile": (64, 128)}
+CRAMPED: dict[str, Any] = {
+    "processors": 2,
+    "max_block": 64,
+    "product_tile": (16, 32, 16),
+    "logit_tile": (64, 128),
+    "many_classes": 64,
+}
 
 _forced: dict[str, Any] = {}
 
@@ -58,7 +65,7 @@ def _read_limits(device: torch.device) -> Limits:
         )
     if device.type == "xpu":
         return Limits(processors=torch.xpu.get_device_properties(device).gpu_subslice_count, max_block=4096)
-    found = torch.cuda.get_device_properties(device)
+    found: Any = torch.cuda.get_device_properties(device)
     if torch.version.hip:
         return Limits(processors=found.multi_processor_count, warp_size=found.warp_size)
     shared_memory = found.shared_memory_per_block_optin

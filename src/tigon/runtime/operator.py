@@ -25,7 +25,7 @@ def is_traced(*args: object) -> bool:
     """Whether a compiler, a dispatch mode or a tensor subclass has to see this call."""
     if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
         return True
-    for arg in args:  # noqa: SIM110 (a generator would double the time)
+    for arg in args:
         if isinstance(arg, Tensor) and type(arg).__torch_dispatch__ is not Tensor.__torch_dispatch__:
             return True
     return False

@@ -7,7 +7,7 @@ factor, which must be one number if the head is trained, and may be one a token 
 import torch
 from torch import Tensor
 
-from tigon.ops.linear_loss import kernels, projection
+from tigon.ops.linear_loss import folding, kernels, projection
 from tigon.ops.linear_loss.plan import ByToken
 from tigon.ops.linear_loss.problem import Cache, Gradients, Problem, Running, new_tile, split, tile_in
 
@@ -17,17 +17,19 @@ def forward(problem: Problem, plan: ByToken, running: Running) -> Cache:
     d_hidden, d_weight, d_bias = problem.new_gradient_sums()
     buffer = new_tile(problem, chunks[0].stop, classes)
     gain = None if problem.folded else _gain(problem)
+    folded: list[folding.Folding] = []
     for rows in chunks:
         part, so_far = problem.rows(rows), running.rows(rows)
         tile = tile_in(buffer, 0, len(part.hidden), classes)
-        shifts = projection.project(part, so_far, classes, tile)
+        parts = projection.project(part, so_far, classes, tile)
         hidden, factor = part.hidden, None
         if gain is None:
-            factor, entry = kernels.folding(part, so_far.sums)
-            kernels.fold(part, so_far.sums, entry, classes, tile, shifts)
+            folded.append(folding.start(part, so_far.sums))
+            folding.finish_tile(so_far.sums, folded[-1], 0, tile, parts)
+            factor = folded[-1].factor
         else:
             kernels.scores_to_gradient(part, so_far.sums, gain, classes, tile)
-        del shifts
+        del parts
         if d_hidden is not None:
             kernels.multiply(tile, problem.weight, d_hidden[rows])
         if d_weight is not None:
@@ -35,6 +37,10 @@ def forward(problem: Problem, plan: ByToken, running: Running) -> Cache:
             kernels.multiply(tile.T, scaled, d_weight, add=rows.start > 0)
         if d_bias is not None:
             kernels.add_column_sums(tile, factor, d_bias)
+    if folded and d_weight is not None:
+        folding.restore_heavy_terms(
+            problem.hidden, folding.Folding(*map(torch.cat, zip(*folded, strict=True))), d_weight
+        )
     return [d_hidden, d_weight, d_bias]
 
 
@@ -51,7 +57,7 @@ def backward(problem: Problem, sums: Tensor, cache: Cache, upstream: Tensor, ove
     if not problem.folded:
         upstream = upstream / _gain(problem)
     if d_hidden is not None:
-        factor = kernels.folding(problem, sums).factor.mul_(upstream) if problem.folded else upstream
+        factor = folding.start(problem, sums).factor.mul_(upstream) if problem.folded else upstream
         d_hidden = scale(d_hidden, factor, problem.hidden.dtype)
     if d_weight is not None:
         d_weight = scale(d_weight, upstream, problem.weight_dtype)

@@ -7,7 +7,7 @@ budget. Backward recomputes the rest.
 import torch
 from torch import Tensor
 
-from tigon.ops.linear_loss import kernels, projection
+from tigon.ops.linear_loss import folding, kernels, projection
 from tigon.ops.linear_loss.plan import ByVocabulary
 from tigon.ops.linear_loss.problem import Cache, Gradients, Problem, Running, new_tile, split, tile_in
 from tigon.runtime.device import limits
@@ -22,26 +22,29 @@ def forward(problem: Problem, plan: ByVocabulary, running: Running) -> Cache:
     kept = new_tile(problem, tokens, plan.kept) if plan.kept.stop > plan.kept.start else None
     blocks = _hosted_blocks(problem, plan, d_weight) + ([] if kept is None else [_kept_block(problem, plan, kept)])
 
-    shifts = [projection.project(problem, running, *block) for block in blocks]
+    parts = [projection.project(problem, running, *block) for block in blocks]
     if plan.kept.stop < classes:
         # Unkept logits leave only two numbers a tile, so one launch can cover many tiles' worth.
         tile_tokens, tile_classes = limits(problem.hidden.device).logit_tile
         for rows in split(0, tokens, tile_tokens):
             for block in split(plan.kept.stop, classes, 16 * tile_classes):
                 projection.project(problem.rows(rows), running.rows(rows), block, None)
-    if problem.folded and blocks:
-        entry = kernels.folding(problem, running.sums).entry
-        for (block, tile), block_shifts in zip(blocks, shifts, strict=True):
-            kernels.fold(problem, running.sums, entry, block, tile, block_shifts)
-    return [d_weight, kept]
+    if not (problem.folded and blocks):
+        return [d_weight, kept]
+    folded = folding.start(problem, running.sums)
+    for (block, tile), tile_sums in zip(blocks, parts, strict=True):
+        folding.finish_tile(running.sums, folded, block.start, tile, tile_sums)
+    return [d_weight, kept, *folded]
 
 
 def backward(problem: Problem, plan: ByVocabulary, sums: Tensor, cache: Cache, upstream: Tensor) -> Gradients:
-    d_weight, kept = cache
+    d_weight, kept = cache[:2]
+    fields = [field for field in cache[2:] if field is not None]
+    folded = folding.Folding(*fields) if fields else folding.start(problem, sums) if problem.folded else None
     cache.clear()
     if d_weight is None and problem.want_weight:
         d_weight = _new_weight_gradient(problem)
-    walk = _Walk(problem, sums, upstream, d_weight)
+    walk = _Walk(problem, sums, upstream, d_weight, folded)
     for block, tile in _hosted_blocks(problem, plan, d_weight):
         walk.use_kept(block, tile)
     if kept is not None:
@@ -54,15 +57,16 @@ def backward(problem: Problem, plan: ByVocabulary, sums: Tensor, cache: Cache, u
 class _Walk:
     """Adds up the gradients, tile by tile."""
 
-    def __init__(self, problem: Problem, sums: Tensor, upstream: Tensor, d_weight: Tensor | None) -> None:
+    def __init__(
+        self, problem: Problem, sums: Tensor, upstream: Tensor, d_weight: Tensor | None, folded: folding.Folding | None
+    ) -> None:
         hidden = problem.hidden
         self.problem, self.sums, self.upstream, self.d_weight = problem, sums, upstream.expand(len(hidden)), d_weight
         self.d_hidden = torch.empty_like(hidden, dtype=torch.float32) if problem.want_hidden else None
         self.d_bias = sums.new_zeros(len(problem.weight)) if problem.want_bias else None
-        self.scaled_hidden, self.entry, self.factor = hidden, None, None
-        if problem.folded:
-            factor, self.entry = kernels.folding(problem, sums)
-            self.factor = factor.mul_(self.upstream)
+        self.scaled_hidden, self.folding = hidden, folded
+        if self.folding is not None:
+            factor = self.folding.factor.mul_(self.upstream)
             if problem.want_weight:
                 self.scaled_hidden = kernels.scale_rows(hidden, factor, torch.empty_like(hidden))
 
@@ -84,20 +88,22 @@ class _Walk:
             for rows in chunks:
                 part, sums = self.problem.rows(rows), self.sums[rows]
                 tile = tile_in(buffer, 0, len(sums), classes)
-                shifts = projection.project(part, Running(sums), classes, tile, merge=False)
-                if self.entry is None:
+                parts = projection.project(part, Running(sums), classes, tile, merge=False)
+                if self.folding is None:
                     kernels.scores_to_gradient(part, sums, self.upstream[rows], classes, tile)
                 else:
-                    kernels.fold(part, sums, self.entry[rows], classes, tile, shifts)
+                    folding.finish_tile(sums, self.folding.rows(rows), classes.start, tile, parts)
                 self._add(rows, classes, tile, weight_sum)
             self._round(classes, weight_sum)
             del weight_sum
 
     def finish(self) -> Gradients:
         hidden, d_hidden = self.problem.hidden, self.d_hidden
-        if d_hidden is not None and self.factor is not None:
+        if self.d_weight is not None and self.folding is not None:
+            folding.restore_heavy_terms(hidden, self.folding, self.d_weight)
+        if d_hidden is not None and self.folding is not None:
             spent = self.scaled_hidden if self.problem.want_weight else torch.empty_like(hidden)
-            d_hidden = kernels.scale_rows(d_hidden, self.factor, spent)
+            d_hidden = kernels.scale_rows(d_hidden, self.folding.factor, spent)
         return None if d_hidden is None else d_hidden.to(hidden.dtype), self.d_weight, self.d_bias
 
     def _add(self, rows: slice, classes: slice, tile: Tensor, weight_sum: Tensor | None) -> None:
@@ -106,7 +112,8 @@ class _Walk:
         if weight_sum is not None:
             kernels.multiply(tile.T, self.scaled_hidden[rows], weight_sum, add=rows.start > 0)
         if self.d_bias is not None:
-            kernels.add_column_sums(tile, None if self.factor is None else self.factor[rows], self.d_bias[classes])
+            factor = None if self.folding is None else self.folding.factor[rows]
+            kernels.add_column_sums(tile, factor, self.d_bias[classes])
 
     def _weight_sum(self, classes: slice, pieces: int) -> Tensor | None:
         """Where a block's weight gradient is summed, so that it is rounded once: in place, or in an fp32 buffer."""

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tigon.runtime.device import limits
 from tigon.runtime.sizes import round_up
 
 ALIGNMENT = 64  # elements; keeps every tile's rows on 128-byte lines
@@ -39,9 +40,11 @@ class Problem(NamedTuple):
     def folded(self) -> bool:
         """Whether kept tiles hold exponentials, ready for the products, and not raw scores that need one more pass.
 
-        Exponentials outrun fp16's range, and smoothing adds a term that is no multiple of them.
+        Exponentials outrun fp16's range, and smoothing adds a term that is no multiple of them. For a small head, the
+        pass saved is not worth the extra rounding of the hidden states.
         """
-        return self.hidden.dtype != torch.float16 and not self.smoothed
+        large = self.weight.shape[0] >= limits(self.hidden.device).many_classes
+        return large and self.hidden.dtype != torch.float16 and not self.smoothed
 
     @property
     def launches_kernels(self) -> bool:

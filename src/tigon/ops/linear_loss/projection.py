@@ -3,7 +3,7 @@
 It can also keep the logits, as raw scores or, when folded, as `exp(logit - shift)` times the squash's slope. The shift
 is the target's logit, which is known beforehand, so every tile of a row shares it and nothing is left to normalise
 but a factor a row. A tile in which some logit exceeds it by more than `HEADROOM` takes its own maximum instead, and
-`kernels.fold` later brings such a row back to one shift.
+`folding.finish_tile` later brings such a row back to one shift.
 
 A logit's bits depend on its own row and class alone, and tiles are merged in a fixed order. So the sums do not
 depend on how a schedule cuts the problem.
@@ -62,11 +62,12 @@ def settings(element_size: int, hidden_size: int, device: Limits) -> Settings:
     return Settings(rows, columns, depth, 2, max(min(stages, 4), 1), warps, device.processors)
 
 
-class Shifts(NamedTuple):
-    """The shift under which each token's part of each tile was stored."""
+class TileSums(NamedTuple):
+    """For each token and each run of `columns` classes: the shift under which it was stored, and its `rest`."""
 
-    values: Tensor  # [tiles across, tokens or more]
-    tile_width: int
+    shifts: Tensor  # [runs, tokens or more]
+    rests: Tensor
+    columns: int
 
 
 def squash_of(problem: Problem) -> Squash:
@@ -86,7 +87,7 @@ def start(problem: Problem) -> Tensor:
     return sums
 
 
-def project(problem: Problem, running: Running, classes: slice, kept: Tensor | None, merge: bool = True) -> Shifts:
+def project(problem: Problem, running: Running, classes: slice, kept: Tensor | None, merge: bool = True) -> TileSums:
     """Computes the logits of `classes`, stores them in `kept` if there is one, and merges them into `running`."""
     hidden, weight, device = problem.hidden, problem.weight[classes], limits(problem.hidden.device)
     (tokens, depth), width = hidden.shape, weight.shape[0]
@@ -122,7 +123,7 @@ def project(problem: Problem, running: Running, classes: slice, kept: Tensor | N
         _merge[(ceil_div(tokens, 16),)](
             *parts, *running, tokens, across, 16, granule(device) // tile.columns, num_warps=1
         )
-    return Shifts(shifts, tile.columns)
+    return TileSums(shifts, rests, tile.columns)
 
 
 _TRITON_DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
@@ -173,6 +174,22 @@ def _halves(tile):
     return tl.split(tl.permute(tl.reshape(tile, (tile.shape[0], 2, tile.shape[1] // 2)), (0, 2, 1)))
 
 
+@triton.jit
+def _sum_without(values, column):
+    """Each row's sum without one column, which may lie outside it.
+
+    Subtracting the column afterwards would cancel, and a mask costs four instructions an element. This costs one: a
+    factor of 0 or 1 sets the column's group apart, and only that group is masked.
+    """
+    GROUPS: tl.constexpr = 8
+    SIZE: tl.constexpr = values.shape[1] // GROUPS
+    groups = tl.reshape(values, (values.shape[0], GROUPS, SIZE))
+    within = column[:, None] - tl.arange(0, GROUPS) * SIZE
+    has_it = ((within >= 0) & (within < SIZE)).to(tl.float32)[:, :, None]
+    its_group, other_groups = tl.sum(groups * has_it, 1), tl.sum(groups * (1 - has_it), 1)
+    return tl.sum(other_groups + tl.where(tl.arange(0, SIZE) == column[:, None] % SIZE, 0.0, its_group), 1)
+
+
 @triton.jit(do_not_specialize=["kept_rows", "tokens", "width", "first_class"])
 def _project(
     hidden, weight, kept, class_stride, depth_stride, kept_rows, kept_stride, bias, class_weight, target, sums,
@@ -220,10 +237,9 @@ def _project(
 
         largest = tl.full((ROWS,), -float("inf"), tl.float32)
         for part in tl.static_range(STRIPS):
-            rivals, lane = strips[part], first + part * STRIP + tl.arange(0, STRIP)
-            if RAGGED or not FOLDED:
-                rivals = tl.where((lane < width) & (lane != label[:, None]), rivals, -float("inf"))
-            largest = tl.where(first + part * STRIP < width, tl.maximum(largest, tl.max(rivals, 1)), largest)
+            lane = first + part * STRIP + tl.arange(0, STRIP)
+            real = tl.where(lane < width, strips[part], -float("inf")) if RAGGED else strips[part]
+            largest = tl.where(first + part * STRIP < width, tl.maximum(largest, tl.max(real, 1)), largest)
         largest, floor = squash(largest, inner, outer)[0], tl.maximum(floor, LOWEST)
         shift = tl.where(largest - floor > HEADROOM, largest, floor)
 
@@ -234,8 +250,8 @@ def _project(
             if logit_sums is not None:
                 logit_sum += tl.sum(logits * load_class_weights(class_weight, first_class + lane, lane < width), 1)
             powers = exp(logits - shift[:, None])
-            others = (lane != label[:, None]) & (lane < width) if RAGGED else lane != label[:, None]
-            rest += tl.where(first + part * STRIP < width, tl.sum(tl.where(others, powers, 0.0), 1), 0.0)
+            real = tl.where(lane < width, powers, 0.0) if RAGGED else powers
+            rest += tl.where(first + part * STRIP < width, _sum_without(real, label - first - part * STRIP), 0.0)
             stored = (powers * slope if FOLDED else strips[part]).to(DTYPE)
             if DESCRIBED:
                 kept.store([done_m * ROWS, first + part * STRIP], stored)

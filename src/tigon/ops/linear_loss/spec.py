@@ -105,28 +105,30 @@ _GAPS = (0.0, 12.0, 26.0, 30.0, 60.0, 80.0, 88.0, 100.0, 500.0)
 _AMPLE = 2**30
 _workload = partial(Workload, products=_bare_products)
 _cramped = partial(Case, limits=CRAMPED)
+_folded = partial(Case, limits={"many_classes": 0})  # a small head, computed as a large one is
 
 SPECS = (
     Spec(
         op.linear_cross_entropy,
         reference.linear_cross_entropy,
         cases=(
-            Case("mean", _inputs(37, 72, 300, ignored=0.2), quick=True),
+            _folded("mean", _inputs(37, 72, 300, ignored=0.2), quick=True),
             Case("sum", _inputs(20, 32, 100, reduction="sum", ignore_index=0, ignored=0.3)),
-            Case("per-token", _inputs(20, 32, 100, reduction="none", ignored=0.2, bias=True)),
-            Case("odd-sizes", _inputs(19, 37, 101, logit_scale=0.7)),
+            _folded("per-token", _inputs(20, 32, 100, reduction="none", ignored=0.2, bias=True)),
+            _folded("odd-sizes", _inputs(19, 37, 101, logit_scale=0.7)),
             Case("one-class", _inputs(5, 16, 1)),
-            Case("weights-and-z-loss", _inputs(20, 32, 100, weighted=True, z_loss=1e-2)),
+            _folded("weights-and-z-loss", _inputs(20, 32, 100, weighted=True, z_loss=1e-2)),
+            Case("small-head", _inputs(512, 3, 40, spread=3e-3, bias=True)),
             Case("smoothing", _inputs(20, 32, 100, label_smoothing=0.1)),
-            Case("softcap", _inputs(20, 32, 100, softcap=5.0, logit_scale=2.0)),
+            _folded("softcap", _inputs(20, 32, 100, softcap=5.0, logit_scale=2.0)),
             Case("every-option", _inputs(24, 40, 300, bias=True, logit_scale=0.5, **EVERY_OPTION), quick=True),
-            Case("small-logits", _inputs(512, 32, 40, spread=3e-3)),
-            Case("few-classes", _inputs(512, 32, 40, bias=True)),
-            Case("deep", _inputs(8, 4096, 72, reduction="none")),
-            Case("confident", _confident),
-            Case("confidently-wrong", _with_rivals(256, 32, 40, (20.0,))),
-            Case("frozen-backbone", _inputs(20, 32, 100, bias=True, frozen=("hidden",))),
-            Case(
+            _folded("small-logits", _inputs(512, 32, 40, spread=3e-3)),
+            _folded("few-classes", _inputs(512, 32, 40, bias=True)),
+            _folded("deep", _inputs(8, 4096, 72, reduction="none")),
+            _folded("confident", _confident),
+            _folded("confidently-wrong", _with_rivals(256, 32, 40, (20.0,))),
+            _folded("frozen-backbone", _inputs(20, 32, 100, bias=True, frozen=("hidden",))),
+            _folded(
                 "fp32-head", _inputs(20, 32, 100, bias=True, weight_dtype=torch.float32), dtypes=HALVES, autocast=True
             ),
             Case("loss-scale", _inputs(128, 32, 2000), dtypes=(torch.float16,), loss_scale=1024.0),
@@ -139,9 +141,12 @@ SPECS = (
             _cramped("token-chunks-every-option", _inputs(100, 16, 90, memory_budget=0, **EVERY_OPTION)),
             _cramped("token-chunks-loss-scale", _inputs(100, 16, 100), dtypes=(torch.float16,), loss_scale=1024.0),
             _cramped("frozen-head", _inputs(100, 16, 100, frozen=("head",), reduction="none", softcap=8.0)),
-            _cramped("unlikely-targets", _with_rivals(27, 16, 100, _GAPS), quick=True),
-            _cramped("unlikely-targets-lean", _with_rivals(72, 16, 140, _GAPS, memory_budget=0, reduction="none")),
-            _cramped("unlikely-targets-token-chunks", _with_rivals(100, 16, 90, _GAPS, memory_budget=0)),
+            _cramped("unlikely-targets", _with_rivals(27, 32, 100, _GAPS), quick=True),
+            _cramped("unlikely-targets-lean", _with_rivals(72, 32, 140, _GAPS, memory_budget=0, reduction="none")),
+            _cramped("unlikely-targets-token-chunks", _with_rivals(100, 32, 90, _GAPS, memory_budget=0)),
+            # Half the channels are nearly empty here, so an element in which heavy terms cancel is judged on its own.
+            _cramped("heavy-terms-cancel", _with_rivals(27, 16, 100, _GAPS, frozen=("hidden",))),
+            _cramped("heavy-terms-cancel-token-chunks", _with_rivals(100, 16, 90, _GAPS, frozen=("hidden",))),
             Case("model-sized", _inputs(2048, 512, 50257, ignored=0.001), large=True),
             Case("model-sized-lean", _inputs(4096, 512, 32000, memory_budget=0, reduction="none"), large=True),
             Case("model-sized-token-chunks", _inputs(6000, 256, 32000, softcap=30.0), large=True),
@@ -179,10 +184,10 @@ SPECS = (
         op.linear_logprobs,
         reference.linear_logprobs,
         cases=(
-            Case("temperature", _inputs(37, 40, 300, ignored=0.2, temperature=0.7), quick=True),
-            Case("every-option", _inputs(20, 32, 100, bias=True, logit_scale=0.5, softcap=4.0, temperature=1.5)),
+            _folded("temperature", _inputs(37, 40, 300, ignored=0.2, temperature=0.7), quick=True),
+            _folded("every-option", _inputs(20, 32, 100, bias=True, logit_scale=0.5, softcap=4.0, temperature=1.5)),
             _cramped("frozen-head", _inputs(100, 16, 100, frozen=("head",), temperature=0.7)),
-            _cramped("unlikely-targets", _with_rivals(27, 16, 100, _GAPS, temperature=0.5)),
+            _cramped("unlikely-targets", _with_rivals(27, 32, 100, _GAPS, temperature=0.5)),
             Case("model-sized", _inputs(4096, 1024, 32000, ignored=0.3, temperature=0.8), large=True),
         ),
         sample=lambda draw, tokens: _inputs(tokens, 48, 208, bias=True, ignored=0.2, temperature=0.8)(draw),

@@ -159,10 +159,7 @@ def _backward(
             d_weight += upstream * normed
         if d_x is not None:
             scaled = upstream * scale
-            if overlap is None:
-                mean = tl.sum(scaled * normed, 1) / width
-            else:
-                mean = tl.load(overlap + row, row < rows, 0.0)
+            mean = tl.sum(scaled * normed, 1) / width if overlap is None else tl.load(overlap + row, row < rows, 0.0)
             store_tile(d_x, width, row, column, (scaled - normed * mean[:, None]) * inverse, mask)
     if partial_sums is not None:
         tl.store(partial_sums + walker.to(tl.int64) * width + column, tl.sum(d_weight, 0), column < width)
