@@ -125,7 +125,7 @@ BUGS = {
             "problem.smoothed", "False"),
         Bug("one-percent-scale", "softcap", "linear_loss.kernels:_scale_rows",
             "column, scaled", "{} * 1.01"),
-        Bug("one-wrong-row", "mean", "linear_loss.kernels:_fold",
+        Bug("one-wrong-row", "mean", "linear_loss.folding:_finish_tile",
             "(label >= 0)", "{} & (row != tokens - 1)"),
         Bug("denominator-off-by-one", "mean", "cross_entropy.objective:coefficients_for",
             "mass.sum()", "{} + 1"),
