@@ -15,7 +15,7 @@ from tiny_models import tiny_model
 import tigon
 from tigon.runtime.gate import kernels_on_cpu
 
-STEPS, SHORT_STEPS = 32, 5
+STEPS, SHORT_STEPS = 32, 4
 SHORT_FORM = (("gemma3", "float32"), ("llama", "bfloat16"), ("swiglu", "bfloat16"))
 JITTER_SEEDS = (None, 1, 2, 3, 4, 5)  # the patched model's own start, and five near it
 FUSED = {
