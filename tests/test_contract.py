@@ -211,9 +211,7 @@ def test_registered_operators_pass_opcheck(spec, sample):
 @pytest.mark.gpu
 def test_replays_from_a_cuda_graph(spec, sample):
     static, fresh = with_gradients_for(given := sample(40), trained(given)), sample(40, seed=1)
-    with torch.cuda.stream(torch.cuda.Stream()):
-        outputs_and_gradients(spec.op, fresh)
-    torch.cuda.synchronize()
+    outputs_and_gradients(spec.op, fresh)  # compiles
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         replayed = outputs_and_gradients(spec.op, static)
@@ -244,10 +242,10 @@ def test_runs_on_the_current_stream(spec, sample):
 
 @pytest.mark.gpu
 def test_does_not_wait_for_the_device(spec, sample, monkeypatch):
-    from tigon.ops.linear_loss import eager
+    from tigon.ops.linear_loss import bet
 
-    given, reads, read_later = sample(40), [], eager.read_later
-    monkeypatch.setattr(eager, "read_later", lambda value: reads.append(value) or read_later(value))
+    given, reads, read_later = sample(40), [], bet.read_later
+    monkeypatch.setattr(bet, "read_later", lambda value: reads.append(value) or read_later(value))
     torch.cuda.set_sync_debug_mode("error")
     try:
         outputs_and_gradients(spec.op, given)

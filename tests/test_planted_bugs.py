@@ -36,14 +36,6 @@ SQUARES_SUMMED_IN_BF16 = """total = tl.zeros((ROWS,), tl.float32)
         piece = load_tile(x, x_stride, row, at, live & (at < width))
         total = (total + tl.sum(piece * piece, 1)).to(tl.bfloat16).to(tl.float32)
     inverse = tl.rsqrt(total"""
-ROWS_SUMMED_IN_BF16 = """total = tl.zeros((COLUMNS,), tl.float32)
-        for one in range(ROWS):
-            piece = tl.where(tl.arange(0, ROWS)[:, None] == one, d_weight, 0.0)
-            total = (total + tl.sum(piece, 0)).to(tl.bfloat16).to(tl.float32)
-        tl.store(partial_sums + walker.to(tl.int64) * width + column, total"""
-CHUNKS_SUMMED_IN_BF16 = """for few in split(0, len(tile), 4):
-                kernels.multiply(tile[few].T, self.scaled_hidden[rows][few], weight_sum, add=rows.start + few.start > 0)
-                weight_sum.copy_(weight_sum.bfloat16())"""
 
 # fmt: off
 BUGS = {
@@ -54,8 +46,8 @@ BUGS = {
             "+ eps", "+ 1e-6"),
         Bug("bf16-accumulator", "long-rows", "norm.kernels:_forward",
             "inverse = tl.rsqrt(tl.sum(squares, 1)", SQUARES_SUMMED_IN_BF16),
-        Bug("weight-gradient-summed-in-bf16", "many-rows", "norm.kernels:_backward",
-            "tl.store(partial_sums + walker.to(tl.int64) * width + column, tl.sum(d_weight, 0)", ROWS_SUMMED_IN_BF16),
+        Bug("weight-gradient-summed-in-bf16", "many-steps", "norm.kernels:_backward",
+            "d_weight += upstream * normed", "d_weight = " + ROUNDED.format("d_weight + upstream * normed")),
         Bug("one-percent-scale", "early-cast", "norm.kernels:_backward",
             "upstream * scale", "{} * 1.01"),
         Bug("one-wrong-row", "many-rows", "norm.kernels:_backward",
@@ -116,9 +108,8 @@ BUGS = {
             "(i < tokens) & (k < depth)", "(i < tokens) & (k < depth - 1)"),
         Bug("bf16-accumulator", "deep", "linear_loss.projection:_project",
             "tl.dot(left, right.T, scores, input_precision=PRECISION)", ROUNDED),
-        Bug("weight-gradient-summed-in-bf16", "few-classes", "linear_loss.by_vocabulary:_Walk._add",
-            "kernels.multiply(tile.T, self.scaled_hidden[rows], weight_sum, add=rows.start > 0)",
-            CHUNKS_SUMMED_IN_BF16),
+        Bug("weight-gradient-summed-in-bf16", "many-tiles", "linear_loss.by_vocabulary:_Walk._add",
+            "weight_sum, add=rows.start > 0)", "{}; weight_sum.copy_(weight_sum.bfloat16())"),
         Bug("no-softcap-derivative", "softcap", "linear_loss.projection:_project",
             "powers * slope", "powers * (inner * outer)"),
         Bug("no-smoothing-term", "smoothing", "linear_loss.kernels:scores_to_gradient",

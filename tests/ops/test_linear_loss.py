@@ -143,8 +143,9 @@ def test_work_is_the_fewest_products_over_the_scored_tokens(given, wanted, produ
     work, project, multiply = [], projection.project, kernels.multiply
 
     def counted_project(problem, running, classes, *args, **kwargs):
+        parts = project(problem, running, classes, *args, **kwargs)  # raises for a lost bet, which computes nothing
         work.append(problem.hidden.numel() * (classes.stop - classes.start))
-        return project(problem, running, classes, *args, **kwargs)
+        return parts
 
     def counted_multiply(left, right, *args, **kwargs):
         work.append(left.numel() * right.shape[1])
@@ -158,6 +159,19 @@ def test_work_is_the_fewest_products_over_the_scored_tokens(given, wanted, produ
     if wanted:
         loss.backward()
     assert sum(work) == products * int((given["target"] >= 0).sum()) * given["linear_weight"].numel()
+
+
+def test_the_launch_of_a_lost_bet_writes_nothing(given, monkeypatch):
+    tiles, project = [], projection.project
+
+    def watched_project(problem, running, classes, kept):
+        tiles.append(kept.fill_(7))
+        return project(problem, running, classes, kept)
+
+    monkeypatch.setattr(projection, "project", watched_project)
+    given["target"][::8] = -100
+    tigon.linear_cross_entropy(**given)
+    assert (tiles[0] == 7).all() and not (tiles[1] == 7).all()
 
 
 @pytest.mark.parametrize("name", ["every-option", "unlikely-targets", "masked-classes"])

@@ -13,6 +13,7 @@ from tigon.ops.gated.op import geglu, swiglu
 from tigon.ops.linear_loss.op import linear_cross_entropy
 from tigon.ops.norm.op import rms_norm
 from tigon.ops.rope.op import rope
+from tigon.testing.perturbation import NOISE
 
 _FEATURES = {linear_cross_entropy: "loss", rms_norm: "norms", swiglu: "mlp", geglu: "mlp", rope: "rope"}
 
@@ -44,8 +45,9 @@ def assert_as_close(actual, plain, exact, precision=torch.float32):
     for name, truth in exact.items():
         assert actual[name].dtype == plain[name].dtype, name
         error, plain_error = ((results[name].cpu() - truth).norm() for results in (actual, plain))
-        # The second term is one rounding, for tensors so small that the plain model may hit them by luck.
-        assert error <= 3 * plain_error + torch.finfo(precision).eps * truth.norm(), name
+        # The plain model may hit a small tensor by luck. As in the accuracy rule, the least error to expect is one
+        # rounding, or that of a short fp32 computation.
+        assert error <= 3 * plain_error + max(torch.finfo(precision).eps, NOISE) * truth.norm(), name
 
 
 def assert_trains_alike(patched, plain, autocast=None, **inputs):

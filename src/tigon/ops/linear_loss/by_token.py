@@ -14,7 +14,6 @@ from tigon.ops.linear_loss.problem import Cache, Gradients, Problem, Running, ne
 
 def forward(problem: Problem, plan: ByToken, running: Running) -> Cache:
     classes, chunks = slice(0, len(problem.weight)), split(0, len(problem.hidden), plan.chunk)
-    d_hidden, d_weight, d_bias = problem.new_gradient_sums()
     buffer = new_tile(problem, chunks[0].stop, classes)
     gain = None if problem.folded else _gain(problem)
     folded: list[folding.Folding] = []
@@ -22,6 +21,8 @@ def forward(problem: Problem, plan: ByToken, running: Running) -> Cache:
         part, so_far = problem.rows(rows), running.rows(rows)
         tile = tile_in(buffer, 0, len(part.hidden), classes)
         parts = projection.project(part, so_far, classes, tile)
+        if rows.start == 0:  # only now, when the bet is settled
+            d_hidden, d_weight, d_bias = problem.new_gradient_sums()
         hidden, factor = part.hidden, None
         if gain is None:
             folded.append(folding.start(part, so_far.sums))

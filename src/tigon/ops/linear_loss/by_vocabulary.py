@@ -19,10 +19,12 @@ _UNSPLIT_OUTPUTS = 2**23
 def forward(problem: Problem, plan: ByVocabulary, running: Running) -> Cache:
     tokens, classes = len(problem.hidden), len(problem.weight)
     d_weight = _new_weight_gradient(problem) if plan.hosted else None
-    kept = new_tile(problem, tokens, plan.kept) if plan.kept.stop > plan.kept.start else None
-    blocks = _hosted_blocks(problem, plan, d_weight) + ([] if kept is None else [_kept_block(problem, plan, kept)])
-
+    blocks, kept = _hosted_blocks(problem, plan, d_weight), None
     parts = [projection.project(problem, running, *block) for block in blocks]
+    if plan.kept.stop > plan.kept.start:  # allocated late, so that a lost bet has not raised the peak
+        kept = new_tile(problem, tokens, plan.kept)
+        blocks.append(_kept_block(problem, plan, kept))
+        parts.append(projection.project(problem, running, *blocks[-1]))
     if plan.kept.stop < classes:
         # Unkept logits leave only two numbers a tile, so one launch can cover many tiles' worth.
         tile_tokens, tile_classes = limits(problem.hidden.device).logit_tile

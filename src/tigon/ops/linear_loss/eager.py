@@ -1,6 +1,6 @@
 """The linear loss under eager autograd. It drops ignored tokens, and keeps logits for one backward."""
 
-from collections.abc import Callable
+import contextlib
 from typing import Any
 
 import torch
@@ -8,12 +8,10 @@ from torch import Tensor
 
 from tigon.ops.cross_entropy.objective import loss_from
 from tigon.ops.linear_loss import engine, plan
+from tigon.ops.linear_loss.bet import Bet, Lost
 from tigon.ops.linear_loss.problem import TENSORS, Problem
-from tigon.runtime.device import is_capturing, read_later
+from tigon.runtime.device import is_capturing
 from tigon.runtime.operator import Values, refuse_second_order
-
-# Gathering the scored tokens and scattering their gradients costs about as much as scoring this share more.
-_WORTH_DROPPING = 1 / 64
 
 
 class LinearLoss(torch.autograd.Function):
@@ -22,18 +20,20 @@ class LinearLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, parameter: Tensor, predict: bool, *fields: Any) -> Values:
         whole = problem = Problem(*fields)
-        # The device stands idle from the moment it has counted until the first product, so ask first and wait last.
-        find_scored = _find_scored(whole.target)
+        bet = None if is_capturing(parameter.device) else Bet(whole.target)
         found = running = engine.start(whole, predict)
-        scored = find_scored()
-        if scored is not None:
+        ctx.plan, cache, scored = plan.choose(whole), None, None
+        with contextlib.suppress(Lost):
+            cache = engine.forward(whole, ctx.plan, found._replace(bet=bet))
+        if cache is None:
+            assert bet is not None
+            scored = bet.scored_positions()
             problem, running = whole.rows(scored), found.rows(scored)
-        ctx.plan = plan.choose(problem)
-        cache = engine.forward(problem, ctx.plan, running)
-        if scored is not None:
-            for everyone, part in zip(found, running, strict=True):
-                if everyone is not None and part is not None:
-                    everyone[scored] = part
+            ctx.plan = plan.choose(problem)
+            cache = engine.forward(problem, ctx.plan, running)
+            found.sums[scored] = running.sums
+            if found.predicted is not None and running.predicted is not None:
+                found.predicted[scored] = running.predicted
 
         ctx.tokens, ctx.options, ctx.spent = len(whole.target), fields[TENSORS:], False
         ctx.set_materialize_grads(False)
@@ -63,18 +63,3 @@ class LinearLoss(torch.autograd.Function):
         if scored is not None and d_hidden is not None:
             d_hidden = d_hidden.new_zeros(ctx.tokens, d_hidden.shape[1]).index_copy_(0, scored, d_hidden)
         return d_weight, None, d_hidden, None, d_bias, *[None] * (len(problem) - 3)
-
-
-def _find_scored(target: Tensor) -> Callable[[], Tensor | None]:
-    """Starts counting. The call returned gives the scored tokens' positions, if it pays to drop the others."""
-    if is_capturing(target.device):
-        return lambda: None
-    is_scored = target >= 0
-    wait_for_count = read_later(is_scored.sum())
-
-    def positions() -> Tensor | None:
-        count = wait_for_count()
-        few_ignored = count >= (1 - _WORTH_DROPPING) * target.shape[0]
-        return None if few_ignored else torch.nonzero_static(is_scored, size=count)[:, 0]
-
-    return positions

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tigon.ops.linear_loss.bet import Bet
 from tigon.runtime.device import limits
 from tigon.runtime.sizes import round_up
 
@@ -74,9 +75,11 @@ class Running(NamedTuple):
     sums: Tensor
     best: Tensor | None = None
     predicted: Tensor | None = None
+    bet: Bet | None = None  # to be settled once the first product has been launched
 
     def rows(self, tokens: slice | Tensor) -> "Running":
-        return Running(self.sums[tokens], *[None if x is None else x[tokens] for x in self[1:]])
+        best, predicted = (None if x is None else x[tokens] for x in (self.best, self.predicted))
+        return Running(self.sums[tokens], best, predicted, self.bet)
 
 
 # What forward leaves for backward. Backward empties the list, so that each buffer is freed as soon as it is used.

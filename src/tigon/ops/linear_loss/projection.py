@@ -111,17 +111,21 @@ def project(problem: Problem, running: Running, classes: slice, kept: Tensor | N
             TensorDescriptor.from_tensor(kept, [tile.rows, strip_width]),
         )
     precision = fp32_product(hidden.device) if hidden.dtype == torch.float32 else "ieee"
+    bet = running.bet
     _project[(min(down * across, tile.programs),)](
         *operands, *weight.stride(), kept.shape[0], kept.stride(0),
         problem.bias, problem.class_weight if problem.smoothed else None, problem.target, running.sums,
-        *parts, tokens, width, depth, classes.start, *squash,
+        *parts, *((problem.target, 0) if bet is None else (bet.count, bet.least)),
+        tokens, width, depth, classes.start, *squash,
         _TRITON_DTYPES[hidden.dtype], problem.folded, problem.weight.shape[0] % strip_width != 0, described, precision,
         tile.rows, tile.columns, tile.depth, tile.strips, tile.group, tile.programs,
         num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=squash.may_fuse,
     )  # fmt: skip
+    if bet is not None:
+        bet.settle()
     if merge:
         _merge[(ceil_div(tokens, 16),)](
-            *parts, *running, tokens, across, 16, granule(device) // tile.columns, num_warps=1
+            *parts, *running[:3], tokens, across, 16, granule(device) // tile.columns, num_warps=1
         )
     return TileSums(shifts, rests, tile.columns)
 
@@ -190,10 +194,11 @@ def _sum_without(values, column):
     return tl.sum(other_groups + tl.where(tl.arange(0, SIZE) == column[:, None] % SIZE, 0.0, its_group), 1)
 
 
-@triton.jit(do_not_specialize=["kept_rows", "tokens", "width", "first_class"])
+@triton.jit(do_not_specialize=["kept_rows", "least_scored", "tokens", "width", "first_class"])
 def _project(
     hidden, weight, kept, class_stride, depth_stride, kept_rows, kept_stride, bias, class_weight, target, sums,
-    shifts, rests, logit_sums, bests, best_classes, pitch, tokens, width, depth, first_class, inner, outer,
+    shifts, rests, logit_sums, bests, best_classes, pitch, scored, least_scored,
+    tokens, width, depth, first_class, inner, outer,
     DTYPE: tl.constexpr, FOLDED: tl.constexpr, RAGGED: tl.constexpr, DESCRIBED: tl.constexpr, PRECISION: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, STRIPS: tl.constexpr,
     GROUP: tl.constexpr, PROGRAMS: tl.constexpr,
@@ -204,9 +209,10 @@ def _project(
     """
     STRIP: tl.constexpr = COLUMNS // STRIPS
     down, across = tl.cdiv(tokens, ROWS), tl.cdiv(width, COLUMNS)
+    tiles = tl.where(tl.load(scored, least_scored > 0, 0) < least_scored, 0, down * across)  # see `bet.py`
     # The loops are flattened, so the next tile's operands arrive during the epilogue, which counts tiles for itself.
     finished = tl.program_id(0) - PROGRAMS
-    for tile in tl.range(tl.program_id(0), down * across, PROGRAMS, flatten=True):
+    for tile in tl.range(tl.program_id(0), tiles, PROGRAMS, flatten=True):
         m, n = _place(tile, down, across, GROUP)
         token = span(m, ROWS)
         label = (tl.load(target + token, token < tokens, -1) - first_class).to(tl.int32)

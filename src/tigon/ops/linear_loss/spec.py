@@ -12,6 +12,7 @@ from tigon.ops.spec import HALVES, Arguments, Case, Draw, Spec, Workload
 from tigon.runtime.device import CRAMPED
 
 _NO_DESCRIPTORS = {**CRAMPED, "descriptors": False}
+_EIGHT_TOKENS = {**CRAMPED, "logit_tile": (8, 64)}
 _BAD_HEADS: tuple[tuple[str, Callable[[Arguments], Any]], ...] = (
     ("linear_weight", lambda given: given["linear_weight"].T),
     ("linear_weight", lambda given: given["linear_weight"][:0]),
@@ -137,6 +138,7 @@ SPECS = (
             _cramped("no-descriptors", _inputs(20, 24, 150, bias=True), limits=_NO_DESCRIPTORS),
             _cramped("lean", _inputs(80, 32, 200, bias=True, memory_budget=0, reduction="none")),
             _cramped("lean-every-option", _inputs(72, 16, 140, memory_budget=0, reduction="none", **EVERY_OPTION)),
+            Case("many-tiles", _inputs(512, 16, 32, memory_budget=0, reduction="none"), limits=_EIGHT_TOKENS),
             _cramped("token-chunks", _inputs(170, 16, 70, bias=True, weighted=True, memory_budget=0)),
             _cramped("token-chunks-every-option", _inputs(100, 16, 90, memory_budget=0, **EVERY_OPTION)),
             _cramped("token-chunks-loss-scale", _inputs(100, 16, 100), dtypes=(torch.float16,), loss_scale=1024.0),

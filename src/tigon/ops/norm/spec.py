@@ -50,6 +50,7 @@ SPECS = (
             Case("long-rows", _inputs(3, 8192)),
             Case("rows-past-65536", _inputs(2, 70001)),
             Case("several-blocks", _inputs(5, 75, cast="early"), quick=True, limits=CRAMPED),
+            Case("many-steps", _inputs(256, 32), limits=CRAMPED),
             Case("model-sized", _inputs(4096, 4096, cast="early"), large=True),
             Case("head-sized", _inputs(65536, 128), large=True),
         ),

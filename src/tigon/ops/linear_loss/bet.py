@@ -1,0 +1,42 @@
+"""Starts the first product before the host knows whether ignored tokens should be dropped.
+
+The host needs their count to size the products, and the device would stand idle from the moment it has counted until
+the host has launched one. So the host bets that too few are ignored to matter, launches, and only then waits. The
+kernel reads the count too, and does nothing if the bet is lost.
+"""
+
+import functools
+import math
+
+import torch
+from torch import Tensor
+
+from tigon.runtime.device import read_later
+
+# Gathering the scored tokens and scattering their gradients costs about as much as scoring this share more.
+_WORTH_DROPPING = 1 / 64
+
+
+class Lost(Exception):
+    """Enough tokens are ignored to start again without them."""
+
+
+class Bet:
+    """That at least `least` tokens are scored. `count` is how many are, on the device."""
+
+    def __init__(self, target: Tensor) -> None:
+        self._is_scored = target >= 0
+        self.count = self._is_scored.sum()
+        self.least = math.ceil((1 - _WORTH_DROPPING) * target.shape[0])
+        self._wait_for_count = read_later(self.count)
+
+    def settle(self) -> None:
+        if self._known_count < self.least:
+            raise Lost
+
+    def scored_positions(self) -> Tensor:
+        return torch.nonzero_static(self._is_scored, size=self._known_count)[:, 0]
+
+    @functools.cached_property
+    def _known_count(self) -> int:
+        return self._wait_for_count()
