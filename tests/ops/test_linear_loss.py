@@ -143,9 +143,9 @@ def test_work_is_the_fewest_products_over_the_scored_tokens(given, wanted, produ
     work, project, multiply = [], projection.project, kernels.multiply
 
     def counted_project(problem, running, classes, *args, **kwargs):
-        parts = project(problem, running, classes, *args, **kwargs)  # raises for a lost bet, which computes nothing
-        work.append(problem.hidden.numel() * (classes.stop - classes.start))
-        return parts
+        if running.bet is None or running.bet.count >= running.bet.least:  # a lost bet computes nothing
+            work.append(problem.hidden.numel() * (classes.stop - classes.start))
+        return project(problem, running, classes, *args, **kwargs)
 
     def counted_multiply(left, right, *args, **kwargs):
         work.append(left.numel() * right.shape[1])
@@ -171,7 +171,7 @@ def test_the_launch_of_a_lost_bet_writes_nothing(given, monkeypatch):
     monkeypatch.setattr(projection, "project", watched_project)
     given["target"][::8] = -100
     tigon.linear_cross_entropy(**given)
-    assert (tiles[0] == 7).all() and not (tiles[1] == 7).all()
+    assert (tiles[0] == 7).all() and not (tiles[-1] == 7).all()
 
 
 @pytest.mark.parametrize("name", ["every-option", "unlikely-targets", "masked-classes"])

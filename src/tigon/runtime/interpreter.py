@@ -6,6 +6,7 @@ private API.
 
 import dataclasses
 import functools
+import warnings
 from typing import Any
 
 import numpy as np
@@ -58,7 +59,8 @@ def _skip_repeated_work() -> None:
 
     def fresh_launch(self: Any, *args: Any, **kwargs: Any) -> Any:
         patched_modules.clear()
-        with np.errstate(all="ignore"):  # a GPU overflows in silence, often in lanes that are masked off afterwards
+        # A GPU makes infinities and NaN in silence, often in lanes that are masked off afterwards.
+        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
             return launch(self, *args, **kwargs)
 
     def quick_call(self: Any, *args: Any, **kwargs: Any) -> Any:

@@ -21,7 +21,8 @@ def forward(problem: Problem, plan: ByToken, running: Running) -> Cache:
         part, so_far = problem.rows(rows), running.rows(rows)
         tile = tile_in(buffer, 0, len(part.hidden), classes)
         parts = projection.project(part, so_far, classes, tile)
-        if rows.start == 0:  # only now, when the bet is settled
+        if rows.start == 0:
+            running.settle_bet()
             d_hidden, d_weight, d_bias = problem.new_gradient_sums()
         hidden, factor = part.hidden, None
         if gain is None:

@@ -21,7 +21,9 @@ def forward(problem: Problem, plan: ByVocabulary, running: Running) -> Cache:
     d_weight = _new_weight_gradient(problem) if plan.hosted else None
     blocks, kept = _hosted_blocks(problem, plan, d_weight), None
     parts = [projection.project(problem, running, *block) for block in blocks]
-    if plan.kept.stop > plan.kept.start:  # allocated late, so that a lost bet has not raised the peak
+    if blocks:  # before more is allocated, so that a lost bet does not raise the peak
+        running.settle_bet()
+    if plan.kept.stop > plan.kept.start:
         kept = new_tile(problem, tokens, plan.kept)
         blocks.append(_kept_block(problem, plan, kept))
         parts.append(projection.project(problem, running, *blocks[-1]))
@@ -31,6 +33,7 @@ def forward(problem: Problem, plan: ByVocabulary, running: Running) -> Cache:
         for rows in split(0, tokens, tile_tokens):
             for block in split(plan.kept.stop, classes, 16 * tile_classes):
                 projection.project(problem.rows(rows), running.rows(rows), block, None)
+    running.settle_bet()
     if not (problem.folded and blocks):
         return [d_weight, kept]
     folded = folding.start(problem, running.sums)

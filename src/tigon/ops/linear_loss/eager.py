@@ -28,10 +28,10 @@ class LinearLoss(torch.autograd.Function):
         if cache is None:
             assert bet is not None
             scored = bet.scored_positions()
-            problem, running = whole.rows(scored), found.rows(scored)
-            ctx.plan = plan.choose(problem)
+            problem = whole.rows(scored)
+            ctx.plan, running = plan.choose(problem), engine.start(problem, predict)
             cache = engine.forward(problem, ctx.plan, running)
-            found.sums[scored] = running.sums
+            found.sums[scored] = running.sums  # the other rows hold anything, and are masked wherever they are used
             if found.predicted is not None and running.predicted is not None:
                 found.predicted[scored] = running.predicted
 

@@ -17,9 +17,8 @@ def start(problem: Problem) -> Tensor:
 
 
 def forward(problem: Problem, running: Running) -> None:
-    target, (sums, best, predicted, bet) = problem.target, running
-    if bet is not None:
-        bet.settle()
+    running.settle_bet()
+    target, (sums, best, predicted, _) = problem.target, running
     target_logit, shift, rest, logit_sum = sums.unbind(1)
     for classes in split(0, len(problem.weight), _CLASSES):
         weight = problem.weight[classes].to(sums.dtype)

@@ -75,11 +75,15 @@ class Running(NamedTuple):
     sums: Tensor
     best: Tensor | None = None
     predicted: Tensor | None = None
-    bet: Bet | None = None  # to be settled once the first product has been launched
+    bet: Bet | None = None  # while it is open, only the first product may be launched
 
-    def rows(self, tokens: slice | Tensor) -> "Running":
+    def rows(self, tokens: slice) -> "Running":
         best, predicted = (None if x is None else x[tokens] for x in (self.best, self.predicted))
         return Running(self.sums[tokens], best, predicted, self.bet)
+
+    def settle_bet(self) -> None:
+        if self.bet is not None:
+            self.bet.settle()
 
 
 # What forward leaves for backward. Backward empties the list, so that each buffer is freed as soon as it is used.

@@ -52,7 +52,7 @@ class Settings(NamedTuple):
     group: int = 16  # tiles down before the next across, so that both operands stay in the cache
 
 
-def settings(element_size: int, hidden_size: int, device: Limits) -> Settings:
+def settings(element_size: int, device: Limits) -> Settings:
     rows, columns, depth = device.product_tile
     if element_size == 4:
         columns, depth = max(columns // 2, 32), max(depth // 2, 16)
@@ -91,7 +91,7 @@ def project(problem: Problem, running: Running, classes: slice, kept: Tensor | N
     """Computes the logits of `classes`, stores them in `kept` if there is one, and merges them into `running`."""
     hidden, weight, device = problem.hidden, problem.weight[classes], limits(problem.hidden.device)
     (tokens, depth), width = hidden.shape, weight.shape[0]
-    tile, squash = settings(hidden.element_size(), depth, device), squash_of(problem)
+    tile, squash = settings(hidden.element_size(), device), squash_of(problem)
     down, across, strip_width = ceil_div(tokens, tile.rows), ceil_div(width, tile.columns), tile.columns // tile.strips
 
     def per_tile(dtype: torch.dtype = torch.float32) -> Tensor:
@@ -121,8 +121,6 @@ def project(problem: Problem, running: Running, classes: slice, kept: Tensor | N
         tile.rows, tile.columns, tile.depth, tile.strips, tile.group, tile.programs,
         num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=squash.may_fuse,
     )  # fmt: skip
-    if bet is not None:
-        bet.settle()
     if merge:
         _merge[(ceil_div(tokens, 16),)](
             *parts, *running[:3], tokens, across, 16, granule(device) // tile.columns, num_warps=1
