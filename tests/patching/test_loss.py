@@ -1,11 +1,14 @@
 """When the loss is fused, and what a caller gets when it is not."""
 
+import collections
 import copy
+import dataclasses
 
 import peft
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from patching.compare import (
     assert_as_close,
     assert_runs_fused,
@@ -93,6 +96,40 @@ def test_a_tuple_keeps_its_positions(plain):
     loss, logits, _cache = patched_copy(plain)(**tiny_batch(), return_dict=False)
     assert logits is None
     torch.testing.assert_close(loss, plain(**tiny_batch()).loss)
+
+
+def with_output(plain, change):
+    """A patched subclass of the model, whose `forward` returns `change(output)`."""
+
+    class Custom(transformers.LlamaForCausalLM):
+        def forward(self, input_ids, labels):
+            return change(super().forward(input_ids, labels=labels))
+
+    return patched_copy(Custom(plain.config))
+
+
+def test_what_a_model_adds_to_its_output_is_kept(plain):
+    def add(output):
+        output["item"], output.attribute = 1, 2
+        return output
+
+    output = with_output(plain, add)(**tiny_batch())
+    assert (output.logits, output["item"], output.attribute) == (None, 1, 2)
+
+
+@pytest.mark.parametrize(
+    "container",
+    [
+        collections.namedtuple("Output", "loss logits"),
+        dataclasses.make_dataclass("Output", ["loss", "logits"], frozen=True),
+        collections.OrderedDict,
+    ],
+    ids=["namedtuple", "dataclass", "OrderedDict"],
+)
+def test_no_placeholder_leaves_in_an_output_of_the_models_own(plain, container):
+    output = with_output(plain, lambda output: container(loss=output.loss, logits=output.logits))(**tiny_batch())
+    assert type(output) is container
+    assert (output["logits"] if isinstance(output, dict) else output.logits) is None
 
 
 def test_nothing_to_score_gives_zero(plain):

@@ -6,8 +6,9 @@ Shifting, `num_items_in_batch` and auxiliary losses stay the model's own code.
 
 import inspect
 import warnings
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from types import MethodType
 from typing import Any
 
@@ -182,7 +183,7 @@ def _with_shifted_loss(owner: Any, output: Any, kwargs: dict[str, Any]) -> Any:
         return output
     count = kwargs.get("num_items_in_batch")
     loss = owner.loss_function(logits, None, logits.shape[-1], shift_labels=shift_labels, num_items_in_batch=count)
-    return type(output)(loss=loss, **output)
+    return _rebuilt(output, {"loss": loss, **output})
 
 
 def _settled(output: Any) -> Any:
@@ -194,11 +195,31 @@ def _settled(output: Any) -> Any:
         return output.materialise()
     if type(output) in (tuple, list):
         return type(output)([_settled(item) for item in output])
-    if type(output) is dict:
-        return {key: _settled(item) for key, item in output.items()}
-    if isinstance(output, dict) and hasattr(output, "to_tuple"):  # transformers' ModelOutput
-        return type(output)(**{key: _settled(item) for key, item in output.items()})
+    if isinstance(output, tuple) and hasattr(output, "_fields"):
+        return type(output)(*[_settled(item) for item in output])
+    if type(output) in (dict, OrderedDict):
+        return type(output)({key: _settled(item) for key, item in output.items()})
+    if isinstance(output, dict) and hasattr(output, "to_tuple"):
+        return _rebuilt(output, {key: _settled(item) for key, item in output.items()})
+    if hasattr(type(output), "__dataclass_fields__"):
+        for field in fields(output):
+            if isinstance(item := getattr(output, field.name, None), LazyLogits):
+                object.__setattr__(output, field.name, _settled(item))  # it may be frozen
     return output
+
+
+def _rebuilt(output: Any, items: dict[str, Any]) -> Any:
+    """A transformers `ModelOutput` with these items, and with what the model has added beyond its fields."""
+    declared = {field.name for field in fields(output)}
+    rebuilt = type(output)(**{key: item for key, item in items.items() if key in declared})
+    for key, item in items.items():
+        if key not in declared and item is not None:
+            rebuilt[key] = item
+    if not torch.compiler.is_compiling():  # Dynamo in torch 2.11 cannot list an object's attributes
+        for name, value in vars(output).items():
+            if name not in declared and name not in items:
+                setattr(rebuilt, name, _settled(value))
+    return rebuilt
 
 
 def _warn_of_logits(reason: str) -> None:
