@@ -175,6 +175,18 @@ def test_refuses_a_reference_that_gives_nothing_to_judge(draw, reference):
         assert_accurate(reference, reference, draw.normal(8))
 
 
+def test_refuses_a_module_whose_weight_gradient_it_would_not_see(device):
+    layer, x = torch.nn.Linear(8, 8, device=device), torch.randn(4, 8, device=device)
+    with pytest.raises(ValueError, match="not among its arguments"):
+        assert_accurate(layer, layer, x)
+
+    def call(parameters, x):
+        return torch.func.functional_call(layer, parameters, x)
+
+    assert_accurate(call, call, dict(layer.named_parameters()), x)
+    assert_accurate(layer.requires_grad_(False), layer, x)
+
+
 def test_leaves_global_state_and_gradients_alone(draw):
     def restless(x):
         torch.rand(1)

@@ -24,6 +24,7 @@ def assert_accurate(fn: Callable[..., Any], reference: Callable[..., Any], /, *a
 
     Raises:
         AssertionError: with the tensor, the limit that it passed and its worst elements.
+        ValueError: if `reference` trains a tensor that is not an argument, such as a module's weight.
     """
     __tracebackhide__ = True
     Yardstick(reference, args, kwargs).check(fn).raise_if_failed()
@@ -49,6 +50,7 @@ class Yardstick:
         inputs = _replicas(self._call.inputs)
         outputs = named_leaves("output", self._call.forward(reference, inputs))
         tensors = _tensor_outputs(outputs)
+        _refuse_hidden_parameters(tensors, inputs)
         self._output_names = list(outputs)
         self._upstream = {n: self._chance.normal_like(x, loss_scale) for n, x in tensors.items() if x.requires_grad}
         gradients = self._call.backward(outputs, inputs, _replicas(self._upstream))
@@ -126,6 +128,23 @@ def _tensor_outputs(outputs: Mapping[str, Any]) -> Tensors:
         if not isinstance(x, Tensor) or x.is_complex():
             raise TypeError(f"reference must return real tensors or None, but its {name} is {_describe(x)}")
     return tensors
+
+
+def _refuse_hidden_parameters(outputs: Tensors, inputs: Tensors) -> None:
+    """Only arguments' gradients are compared, so a wrong one for a module's own weight would pass unseen."""
+    known = {id(x) for x in inputs.values()}
+    pending, seen = [x.grad_fn for x in outputs.values()], set()
+    while pending:
+        if (node := pending.pop()) is None or node in seen:
+            continue
+        seen.add(node)
+        pending += [earlier for earlier, _ in node.next_functions]
+        if isinstance(leaf := getattr(node, "variable", None), Tensor) and id(leaf) not in known:
+            raise ValueError(
+                f"reference uses a tensor ({_describe(leaf)}) that requires grad and is not among its arguments, so "
+                "that gradient cannot be checked. Pass it as an argument (for a module, through "
+                "torch.func.functional_call), or freeze it."
+            )
 
 
 def _gather(outputs: Tensors, inputs: Tensors, gradients: Tensors) -> Tensors:
