@@ -1,5 +1,6 @@
 """`tigon verify` and `tigon env`, on small ops that are right or wrong by design."""
 
+import dataclasses
 import functools
 import importlib
 import json
@@ -105,6 +106,23 @@ def test_the_json_lists_what_was_left_out(tmp_path):
     tigon("verify", "tanh", "--seed", 7, "--json", tmp_path / "report.json")
     left_out = read_strictly(tmp_path / "report.json")["left_out"]
     assert left_out == [{"op": "tanh", "case": "huge", "dtype": "float32", "seed": 7}]
+
+
+def test_only_the_ops_own_lack_of_memory_is_a_failure(monkeypatch, tmp_path):
+    def hungry(x):
+        if x.dtype == torch.bfloat16:
+            raise torch.OutOfMemoryError
+        return x.tanh()
+
+    monkeypatch.setitem(SPECS, "tanh", dataclasses.replace(SPECS["tanh"], reference=hungry))
+    run = tigon("verify", "tanh", "--quick", "--json", tmp_path / "report.json")
+    assert run.exit_code == 0
+    assert "reference ran out of memory: 1 more" in run.stdout
+    assert [check["dtype"] for check in read_strictly(tmp_path / "report.json")["left_out"]] == ["bfloat16"]
+    assert tigon("verify", "tanh", "--dtype", "bfloat16").exit_code == 2
+
+    monkeypatch.setitem(SPECS, "tanh", dataclasses.replace(SPECS["tanh"], op=hungry, reference=tanh))
+    assert tigon("verify", "tanh", "--quick").exit_code == 1
 
 
 @pytest.mark.parametrize(

@@ -52,12 +52,17 @@ def verify(
     console.print(f"Checking the kernels on {place}.", soft_wrap=True)
     if left_out:
         console.print(f"Left out as too large for the interpreter: {len(left_out)} of {len(chosen)} checks.")
-    outcomes = _run(trials)
+    outcomes, too_large = _run(trials)
     _print_outcomes(console, outcomes)
+    if too_large:
+        console.print(f"Left out, because PyTorch's reference ran out of memory: {len(too_large)} more.")
+        left_out += too_large
     if json_file:
         json_file.write_text(json.dumps(report(outcomes, left_out, environment), indent=1, allow_nan=False) + "\n")
     if not all(outcome.passed for outcome in outcomes):
         raise typer.Exit(1)
+    if not outcomes:
+        raise typer.Exit(2)
 
 
 def _kernel_device() -> torch.device:
@@ -108,19 +113,24 @@ def _require_writable(file: Path) -> None:
         raise typer.BadParameter(f"cannot write {file}: {error.strerror}", param_hint="--json") from error
 
 
-def _run(trials: Sequence[Trial]) -> list[Outcome]:
+def _run(trials: Sequence[Trial]) -> tuple[list[Outcome], list[Trial]]:
+    """The outcomes, and the trials that did not fit in memory."""
     console = Console(stderr=True, markup=False, emoji=False, highlight=False)
     columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
     outcomes: list[Outcome] = []
+    too_large: list[Trial] = []
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
         task = progress.add_task("", total=len(trials))
         for op, group in itertools.groupby(trials, lambda trial: trial.spec.name):
             first = len(outcomes)
             for trial in group:
-                progress.update(task, completed=len(outcomes), description=", ".join(trial.labels))
-                outcomes.append(trial.run())
+                progress.update(task, completed=len(outcomes) + len(too_large), description=", ".join(trial.labels))
+                if outcome := trial.run():
+                    outcomes.append(outcome)
+                else:
+                    too_large.append(trial)
             console.print(f"{op}: {_tally(outcomes[first:])}")  # a log has no bar, and shows progress by these
-    return outcomes
+    return outcomes, too_large
 
 
 def _print_outcomes(console: Console, outcomes: Sequence[Outcome]) -> None:

@@ -8,9 +8,16 @@ from tigon.testing.accuracy import Yardstick
 from tigon.testing.verdict import Result
 
 
+class TooLarge(Exception):
+    """The device cannot hold the reference's runs, which says nothing about the op."""
+
+
 def check_case(spec: Spec, case: Case, dtype: torch.dtype, device: torch.device, seed: int = 0) -> Result:
-    arguments = case.build(Draw(dtype, device, seed))
-    with torch.autocast(device.type, dtype, enabled=case.autocast and dtype != torch.float32):
-        yardstick = Yardstick(spec.reference, (), arguments, seed=seed, loss_scale=case.loss_scale)
+    try:
+        arguments = case.build(Draw(dtype, device, seed))
+        with torch.autocast(device.type, dtype, enabled=case.autocast and dtype != torch.float32):
+            yardstick = Yardstick(spec.reference, (), arguments, seed=seed, loss_scale=case.loss_scale)
+    except torch.OutOfMemoryError as error:
+        raise TooLarge(f"the reference ran out of memory on {spec.name}, {case.name}") from error
     with force_limits(**case.limits):
         return yardstick.check(spec.op)

@@ -11,7 +11,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from tigon.ops.spec import Case, Spec
-from tigon.testing.cases import check_case
+from tigon.testing.cases import TooLarge, check_case
 from tigon.testing.verdict import Result
 
 FORMAT_VERSION = 1
@@ -42,9 +42,12 @@ class Trial:
         interpreter = "TRITON_INTERPRET=1 " if self.device.type == "cpu" else ""
         return f"{interpreter}tigon verify {shlex.join(words)}"
 
-    def run(self) -> "Outcome":
+    def run(self) -> "Outcome | None":
+        """The outcome, or None if the device has too little memory to judge this case."""
         try:
             return Outcome(self, check_case(self.spec, self.case, self.dtype, self.device, self.seed))
+        except TooLarge:
+            return None
         except Exception as error:  # a kernel that does not compile or launch has failed, and the others may not
             summary = "".join(traceback.format_exception_only(error)).strip()
             return Outcome(self, Result(()), exception=summary, traceback=traceback.format_exc())
@@ -72,7 +75,7 @@ def report(outcomes: Sequence[Outcome], left_out: Sequence[Trial], environment: 
     """A whole bug report, in values that strict JSON can hold."""
     document = {
         "format_version": FORMAT_VERSION,
-        "passed": all(outcome.passed for outcome in outcomes),
+        "passed": bool(outcomes) and all(outcome.passed for outcome in outcomes),
         "environment": dict(environment),
         "checks": [_record(outcome) for outcome in outcomes],
         "left_out": [_identify(trial) for trial in left_out],
