@@ -32,6 +32,12 @@ def compile_everything(target):
                     "mma" in k.asm.get("ptx", "") or "v_mfma" in k.asm.get("amdgcn", "") for k in first
                 ),
             }
+        for width in (1, 2, 8192):  # the norm's backward fills shared memory with loads that run ahead
+            given = {"x": torch.zeros(5, width, requires_grad=True), "weight": torch.ones(width, requires_grad=True)}
+            before = len(compiled)
+            outputs_and_gradients(all_specs()["rms_norm"].op, given)
+            shared = [kernel.metadata.shared for kernel in list(compiled.values())[before:]]
+            found["rms_norm"]["shared"] = max(found["rms_norm"]["shared"], *shared)
     return found
 
 

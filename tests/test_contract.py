@@ -9,6 +9,7 @@ import sys
 import pytest
 import torch
 from calls import assert_same_bits, gradients, outputs_and_gradients, trained, with_gradients_for
+from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -108,6 +109,18 @@ def test_second_derivative_is_refused(spec, sample):
     given = sample(3)
     with pytest.raises(RuntimeError, match="no second derivative"):
         gradients(spec.op(**given), given, create_graph=True)
+
+
+def test_forward_mode_is_refused(spec, sample):
+    given = sample(3)
+    with torch.no_grad(), forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
+        spec.op(**given | {name: forward_ad.make_dual(x, x) for name, x in trained(given).items()})
+
+
+def test_upstream_zeros_that_have_no_storage(spec, sample):
+    given = sample(3)
+    total = sum(y.sgn().sum() for y in tree_leaves(spec.op(**given)) if y.requires_grad)
+    assert not any(grad.any() for grad in torch.autograd.grad(total, list(trained(given).values())))
 
 
 # 3. Any strides and sizes.

@@ -9,6 +9,7 @@ import tigon
 from tigon.ops.rope.reference import rope
 from tigon.ops.spec import FLOATS, Draw
 from tigon.runtime.device import force_limits
+from tigon.runtime.gate import kernels_on_cpu
 from tigon.testing import assert_accurate
 from tigon.testing.accuracy import Yardstick
 
@@ -119,6 +120,25 @@ def test_upstream_gradient_for_each_token(either_form, draw):
     target[0] = -100
     assert_accurate(tigon.linear_cross_entropy, plain_linear_loss, hidden, weight, target, reduction="none")
     assert_accurate(tigon.cross_entropy, plain_loss, draw.normal(8, 40), target, reduction="none")
+
+
+@pytest.mark.parametrize("kernels", [True, False], ids=["kernels", "pytorch-code"])
+@pytest.mark.parametrize("frozen_head", [False, True])
+def test_infinite_upstream_gradient_at_an_ignored_token(either_form, draw, kernels, frozen_head):
+    def rooted(loss):  # the root's slope at an ignored token's 0 is infinite
+        return lambda *given: loss(*given, reduction="none").sqrt()
+
+    hidden, weight, target = head(draw, 70, 16)
+    target[3] = -100  # too few to be dropped
+    with kernels_on_cpu(kernels):
+        given = hidden, weight.requires_grad_(not frozen_head), target
+        assert_accurate(rooted(tigon.linear_cross_entropy), rooted(plain_linear_loss), *given)
+        assert_accurate(rooted(tigon.cross_entropy), rooted(plain_loss), draw.normal(70, 40), target)
+
+
+def test_head_in_one_half_dtype_under_autocast_to_the_other(either_form, device):
+    with torch.autocast(device.type, torch.float16):
+        assert_accurate(tigon.linear_cross_entropy, plain_linear_loss, *head(Draw(torch.bfloat16, device)))
 
 
 @pytest.mark.parametrize("tokens", [8, 0])

@@ -1,9 +1,10 @@
 """Times rivals in turns. A card throttles as it warms, so only times taken side by side can be compared."""
 
+import contextlib
 import dataclasses
 import random
 import statistics
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import torch
 
@@ -11,6 +12,16 @@ Run = Callable[[], object]
 
 FLOOR = "floor"
 TIGON = "Tigon"
+
+
+@contextlib.contextmanager
+def if_installed() -> Iterator[None]:
+    """Passes over a peer that is absent, but not over one that is broken."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if error.name != "liger_kernel":
+            raise
 
 
 @dataclasses.dataclass(frozen=True)

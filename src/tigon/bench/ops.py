@@ -1,13 +1,12 @@
 """Times an op's forward plus backward beside its floor, PyTorch and its peers."""
 
-import contextlib
 from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tigon.bench.measure import FLOOR, TIGON, Figure, Meter, Run
+from tigon.bench.measure import FLOOR, TIGON, Figure, Meter, Run, if_installed
 from tigon.ops.spec import Arguments, Draw, Spec, Workload
 
 _COPY_BYTES = 2**30
@@ -20,7 +19,7 @@ def rivals_of(spec: Spec, without: Collection[str] = ()) -> dict[str, Callable[.
     rivals = {TIGON: spec.op}
     for name, make in makers.items():
         if name.partition(",")[0].lower() not in without:
-            with contextlib.suppress(ImportError):
+            with if_installed():
                 rivals[name] = make()
     return rivals
 

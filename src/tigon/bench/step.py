@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from tigon.bench.architectures import build_model
-from tigon.bench.measure import FLOOR, TIGON, Figure, Meter, Run
+from tigon.bench.measure import FLOOR, TIGON, Figure, Meter, Run, if_installed
 from tigon.patching import patch
 
 STEP_MODELS = ("Llama-3.2-1B", "Qwen3-0.6B", "Llama-3-8B-16-layers")
@@ -46,7 +46,7 @@ def rival_steps(
     for name, set_up in setups.items():
         if name.lower() not in without:
             twin = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
-            with contextlib.suppress(ImportError):
+            with if_installed():
                 steps[name] = _step(twin, set_up(twin), optimizer, ids)
     return steps
 

@@ -43,7 +43,10 @@ def bench(
     if device.type not in ("cuda", "xpu") or not gate.HAS_TRITON or gate.INTERPRETED:
         _fail("tigon bench times the kernels, so it needs a GPU and Triton, with TRITON_INTERPRET unset.")
     if models and importlib.util.find_spec("transformers") is None:
-        _fail("The training steps need transformers. Install it, or name only ops.")
+        if names:
+            _fail("The training steps need transformers, which is not installed.")
+        typer.echo("Leaving out the training steps: transformers is not installed.", err=True)
+        models = []
 
     console, meter = Console(markup=False, highlight=False), Meter(device, rounds)
     console.print(heading(describe_environment()), soft_wrap=True)

@@ -72,7 +72,7 @@ class Spec:
     sample: Callable[[Draw, int], Arguments]  # an everyday input with this many tokens, and rows of a few hundred
     bad_arguments: tuple[tuple[str, Callable[[Arguments], Any]], ...]  # a name, and a value for it that is refused
     workloads: tuple[Workload, ...] = ()
-    # Each imports another library and returns its form of the op, or raises ImportError.
+    # Each imports another library and returns its form of the op.
     peers: Mapping[str, Callable[[], Callable[..., Any]]] = dataclasses.field(default_factory=dict)
 
     @property

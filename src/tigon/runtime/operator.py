@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 Values = tuple[Any, ...]
 
@@ -61,7 +62,8 @@ class Operator:
     def __call__(self, *args: Any) -> Any:
         if is_traced(*args):
             return self.registered(*args)
-        if self._apply is not None and torch.is_grad_enabled():
+        # Forward-mode differentiation ignores `no_grad`. The Function refuses it, where `run` would drop the tangent.
+        if self._apply is not None and (torch.is_grad_enabled() or forward_ad._current_level >= 0):
             return self._apply(*args)
         return self.run(*args)
 
@@ -82,7 +84,7 @@ class Operator:
 
         def backward(ctx: Any, *upstream: Tensor | None) -> Values:
             refuse_second_order(self.name)
-            found = gradients(ctx, *upstream) if any(grad is not None for grad in upstream) else ()
+            found = gradients(ctx, *map(_in_memory, upstream)) if any(grad is not None for grad in upstream) else ()
             return found + (None,) * (len(ctx.needs_input_grad) - len(found))
 
         self._definition.register_autograd(backward, setup_context=setup_context)
@@ -121,6 +123,13 @@ def schema(arguments: Mapping[str, Any], outputs: int) -> str:
     prototype.__signature__ = inspect.Signature(parameters, return_annotation=None)  # type: ignore[attr-defined]
     inputs = torch.library.infer_schema(prototype, mutates_args=()).rpartition(" -> ")[0]
     return f"{inputs} -> ({', '.join(['Tensor'] * outputs)})"
+
+
+def _in_memory(grad: Tensor | None) -> Tensor | None:
+    """Autograd can send zeros that have no storage."""
+    if grad is None or not grad._is_zerotensor():
+        return grad
+    return torch.zeros(grad.shape, dtype=grad.dtype, device=grad.device)
 
 
 def _schema_of(function: Callable[..., Any]) -> str:

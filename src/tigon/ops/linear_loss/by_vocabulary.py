@@ -125,7 +125,7 @@ class _Walk:
         if self.d_weight is None:
             return None
         rows = self.d_weight[classes]
-        one_product = pieces == 1 and rows.dtype == self.problem.hidden.dtype and rows.numel() >= _UNSPLIT_OUTPUTS
+        one_product = pieces == 1 and rows.numel() >= _UNSPLIT_OUTPUTS
         return rows if one_product or rows.dtype == torch.float32 else torch.empty_like(rows, dtype=torch.float32)
 
     def _round(self, classes: slice, weight_sum: Tensor | None) -> None:

@@ -36,6 +36,9 @@ def forward(problem: Problem, plan: Plan, running: Running) -> Cache:
 
 
 def backward(problem: Problem, plan: Plan, sums: Tensor, cache: Cache, upstream: Tensor, overwrite: bool) -> Gradients:
+    upstream = sums.new_empty(upstream.shape).copy_(upstream)  # a wrapper or an implicit zero has no memory to read
+    if not problem.summed:  # an ignored token's loss is 0, where a root or a logarithm sends back infinity
+        upstream.masked_fill_(problem.target < 0, 0)
     if plan is None:
         return plain.backward(problem, sums, upstream)
     from tigon.ops.linear_loss import by_token, by_vocabulary

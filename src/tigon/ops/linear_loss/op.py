@@ -115,6 +115,8 @@ def _compute(
     indices = objective.class_indices(target, classes, ignore_index)
     weight = None if weight is None else weight.to(wide).contiguous()
     coefficients = objective.coefficients_for(indices, classes, weight, reduction, label_smoothing, z_loss, wide)
+    if linear_weight.dtype != torch.float32:  # a product gives its own dtype or fp32, so autograd converts any other
+        linear_weight = linear_weight.to(dtype)
     grad = torch.is_grad_enabled()
     problem = Problem(
         hidden=hidden.reshape(target.numel(), depth).to(dtype).contiguous(),

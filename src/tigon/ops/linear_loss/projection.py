@@ -45,7 +45,6 @@ class Settings(NamedTuple):
     rows: int
     columns: int
     depth: int
-    strips: int  # the epilogue takes a tile in this many strips, which halves its registers and its staging memory
     stages: int
     warps: int
     programs: int
@@ -59,7 +58,7 @@ def settings(element_size: int, device: Limits) -> Settings:
     staging = rows * columns // 2 * element_size + 2048
     stages = (device.shared_memory - staging) // ((rows + columns) * depth * element_size)
     warps = warps_for(rows * columns * element_size // 2, 128, device)
-    return Settings(rows, columns, depth, 2, max(min(stages, 4), 1), warps, device.processors)
+    return Settings(rows, columns, depth, max(min(stages, 4), 1), warps, device.processors)
 
 
 class TileSums(NamedTuple):
@@ -92,7 +91,7 @@ def project(problem: Problem, running: Running, classes: slice, kept: Tensor | N
     hidden, weight, device = problem.hidden, problem.weight[classes], limits(problem.hidden.device)
     (tokens, depth), width = hidden.shape, weight.shape[0]
     tile, squash = settings(hidden.element_size(), device), squash_of(problem)
-    down, across, strip_width = ceil_div(tokens, tile.rows), ceil_div(width, tile.columns), tile.columns // tile.strips
+    down, across, strip_width = ceil_div(tokens, tile.rows), ceil_div(width, tile.columns), tile.columns // 2
 
     def per_tile(dtype: torch.dtype = torch.float32) -> Tensor:
         return hidden.new_empty((across, down * tile.rows), dtype=dtype)
@@ -118,7 +117,7 @@ def project(problem: Problem, running: Running, classes: slice, kept: Tensor | N
         *parts, *((problem.target, 0) if bet is None else (bet.count, bet.least)),
         tokens, width, depth, classes.start, *squash,
         _TRITON_DTYPES[hidden.dtype], problem.folded, problem.weight.shape[0] % strip_width != 0, described, precision,
-        tile.rows, tile.columns, tile.depth, tile.strips, tile.group, tile.programs,
+        tile.rows, tile.columns, tile.depth, tile.group, tile.programs,
         num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=squash.may_fuse,
     )  # fmt: skip
     if merge:
@@ -172,11 +171,6 @@ def _place(tile, down, across, GROUP: tl.constexpr):
 
 
 @triton.jit
-def _halves(tile):
-    return tl.split(tl.permute(tl.reshape(tile, (tile.shape[0], 2, tile.shape[1] // 2)), (0, 2, 1)))
-
-
-@triton.jit
 def _sum_without(values, column):
     """Each row's sum without one column, which may lie outside it.
 
@@ -198,14 +192,15 @@ def _project(
     shifts, rests, logit_sums, bests, best_classes, pitch, scored, least_scored,
     tokens, width, depth, first_class, inner, outer,
     DTYPE: tl.constexpr, FOLDED: tl.constexpr, RAGGED: tl.constexpr, DESCRIBED: tl.constexpr, PRECISION: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, STRIPS: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
     GROUP: tl.constexpr, PROGRAMS: tl.constexpr,
 ):  # fmt: skip
     """The matrix units rest during the epilogue, so each instruction a logit there shows in the total.
 
+    It stores a tile as two strips, which halves the staging memory and leaves room for a fourth stage of operands.
     `RAGGED` says that the classes end inside a strip. If they do not, a strip is valid or not as a whole.
     """
-    STRIP: tl.constexpr = COLUMNS // STRIPS
+    STRIP: tl.constexpr = COLUMNS // 2
     down, across = tl.cdiv(tokens, ROWS), tl.cdiv(width, COLUMNS)
     tiles = tl.where(tl.load(scored, least_scored > 0, 0) < least_scored, 0, down * across)  # see `bet.py`
     # The loops are flattened, so the next tile's operands arrive during the epilogue, which counts tiles for itself.
@@ -237,10 +232,10 @@ def _project(
             best, best_class = first_largest(tl.where(column < width, scores, -float("inf")), column[None, :], 1)
             tl.store(bests + at, best)
             tl.store(best_classes + at, first_class + best_class)
-        strips = _halves(scores) if STRIPS == 2 else _halves(_halves(scores)[0]) + _halves(_halves(scores)[1])
+        strips = tl.split(tl.permute(tl.reshape(scores, (ROWS, 2, STRIP)), (0, 2, 1)))
 
         largest = tl.full((ROWS,), -float("inf"), tl.float32)
-        for part in tl.static_range(STRIPS):
+        for part in tl.static_range(2):
             lane = first + part * STRIP + tl.arange(0, STRIP)
             real = tl.where(lane < width, strips[part], -float("inf")) if RAGGED else strips[part]
             largest = tl.where(first + part * STRIP < width, tl.maximum(largest, tl.max(real, 1)), largest)
@@ -248,7 +243,7 @@ def _project(
         shift = tl.where(largest - floor > HEADROOM, largest, floor)
 
         rest, logit_sum = tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS,), tl.float32)
-        for part in tl.static_range(STRIPS):
+        for part in tl.static_range(2):
             lane = first + part * STRIP + tl.arange(0, STRIP)
             logits, slope = squash(strips[part], inner, outer)
             if logit_sums is not None:

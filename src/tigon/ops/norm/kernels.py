@@ -32,8 +32,10 @@ def forward_settings(width: int, device: Limits) -> Settings:
 def backward_settings(width: int, element_size: int, device: Limits) -> Settings:
     # Backward holds the input, its gradient, the scale and the running sum, so its blocks are half as wide.
     elements = device.max_block // 2
-    stages = min(1 + (device.shared_memory - 4 * elements) // (2 * elements * element_size + 1024), 4)
-    return Settings(*row_tile(width, elements, elements), warps_for(elements, 16, device), max(stages, 1))
+    rows, columns = row_tile(width, elements, elements)
+    stage_bytes = 2 * elements * element_size + 4 * rows + 1024
+    stages = min(1 + (device.shared_memory - 4 * elements) // stage_bytes, 4)
+    return Settings(rows, columns, warps_for(elements, 16, device), max(stages, 1))
 
 
 def forward(
