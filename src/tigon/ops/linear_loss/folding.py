@@ -58,8 +58,9 @@ def restore_heavy_terms(hidden: Tensor, folding: Folding, d_weight: Tensor) -> N
     labels, order = folding.classes.view(-1).sort(stable=True)
     terms, depth = labels.shape[0], hidden.shape[1]
     _restore[(ceil_div(terms, 32), ceil_div(depth, 256))](
-        hidden, labels, order, folding.factor, folding.entries, d_weight, terms, depth, 32, 256, num_warps=8
-    )
+        hidden, labels, order, folding.factor, folding.entries, d_weight.view(hidden.dtype), d_weight.element_size(),
+        terms, depth, 32, 256, num_warps=8, num_stages=1,
+    )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -129,25 +130,32 @@ def _shared_labels(labels, position, terms):
     return tl.where(follows | leads, label, -1), leads & ~follows & (label >= 0)
 
 
-@triton.jit(do_not_specialize=["terms"])
+@triton.jit(do_not_specialize=["element_size", "terms"])
 def _restore(
-    hidden, labels, order, factors, entries, d_weight, terms, depth, ROWS: tl.constexpr, COLUMNS: tl.constexpr
-):
+    hidden, labels, order, factors, entries, d_weight, element_size, terms, depth,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
     """A program owns the runs of equal labels that start in its block, and follows the last of them to its end."""
     block, column = tl.program_id(0), span(tl.program_id(1), COLUMNS)
     own_label, owns = _shared_labels(labels, span(block, ROWS), terms)
     last_label = tl.max(tl.where(owns, own_label, -1))
     if last_label >= 0:
+        stop = block + 1
+        while tl.load(labels + stop * ROWS, stop * ROWS < terms, NO_CLASS) <= last_label:
+            stop += 1
         total = tl.zeros((ROWS, COLUMNS), tl.float32)
-        while tl.load(labels + block * ROWS, block * ROWS < terms, NO_CLASS) <= last_label:
-            position = span(block, ROWS)
+        for step in range(block, stop):
+            position = span(step, ROWS)
             label, _ = _shared_labels(labels, position, terms)
-            term = tl.load(order + position, label >= 0, 0)
+            term = tl.load(order + tl.minimum(position, terms - 1))  # a mask here crashes Triton 3.6 for AMD
             exact = load_tile(hidden, depth, term // 2, column, (label >= 0)[:, None] & (column < depth))
             exact *= tl.load(factors + term // 2)[:, None]
             lost = (exact - exact.to(hidden.dtype.element_ty).to(tl.float32)).to(hidden.dtype.element_ty)
             entry = tl.load(entries + term)[None, :]
             total = tl.dot(tl.where(own_label[:, None] == label, entry, tl.zeros_like(entry)), lost, total)
-            block += 1
         row, mask = own_label.to(tl.int64), owns[:, None] & (column < depth)
-        store_tile(d_weight, depth, row, column, load_tile(d_weight, depth, row, column, mask) + total, mask)
+        if element_size == 4:  # decided here, so that a change of schedule compiles nothing
+            wide = d_weight.to(tl.pointer_type(tl.float32))
+            store_tile(wide, depth, row, column, load_tile(wide, depth, row, column, mask) + total, mask)
+        else:
+            store_tile(d_weight, depth, row, column, load_tile(d_weight, depth, row, column, mask) + total, mask)
