@@ -101,6 +101,9 @@ def _floor(eager_step: Run) -> float:
         torch.accelerator.synchronize()
     events = profile.key_averages()
     counted = [
-        event for event in events if event.key in _FLOOR_OPS or event.key.startswith("aten::_scaled_dot_product")
+        event
+        for event in events
+        if event.key in _FLOOR_OPS or (event.key.startswith("aten::") and "attention" in event.key)
     ]
-    return sum(event.device_time_total for event in counted) / 1000
+    # Self time, because the profiler's notices of a full queue nest inside ops and repeat their kernels.
+    return sum(event.self_device_time_total for event in counted) / 1000
