@@ -103,9 +103,6 @@ def _by_vocabulary(problem: Problem, device: Limits) -> ByVocabulary:
     if problem.want_weight and tokens * classes > device.logit_tile[0] * device.logit_tile[1]:
         # The classes left out set the width of the last hosted blocks, and narrow blocks are slow.
         hosted = _host(problem, max(min(classes // 8, affordable // 2), device.logit_tile[1]), device)
-    if hosted and round_up(classes - hosted[-1].classes.start, ALIGNMENT) <= affordable:
-        sliver = hosted[-1].classes.stop - hosted[-1].classes.start < device.logit_tile[1]
-        hosted = hosted[:-1] if sliver else hosted  # not worth launches of its own
     start = hosted[-1].classes.stop if hosted else 0
     fits = round_up(classes - start, ALIGNMENT) <= affordable
     stop = classes if fits else start + affordable // granule(device) * granule(device)
