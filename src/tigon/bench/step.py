@@ -33,8 +33,9 @@ def time_step(meter: Meter, architecture: str, without: Collection[str] = ()) ->
     ids = torch.randint(model.config.vocab_size, BATCH, device=meter.device)
     steps = rival_steps(model, optimizer, ids, without)
     figures = meter.compare(steps, calls=_STEPS, before=torch.accelerator.synchronize, count_resident=True)
-    profiled = "eager" if "eager" in steps and figures["eager"].milliseconds else None
-    return figures if profiled is None else {FLOOR: Figure(_floor(steps[profiled])), **figures}
+    if "eager" not in steps or figures["eager"].milliseconds is None:
+        return figures
+    return {FLOOR: Figure(_floor(steps["eager"])), **figures}
 
 
 def rival_steps(

@@ -91,7 +91,7 @@ def _spare_bytes(problem: Problem, device: Limits) -> int:
     if budget is None:
         classes, depth = problem.weight.shape
         chunk = tile_tokens // 4
-        per_class = depth * (4 - min(problem.weight_dtype.itemsize, 2)) + max(depth, chunk) * size
+        per_class = depth * 2 + max(depth, chunk) * size  # the fp32 sum's extra half, and one chunk's logits
         budget = round_up(classes, ALIGNMENT) * (per_class if problem.want_weight else chunk * size)
     return max(budget, tile_tokens * tile_classes * size)
 

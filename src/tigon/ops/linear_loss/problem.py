@@ -75,7 +75,7 @@ class Running(NamedTuple):
     sums: Tensor
     best: Tensor | None = None
     predicted: Tensor | None = None
-    bet: Bet | None = None  # while it is open, only the first product may be launched
+    bet: Bet | None = None  # while it is open, only projections may be launched
 
     def rows(self, tokens: slice) -> "Running":
         best, predicted = (None if x is None else x[tokens] for x in (self.best, self.predicted))
