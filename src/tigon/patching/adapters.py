@@ -1,0 +1,108 @@
+"""Tells what a call of a linear layer would compute right now, so that a fusion can read its weights in its place.
+
+Adapters are switched, merged and hooked between calls, so ask at every call. All of it traces under Dynamo.
+"""
+
+import sys
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
+
+_PEFT_LORA = "peft.tuners.lora.layer"
+
+
+class Projection(NamedTuple):
+    """`F.linear(x, weight, bias) + scale * F.dropout(x, dropout) @ a.T @ b.T`, or only the first term.
+
+    An adapter may be wider than its layer, such as fp32 on bf16. PEFT then casts `x` to the dtype of `a`, and rounds
+    the sum to the dtype of the first term.
+    """
+
+    weight: Tensor  # [outputs, inputs]
+    bias: Tensor | None
+    a: Tensor | None = None  # [rank, inputs]
+    b: Tensor | None = None  # [outputs, rank]
+    scale: float = 0.0
+    dropout: float = 0.0  # the probability now: 0 in evaluation
+
+
+def projection_of(module: Any) -> Projection | None:
+    """What `module(x)` computes, if it is a plain `nn.Linear` or a LoRA layer over one, and no hook would see it."""
+    if has_global_hooks():
+        return None
+    if type(module) is nn.Linear:
+        return _linear(module)
+    if not is_lora(module) or _is_hooked(module):
+        return None
+    base, names = _linear(module.base_layer), applied_adapters(module)
+    if base is None or names is None or len(names) > 1:
+        return None
+    if not names:
+        return base
+    (name,) = names
+    a, b, dropout = _linear(module.lora_A[name]), _linear(module.lora_B[name]), _rate(module.lora_dropout[name])
+    scale = module.scaling[name]
+    if a is None or b is None or a.bias is not None or b.bias is not None:
+        return None
+    if dropout is None or not isinstance(scale, (int, float)):
+        return None
+    return Projection(base.weight, base.bias, a.weight, b.weight, scale, dropout)
+
+
+def is_lora(module: nn.Module) -> bool:
+    """Whether its class runs the code of PEFT's LoRA layer for `nn.Linear`."""
+    layers = sys.modules.get(_PEFT_LORA)
+    return layers is not None and type(module).forward is layers.Linear.forward
+
+
+def applied_adapters(layer: Any) -> list[str] | None:
+    """The adapters that a call of this LoRA layer adds to its base layer's result. None if it does anything else."""
+    if layer.disable_adapters:
+        return None if layer.merged else []  # that call would unmerge them first
+    if layer.merged:
+        return []
+    names = [name for name in layer.active_adapters if name in layer.lora_A]
+    variants = getattr(layer, "lora_variant", None)  # DoRA and its like; an old PEFT has no such table
+    if variants is None or any(name in variants for name in names) or not layer.cast_input_dtype_enabled:
+        return None
+    return names
+
+
+def has_global_hooks() -> bool:
+    return bool(
+        torch_module._global_forward_hooks
+        or torch_module._global_forward_pre_hooks
+        or torch_module._global_backward_hooks
+        or torch_module._global_backward_pre_hooks
+    )
+
+
+def is_dense(weight: Tensor) -> bool:
+    """Quantised and sharded weights are subclasses."""
+    return type(weight) is nn.Parameter or type(weight) is Tensor
+
+
+def _linear(module: Any) -> Projection | None:
+    if type(module) is not nn.Linear or _is_hooked(module):
+        return None
+    weight, bias = module.weight, module.bias
+    return Projection(weight, bias) if is_dense(weight) and (bias is None or is_dense(bias)) else None
+
+
+def _rate(dropout: nn.Module) -> float | None:
+    if _is_hooked(dropout):
+        return None
+    if type(dropout) is nn.Dropout and not dropout.inplace:
+        return dropout.p if dropout.training else 0.0
+    return 0.0 if type(dropout) is nn.Identity else None
+
+
+def _is_hooked(module: nn.Module) -> bool:
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or "forward" in module.__dict__  # accelerate's hooks
+    )
