@@ -16,6 +16,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Column, Table
 from rich.text import Text
 
+from tigon.cli.verify_model import DTYPES, verify_model
 from tigon.ops.spec import all_specs
 from tigon.runtime import gate
 from tigon.runtime.device import default_device
@@ -33,8 +34,22 @@ def verify(
     json_file: Annotated[
         Path | None, typer.Option("--json", metavar="FILE", help="Also write a whole bug report here.")
     ] = None,
+    model: Annotated[
+        str | None, typer.Option(metavar="NAME_OR_PATH", help="Check this model's patched step, in place of the ops.")
+    ] = None,
+    trust_remote_code: Annotated[
+        bool, typer.Option("--trust-remote-code", help="Let --model run the code that comes with it.")
+    ] = False,
 ) -> None:
-    """Check on this machine that every kernel is as accurate as PyTorch. Exits with 1 if one is not."""
+    """Check on this machine that every kernel, or a patched model, is as accurate as PyTorch. Exits with 1 if not."""
+    if model is not None:
+        if ops or quick or case is not None or seeds != 1 or json_file:
+            raise typer.BadParameter("it takes no OP, --quick, --case, --seeds or --json", param_hint="--model")
+        if dtype is not None:
+            _require_known("--dtype", dtype, DTYPES)
+        return verify_model(model, dtype, seed, trust_remote_code)
+    if trust_remote_code:
+        raise typer.BadParameter("it needs --model", param_hint="--trust-remote-code")
     device = _kernel_device()
     interpreted = device.type == "cpu"
     chosen = _choose(ops or [], quick, case, dtype, range(seed, seed + seeds), device)

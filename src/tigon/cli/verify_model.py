@@ -1,0 +1,97 @@
+"""`tigon verify --model`: one patched and one plain training step of the user's own model."""
+
+import functools
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import NoReturn
+
+import torch
+import typer
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from tigon.runtime import gate
+from tigon.runtime.device import default_device
+from tigon.runtime.environment import describe_environment
+from tigon.testing.pretrained import CannotLoad, load_model, text_batch
+from tigon.testing.steps import Comparison, Gap, NoReference, compare_steps, wider_dtype
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+def verify_model(name: str, dtype: str | None, seed: int, trust_remote_code: bool) -> None:
+    try:
+        model = load_model(name, DTYPES[dtype] if dtype else None, trust_remote_code)
+    except CannotLoad as reason:
+        _give_up(f"Cannot check the model: {reason}")
+    if model.dtype not in DTYPES.values():
+        _give_up(f"{name} is saved in {_name(model.dtype)}; choose one of {', '.join(DTYPES)} with --dtype.")
+
+    device = default_device()
+    device = device if device.type in ("cuda", "xpu") else torch.device("cpu")
+    console = Console(markup=False, emoji=False, highlight=False)
+    console.print(f"Checking {type(model).__name__} in {_name(model.dtype)} on {_place(device)}.", soft_wrap=True)
+    torch.manual_seed(seed)
+    try:
+        with Console(stderr=True).status("Running a wide, a plain and a patched step"):
+            comparison = compare_steps(model.to(device), lambda batch: text_batch(model, seed + batch))
+    except NoReference as reason:
+        _give_up(f"The model does not train even without the patch: {reason}")
+    except torch.OutOfMemoryError:
+        needed = model.num_parameters() * wider_dtype(model.dtype).itemsize
+        _give_up(f"Out of memory. The check needs a little over {needed / 1e9:.1f} GB on the device.")
+
+    console.print("", comparison.report, "", _table(comparison, wider_dtype(model.dtype)), "")
+    say = functools.partial(console.print, soft_wrap=True)
+    if unused := [name for name, _ in model.named_parameters() if name not in comparison.gaps]:
+        say(f"Not checked, because a batch of text gives them no gradient: {len(unused)} parameters, as {unused[0]}.")
+    if failures := comparison.failures:
+        count = f"{len(failures)} of {len(comparison.gaps)} tensors"
+        say(f"FAIL: {count} are less accurate with the patch, over {comparison.batches} batches.", style="bold red")
+        raise typer.Exit(1)
+    if not comparison.conclusive:
+        _give_up("No verdict: the plain step is itself too inaccurate for a wrong gradient to show.")
+    say(f"The loss and all {len(comparison.gaps) - 1} gradients are as accurate with the patch as without.")
+
+
+def _place(device: torch.device) -> str:
+    if device.type != "cpu":
+        return describe_environment()["device"]
+    return "the CPU, " + ("under Triton's interpreter" if gate.INTERPRETED else "where Tigon runs PyTorch code")
+
+
+def _table(comparison: Comparison, wide: torch.dtype) -> Table:
+    groups = defaultdict(list)
+    for name, gap in comparison.gaps.items():
+        groups[re.sub(r"\b\d+\b", "*", name)].append(gap)
+    table = Table(
+        Column("tensor", overflow="fold"),
+        *(Column(name, no_wrap=True) for name in ("patched", "plain", "verdict")),
+        box=box.SIMPLE_HEAD,
+        show_edge=False,
+        pad_edge=False,
+        caption=f"Relative error against {_name(wide)}, in the layer nearest to failing.",
+    )
+    for name, gaps in groups.items():
+        gap = _worst(gaps)
+        errors = (f"{error / gap.size:.1e}" if gap.size else "-" for error in (gap.patched, gap.plain))
+        verdict = Text("pass", "green") if gap.telling else Text("only noise")
+        table.add_row(name, *errors, verdict if gap.passed else Text("FAIL", "bold red"))
+    return table
+
+
+def _worst(gaps: Iterable[Gap]) -> Gap:
+    return max(gaps, key=lambda gap: (not gap.passed, gap.patched / (gap.limit or math.inf)))
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _give_up(message: str) -> NoReturn:
+    typer.echo(message, err=True)
+    raise typer.Exit(2)
