@@ -1,16 +1,29 @@
-"""Gated activation kernels. Both activations are x * sigmoid(f(x)), since (1 + tanh(u)) / 2 = sigmoid(2u)."""
+"""Gated activation kernels.
+
+Where `up` is None, `gate` holds both, in halves or interleaved, and `d_gate` gets both gradients in the same way.
+An output's rows must be dense, and may be any distance apart.
+"""
+
+import math
+from collections.abc import Sequence
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from tigon.ops.gated import activation as described
+from tigon.ops.gated.activation import Activation
 from tigon.runtime.device import Limits, limits
 from tigon.runtime.layout import as_rows
-from tigon.runtime.pieces import exp, load_tile, store_tile, tile_positions
+from tigon.runtime.pieces import LOG2_E, exp, load_tile, store_tile, tile_positions
 from tigon.runtime.sizes import ceil_div, row_tile, warps_for
 
+SIGMOID, ERF = tl.constexpr(described.SIGMOID), tl.constexpr(described.ERF)
+EDGE_HAS_GRADIENT = tl.constexpr(described.EDGE_HAS_GRADIENT)
+NO_LIMIT = tl.constexpr(math.inf)
 GELU_LINEAR = tl.constexpr(1.5957691216057308)  # 2 * sqrt(2 / pi)
 GELU_CUBIC = tl.constexpr(1.5957691216057308 * 0.044715)
+NORMAL_PEAK = tl.constexpr(0.3989422804014327)  # 1 / sqrt(2 * pi)
 
 
 def settings(width: int, device: Limits) -> tuple[int, int, int]:
@@ -19,68 +32,174 @@ def settings(width: int, device: Limits) -> tuple[int, int, int]:
     return *row_tile(width, elements, elements), warps_for(elements, 8, device)
 
 
-def forward(gate: Tensor, up: Tensor, activation: str, y: Tensor) -> None:
-    _launch(_forward, (gate, up), (y,), activation)
+def forward(gate: Tensor, up: Tensor | None, activation: Sequence[float], interleaved: bool, y: Tensor) -> None:
+    _launch(_forward, y, activation, interleaved, *_input(gate), *_input(up), *_output(y))
 
 
 def backward(
     d_y: Tensor,
     gate: Tensor,
-    up: Tensor,
-    activation: str,
+    up: Tensor | None,
+    activation: Sequence[float],
+    interleaved: bool,
     want_gate: bool,
     want_up: bool,
     d_gate: Tensor | None,
     d_up: Tensor | None,
+    y: Tensor | None = None,
 ) -> None:
-    _launch(_backward, (d_y, gate, up), (d_gate, d_up), activation)
-
-
-def _launch(
-    kernel: triton.JITFunction, inputs: tuple[Tensor, ...], outputs: tuple[Tensor | None, ...], activation: str
-) -> None:
-    if inputs[0].numel() == 0:
-        return
-    matrices = [as_rows(x) for x in inputs]
-    rows, width = matrices[0].shape
-    tile_rows, tile_columns, warps = settings(width, limits(inputs[0].device))
-    kernel[(ceil_div(rows, tile_rows) * ceil_div(width, tile_columns),)](
-        *matrices, *[x.stride(0) for x in matrices], *outputs, rows, width,
-        activation, tile_rows, tile_columns, num_warps=warps,
+    """Fills the outputs that are not None. `y` gets forward's result again, to the bit, and may be `d_y` itself."""
+    _launch(
+        _backward, d_y, activation, interleaved,
+        *_input(d_y), *_input(gate), *_input(up), *_output(d_gate), *_output(d_up), *_output(y),
     )  # fmt: skip
 
 
+def _launch(
+    kernel: triton.JITFunction, like_y: Tensor, activation: Sequence[float], interleaved: bool, *matrices: object
+) -> None:
+    if (count := like_y.numel()) == 0:
+        return
+    if not isinstance(activation, Activation):  # a registered operator hands over a list
+        activation = Activation._make(activation)
+    width = like_y.shape[-1] if like_y.ndim else 1
+    rows = count // width
+    tile_rows, tile_columns, warps = settings(width, limits(like_y.device))
+    kernel[(ceil_div(rows, tile_rows) * ceil_div(width, tile_columns),)](
+        *matrices, rows, width, activation, interleaved, tile_rows, tile_columns, num_warps=warps
+    )
+
+
+def _input(x: Tensor | None) -> tuple[Tensor | None, int | None]:
+    """The tensor, or a copy with dense rows, and the distance between its rows."""
+    if x is None:
+        return None, None
+    if x.is_contiguous():
+        return x, x.shape[-1] if x.ndim else 1
+    x = as_rows(x)
+    return x, x.stride(0)
+
+
+def _output(x: Tensor | None) -> tuple[Tensor | None, int | None]:
+    matrix, stride = _input(x)
+    if matrix is not x and matrix.data_ptr() != x.data_ptr():  # type: ignore[union-attr]
+        raise ValueError("an output's rows must be dense and evenly spaced")
+    return matrix, stride
+
+
 @triton.jit
-def _activate(x, ACTIVATION: tl.constexpr):
+def gating(gate, up, ACTIVATION: tl.constexpr):
+    """From fp32 tiles: the result, and its derivatives by the gate and by up. What a caller ignores costs nothing."""
+    if ACTIVATION.gate_scale != 1:
+        gate = gate * ACTIVATION.gate_scale
+    value, slope = _activate(_at_most(gate, ACTIVATION.gate_limit), ACTIVATION.curve, ACTIVATION.alpha)
+    factor = _at_most(up, ACTIVATION.up_limit)
+    if ACTIVATION.up_limit != NO_LIMIT:
+        factor = tl.where(up < -ACTIVATION.up_limit, -ACTIVATION.up_limit, factor)
+    if ACTIVATION.up_offset != 0:
+        factor = factor + ACTIVATION.up_offset
+
+    by_gate = _if_unclamped(factor * slope, value, ACTIVATION.value_limit)
+    by_gate = _if_unclamped(by_gate, gate, ACTIVATION.gate_limit) * ACTIVATION.gate_scale
+    value = _at_most(value, ACTIVATION.value_limit)
+    return value * factor, by_gate, _if_unclamped(value, tl.abs(up), ACTIVATION.up_limit)
+
+
+@triton.jit
+def _at_most(x, LIMIT: tl.constexpr):
+    """NaN stays NaN, as in `torch.clamp`."""
+    if LIMIT != NO_LIMIT:
+        x = tl.where(x > LIMIT, LIMIT, x)
+    return x
+
+
+@triton.jit
+def _if_unclamped(derivative, x, LIMIT: tl.constexpr):
+    if LIMIT != NO_LIMIT:
+        derivative = tl.where(x <= LIMIT if EDGE_HAS_GRADIENT else x < LIMIT, derivative, 0.0)
+    return derivative
+
+
+@triton.jit
+def _activate(x, CURVE: tl.constexpr, ALPHA: tl.constexpr):
     """The activation and its derivative."""
-    if ACTIVATION == "silu":
-        inner, inner_slope = x, 1.0
+    if CURVE == ERF:
+        share, density = _normal(x)
+        value, slope = x * share, share + x * density
     else:
-        inner, inner_slope = x * (GELU_LINEAR + GELU_CUBIC * x * x), GELU_LINEAR + 3 * GELU_CUBIC * x * x
-    sigmoid = 1 / (1 + exp(-inner))
-    value = x * sigmoid
-    return value, sigmoid + value * (1 - sigmoid) * inner_slope
+        if CURVE == SIGMOID:
+            inner, inner_slope = x * ALPHA, ALPHA
+        else:  # (1 + tanh(u)) / 2 = sigmoid(2u)
+            inner, inner_slope = x * (GELU_LINEAR + GELU_CUBIC * x * x), GELU_LINEAR + 3 * GELU_CUBIC * x * x
+        sigmoid = 1 / (1 + exp(-inner))
+        value = x * sigmoid
+        slope = sigmoid + value * (1 - sigmoid) * inner_slope
+    return value, slope
+
+
+@triton.jit
+def _normal(x):
+    """The standard normal distribution function and density.
+
+    The tail beyond |x| is the bell times a polynomial in t, a minimax fit with a relative error of 1.5e-7. So it does
+    not cancel as 1 + erf does, and one exponential serves both results.
+    """
+    bell = tl.exp2(x * x * (-0.5 * LOG2_E))
+    t = 1 / (1 + 0.3 * tl.abs(x))
+    ratio = -0.0536881709 + t * (0.206358431 + t * (-0.157205934 + t * 0.0356754542))
+    ratio = 0.119629292 + t * (0.120754069 + t * (0.0999127778 + t * (0.128564008 + t * ratio)))
+    tail = ratio * t * bell
+    return tl.where(x < 0, tail, 1 - tail), NORMAL_PEAK * bell
+
+
+@triton.jit
+def _load_pair(
+    gate, gate_stride, up, up_stride, row, column, mask, rows, width, INTERLEAVED: tl.constexpr,
+):  # fmt: skip
+    if INTERLEAVED:  # one tile of twice the width, since loads of every other column would be narrow
+        row, both, inside = tile_positions(rows, 2 * width, mask.shape[0], 2 * mask.shape[1])
+        pairs = load_tile(gate, gate_stride, row, both, inside)
+        gates, ups = pairs.reshape(mask.shape[0], mask.shape[1], 2).split()
+    else:
+        gates = load_tile(gate, gate_stride, row, column, mask)
+        if up is None:
+            ups = load_tile(gate + width, gate_stride, row, column, mask)
+        else:
+            ups = load_tile(up, up_stride, row, column, mask)
+    return gates, ups
 
 
 @triton.jit(do_not_specialize=["rows"])
 def _forward(
-    gate, up, gate_stride, up_stride, y, rows, width,
-    ACTIVATION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    gate, gate_stride, up, up_stride, y, y_stride, rows, width,
+    ACTIVATION: tl.constexpr, INTERLEAVED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     row, column, mask = tile_positions(rows, width, ROWS, COLUMNS)
-    value, _ = _activate(load_tile(gate, gate_stride, row, column, mask), ACTIVATION)
-    store_tile(y, width, row, column, value * load_tile(up, up_stride, row, column, mask), mask)
+    gates, ups = _load_pair(gate, gate_stride, up, up_stride, row, column, mask, rows, width, INTERLEAVED)
+    store_tile(y, y_stride, row, column, gating(gates, ups, ACTIVATION)[0], mask)
 
 
 @triton.jit(do_not_specialize=["rows"])
 def _backward(
-    d_y, gate, up, d_y_stride, gate_stride, up_stride, d_gate, d_up, rows, width,
-    ACTIVATION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    d_y, d_y_stride, gate, gate_stride, up, up_stride, d_gate, d_gate_stride, d_up, d_up_stride, y, y_stride,
+    rows, width,
+    ACTIVATION: tl.constexpr, INTERLEAVED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     row, column, mask = tile_positions(rows, width, ROWS, COLUMNS)
     upstream = load_tile(d_y, d_y_stride, row, column, mask)
-    value, slope = _activate(load_tile(gate, gate_stride, row, column, mask), ACTIVATION)
+    gates, ups = _load_pair(gate, gate_stride, up, up_stride, row, column, mask, rows, width, INTERLEAVED)
+    result, slope, value = gating(gates, ups, ACTIVATION)
     if d_gate is not None:
-        store_tile(d_gate, width, row, column, upstream * load_tile(up, up_stride, row, column, mask) * slope, mask)
+        d_gates = upstream * slope
+        if INTERLEAVED:
+            _, both, inside = tile_positions(rows, 2 * width, ROWS, 2 * COLUMNS)
+            store_tile(d_gate, d_gate_stride, row, both, tl.interleave(d_gates, upstream * value), inside)
+        else:
+            store_tile(d_gate, d_gate_stride, row, column, d_gates, mask)
+            if up is None:
+                store_tile(d_gate + width, d_gate_stride, row, column, value * upstream, mask)
     if d_up is not None:
-        store_tile(d_up, width, row, column, upstream * value, mask)
+        store_tile(d_up, d_up_stride, row, column, upstream * value, mask)
+    if y is not None:
+        tl.debug_barrier()  # y may be d_y, and the thread that writes an element need not be the one that read it
+        store_tile(y, y_stride, row, column, result, mask)

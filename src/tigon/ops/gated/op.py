@@ -1,53 +1,104 @@
 """Gated activations: checks, autograd and the public functions."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
 from tigon.ops.gated import reference
-from tigon.runtime.checks import check_dtype, check_floats, check_shape
+from tigon.ops.gated.activation import GELU, GELU_TANH, SILU, Activation, clamped_silu
+from tigon.runtime.checks import check_choice, check_dtype, check_floats, check_number, check_positive, check_shape
 from tigon.runtime.gate import runs_kernels
 from tigon.runtime.operator import Values, kernel_operator
 
 
-def swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    """`silu(gate) * up`, computed in fp32 and rounded once."""
-    _check(gate, up)
-    return _forward(gate, up, "silu") if runs_kernels(gate) else reference.swiglu(gate, up)
+def swiglu(
+    gate: Tensor,
+    up: Tensor | None = None,
+    *,
+    alpha: float = 1.0,
+    limit: float | None = None,
+    clamp: str = "before",
+    up_offset: float = 0.0,
+    interleaved: bool = False,
+) -> Tensor:
+    """`gate * sigmoid(alpha * gate) * (up + up_offset)`, by default `silu(gate) * up`, in fp32 and rounded once.
+
+    Args:
+        gate: Any shape. Without `up`, its last axis holds both: first the gate's half, then the other.
+        up: The shape and dtype of `gate`.
+        alpha: 1.702 gives quick GELU.
+        limit: Clamps `up` to `[-limit, limit]`, ahead of its offset, and the gate to at most `limit`.
+        clamp: Whether the gate is clamped `"before"` or `"after"` its activation.
+        up_offset: Is added to `up`.
+        interleaved: Without `up`, the gate is in the even columns and not in the first half.
+    """
+    _check(gate, up, interleaved)
+    if limit is None and alpha == 1 and up_offset == 0 and clamp == "before":
+        return gated(gate, up, SILU, interleaved)
+    check_positive("alpha", alpha)
+    if limit is not None:
+        check_positive("limit", limit)
+    check_choice("clamp", clamp, ("before", "after"))
+    check_number("up_offset", up_offset)
+    return gated(gate, up, clamped_silu(alpha, limit, clamp, up_offset), interleaved)
 
 
-def geglu(gate: Tensor, up: Tensor) -> Tensor:
-    """`gelu(gate, approximate="tanh") * up`, computed in fp32 and rounded once."""
-    _check(gate, up)
-    return _forward(gate, up, "gelu_tanh") if runs_kernels(gate) else reference.geglu(gate, up)
+def geglu(gate: Tensor, up: Tensor | None = None, *, approximate: str = "tanh", interleaved: bool = False) -> Tensor:
+    """`gelu(gate, approximate) * up`, in fp32 and rounded once. `approximate="none"` is exact GELU.
+
+    `gate`, `up` and `interleaved` are as in `swiglu`.
+    """
+    _check(gate, up, interleaved)
+    check_choice("approximate", approximate, ("tanh", "none"))
+    return gated(gate, up, GELU_TANH if approximate == "tanh" else GELU, interleaved)
 
 
-def _check(gate: Tensor, up: Tensor) -> None:
+def gated(gate: Tensor, up: Tensor | None, activation: Activation, interleaved: bool = False) -> Tensor:
+    """Any activation, on arguments that the caller has checked."""
+    return (_forward if runs_kernels(gate) else reference.gated)(gate, up, activation, interleaved)
+
+
+def _check(gate: Tensor, up: Tensor | None, interleaved: bool) -> None:
     check_floats("gate", gate)
+    if not isinstance(interleaved, bool):
+        raise TypeError(f"interleaved is {interleaved!r}; expected True or False")
+    if up is None:
+        if gate.ndim == 0 or gate.shape[-1] % 2:
+            raise ValueError(f"gate has shape {list(gate.shape)}; expected an even last axis, since up is None")
+        return
+    if interleaved:
+        raise ValueError("interleaved is True; expected False, since up is a tensor of its own")
     check_floats("up", up, gate)
     check_shape("up", up, gate.shape, "as gate has")
     check_dtype("up", up, gate.dtype, "as gate has")
 
 
 @kernel_operator("gated", "tigon.ops.gated.kernels:forward")
-def _forward(gate: Tensor, up: Tensor, activation: str) -> Tensor:
-    return gate.new_empty(gate.shape)
+def _forward(gate: Tensor, up: Tensor | None, activation: Sequence[float], interleaved: bool) -> Tensor:
+    return gate.new_empty((*gate.shape[:-1], gate.shape[-1] // 2) if up is None else gate.shape)
 
 
 @kernel_operator("gated_backward", "tigon.ops.gated.kernels:backward")
 def _backward(
-    d_y: Tensor, gate: Tensor, up: Tensor, activation: str, want_gate: bool, want_up: bool
+    d_y: Tensor,
+    gate: Tensor,
+    up: Tensor | None,
+    activation: Sequence[float],
+    interleaved: bool,
+    want_gate: bool,
+    want_up: bool,
 ) -> tuple[Tensor | None, Tensor | None]:
-    return gate.new_empty(gate.shape) if want_gate else None, up.new_empty(up.shape) if want_up else None
+    return gate.new_empty(gate.shape) if want_gate else None, gate.new_empty(gate.shape) if want_up else None
 
 
 def _save(ctx: Any, inputs: Values, y: Tensor) -> None:
-    gate, up, ctx.activation = inputs
+    gate, up, ctx.activation, ctx.interleaved = inputs
     ctx.save_for_backward(gate, up)
 
 
 def _gradients(ctx: Any, d_y: Tensor) -> Values:
-    return _backward(d_y, *ctx.saved_tensors, ctx.activation, *ctx.needs_input_grad[:2])
+    return _backward(d_y, *ctx.saved_tensors, ctx.activation, ctx.interleaved, *ctx.needs_input_grad[:2])
 
 
 _forward.differentiate(_save, _gradients)
