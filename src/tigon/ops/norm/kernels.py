@@ -1,7 +1,11 @@
-"""RMSNorm kernels.
+"""The norms' kernels. Compile-time switches add a mean, a bias, groups, and an `other` input: a residual or a gate.
 
-With n = x * inverse_rms and g = d_y * scale:  d_x = (g - n * mean(g * n)) * inverse_rms,  d_weight = sum(d_y * n).
-A row that fits one block is read once. A wider row is read twice: once for its mean, and once to apply it.
+With n = (x - mean) * inverse_rms and g = d_y * scale:
+
+    d_x = (g - n * mean(g * n) - mean(g)) * inverse_rms        d_weight = sum(d_y * n)        d_bias = sum(d_y)
+
+An RMS norm has neither mean(x) nor mean(g). `width` is that of one group. A row that fits one block is read once; a
+wider one is read once more for each statistic.
 """
 
 from typing import NamedTuple
@@ -13,8 +17,10 @@ from torch import Tensor
 
 from tigon.runtime.device import Limits, limits
 from tigon.runtime.layout import as_rows
-from tigon.runtime.pieces import load_tile, span, store_tile
-from tigon.runtime.sizes import ceil_div, row_tile, warps_for
+from tigon.runtime.pieces import exp, load_tile, span, store_tile
+from tigon.runtime.sizes import ceil_div, power_of_two_above, row_tile, warps_for
+
+_ROUNDINGS = {None: tl.float32, torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 
 
 class Settings(NamedTuple):
@@ -29,139 +35,301 @@ def forward_settings(width: int, device: Limits) -> Settings:
     return Settings(rows, columns, warps_for(rows * columns, 16, device))
 
 
-def backward_settings(width: int, element_size: int, device: Limits) -> Settings:
+def backward_settings(width: int, bytes_read: int, device: Limits) -> Settings:
+    """`bytes_read` is for one element of every input together."""
     # Backward holds the input, its gradient, the scale and the running sum, so its blocks are half as wide.
     elements = device.max_block // 2
     rows, columns = row_tile(width, elements, elements)
-    stage_bytes = 2 * elements * element_size + 4 * rows + 1024
+    stage_bytes = elements * bytes_read + 8 * rows + 1024
     stages = min(1 + (device.shared_memory - 4 * elements) // stage_bytes, 4)
     return Settings(rows, columns, warps_for(elements, 16, device), max(stages, 1))
 
 
 def forward(
-    x: Tensor, weight: Tensor | None, eps: float, offset: float, early: bool, y: Tensor, inverse_rms: Tensor
-) -> None:
+    x: Tensor, other: Tensor | None, weight: Tensor | None, bias: Tensor | None,
+    eps: float, dtype: torch.dtype, rounding: torch.dtype | None, offset: float, centred: bool, groups: int,
+    join: str, activation: str,
+    y: Tensor, total: Tensor | None, mean: Tensor | None, inverse_rms: Tensor,
+) -> None:  # fmt: skip
     if x.numel() == 0:
-        inverse_rms.zero_()
+        _zero(mean, inverse_rms)
         return
-    x = as_rows(x)
-    rows, width = x.shape
+    if other is None:
+        join, total = "none", None
+    width = x.shape[-1] // groups
+    rows = inverse_rms.numel() // groups
     tile = forward_settings(width, limits(x.device))
-    _forward[(ceil_div(rows, tile.rows),)](
-        x, x.stride(0), weight if weight is None else weight.contiguous(), y, inverse_rms, rows, width, eps, offset,
-        early, width <= tile.columns, tile.rows, tile.columns, num_warps=tile.warps,
+    _forward[(ceil_div(rows, tile.rows) * groups,)](
+        *_matrix(x), *_matrix(other), _vector(weight), _vector(bias), y, total, mean, inverse_rms,
+        rows, width, eps, offset, join, activation, _ROUNDINGS[rounding], groups,
+        width <= tile.columns, tile.rows, tile.columns, num_warps=tile.warps,
     )  # fmt: skip
 
 
 def backward(
-    d_y: Tensor,
-    x: Tensor,
-    weight: Tensor | None,
-    inverse_rms: Tensor,
-    offset: float,
-    want_x: bool,
-    want_weight: bool,
-    d_x: Tensor | None,
-    d_weight: Tensor | None,
-) -> None:
+    d_y: Tensor, x: Tensor, other: Tensor | None, weight: Tensor | None, mean: Tensor | None, inverse_rms: Tensor,
+    offset: float, join: str, activation: str,
+    x_dtype: object, other_dtype: object, weight_dtype: object, bias_dtype: object,
+    d_x: Tensor | None, d_other: Tensor | None, d_weight: Tensor | None, d_bias: Tensor | None,
+) -> None:  # fmt: skip
     if x.numel() == 0:
-        if d_weight is not None:
-            d_weight.zero_()
+        _zero(d_weight, d_bias)
         return
-    x, d_y = as_rows(x), as_rows(d_y)
-    rows, width = x.shape
-    device = limits(x.device)
-    tile = backward_settings(width, d_y.element_size(), device)
-    row_blocks, column_blocks = ceil_div(rows, tile.rows), ceil_div(width, tile.columns)
-    inputs = (d_y, d_y.stride(0), x, x.stride(0), weight if weight is None else weight.contiguous(), inverse_rms)
+    bytes_read = d_y.element_size() + x.element_size()
+    if other is None:
+        join = "none"
+    else:
+        bytes_read += other.element_size()
+    groups, channels, device = inverse_rms.shape[-1], x.shape[-1], limits(x.device)
+    rows, width = inverse_rms.numel() // groups, channels // groups
+    tile = backward_settings(width, bytes_read, device)
+    row_blocks, column_blocks = ceil_div(rows, tile.rows), ceil_div(width, tile.columns) * groups
+    inputs = (*_matrix(d_y), *_matrix(x), *_matrix(other), _vector(weight), mean, inverse_rms)
+    switches = (join, activation, groups, tile.rows, tile.columns)
 
-    overlap = None
-    if column_blocks > 1 and want_x:
-        overlap = x.new_empty(rows, dtype=torch.float32)
-        _overlap[(row_blocks,)](*inputs, overlap, rows, width, offset, tile.rows, tile.columns, num_warps=tile.warps)
+    overlaps = None
+    if width > tile.columns and (d_x is not None or d_other is not None):
+        overlaps = inverse_rms.new_empty((rows, groups, 2))
+        _overlaps[(row_blocks * groups,)](*inputs, overlaps, rows, width, offset, *switches, num_warps=tile.warps)
 
     # One program a processor walks the rows and sums its own weight gradient; loading ahead keeps the memory busy.
     walkers = min(row_blocks, max(device.processors // column_blocks, 1))
-    partial_sums = x.new_empty((walkers, width), dtype=torch.float32) if want_weight else None
+    weight_sums = None if d_weight is None else inverse_rms.new_empty((walkers, channels))
+    bias_sums = None if d_bias is None else inverse_rms.new_empty((walkers, channels))
     _backward[(walkers * column_blocks,)](
-        *inputs, overlap, d_x, partial_sums, rows, width, offset, walkers,
-        tile.rows, tile.columns, tile.stages, num_warps=tile.warps,
+        *inputs, overlaps, d_x, d_other, weight_sums, bias_sums, rows, width, offset, walkers,
+        *switches, tile.stages, num_warps=tile.warps,
     )  # fmt: skip
-    if d_weight is not None and partial_sums is not None:
-        d_weight.copy_(partial_sums.sum(0))
+    add_up(weight_sums, d_weight, bias_sums, d_bias, walkers, channels, device)
+
+
+def add_up(
+    first_sums: Tensor | None, first: Tensor | None, second_sums: Tensor | None, second: Tensor | None,
+    rows: int, width: int, device: Limits,
+) -> None:  # fmt: skip
+    """Writes the column sums of up to two fp32 [rows, width] matrices, each rounded once to its result's dtype."""
+    if first is None and second is None:
+        return
+    # The work is too small to hide any latency, so a tile spans a row from every processor.
+    elements = min(device.max_block, 4096)
+    tile_rows = min(power_of_two_above(device.processors), elements // 16)
+    tile_columns = elements // tile_rows
+    _add_up[(ceil_div(width, tile_columns),)](
+        first_sums, first, second_sums, second, rows, width, tile_rows, tile_columns,
+        num_warps=warps_for(elements, 16, device),
+    )  # fmt: skip
+
+
+def _matrix(x: Tensor | None) -> tuple[Tensor | None, int]:
+    """A tensor whose rows are dense, and the distance between them."""
+    if x is None:
+        return None, 0
+    if x.is_contiguous():
+        return x, x.shape[-1]
+    x = as_rows(x)
+    return x, x.stride(0)
+
+
+def _vector(x: Tensor | None) -> Tensor | None:
+    return x if x is None else x.contiguous()
+
+
+def _zero(*outputs: Tensor | None) -> None:
+    for output in outputs:
+        if output is not None:
+            output.zero_()
 
 
 @triton.jit
-def _load_scale(weight, column, width, offset):
+def _load_scale(weight, column, inside, offset):
     scale = 1.0
     if weight is not None:
-        scale = tl.load(weight + column, column < width, 0.0).to(tl.float32)[None, :] + offset
+        scale = tl.load(weight + column, inside, 0.0).to(tl.float32)[None, :] + offset
     return scale
+
+
+@triton.jit
+def _load_statistic(statistic, row, rows, group, GROUPS: tl.constexpr):
+    value = 0.0
+    if statistic is not None:
+        value = tl.load(statistic + row * GROUPS + group, row < rows, 0.0)[:, None]
+    return value
+
+
+@triton.jit
+def _load_gate(gate, stride, row, column, mask, ACTIVATION: tl.constexpr):
+    """The activation and its derivative."""
+    values = load_tile(gate, stride, row, column, mask)
+    sigmoid = 1 / (1 + exp(-values))
+    if ACTIVATION == "silu":
+        activated, slope = values * sigmoid, sigmoid + values * sigmoid * (1 - sigmoid)
+    else:
+        activated, slope = sigmoid, sigmoid * (1 - sigmoid)
+    return activated, slope
+
+
+@triton.jit
+def _load_input(x, x_stride, other, other_stride, row, column, mask, JOIN: tl.constexpr, ACTIVATION: tl.constexpr):
+    """What is normed."""
+    values = load_tile(x, x_stride, row, column, mask)
+    if JOIN == "add":
+        values += load_tile(other, other_stride, row, column, mask)
+        if x.dtype.element_ty == other.dtype.element_ty:  # any two dtypes that differ promote to fp32
+            values = values.to(x.dtype.element_ty).to(tl.float32)
+    if JOIN == "gate_before":
+        values *= _load_gate(other, other_stride, row, column, mask, ACTIVATION)[0]
+    return values
 
 
 @triton.jit(do_not_specialize=["rows"])
 def _forward(
-    x, x_stride, weight, y, inverse_rms, rows, width, eps, offset,
-    EARLY: tl.constexpr, ONE_BLOCK: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    x, x_stride, other, other_stride, weight, bias, y, total, mean, inverse_rms, rows, width, eps, offset,
+    JOIN: tl.constexpr, ACTIVATION: tl.constexpr, ROUNDING: tl.constexpr, GROUPS: tl.constexpr,
+    ONE_BLOCK: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    row, lane = span(tl.program_id(0), ROWS), tl.arange(0, COLUMNS)
-    live = (row < rows)[:, None]
-    values = load_tile(x, x_stride, row, lane, live & (lane < width))
+    row, group = span(tl.program_id(0) // GROUPS, ROWS), tl.program_id(0) % GROUPS
+    lane = tl.arange(0, COLUMNS)
+    first, live = group * width + lane, (row < rows)[:, None]
+    values = _load_input(x, x_stride, other, other_stride, row, first, live & (lane < width), JOIN, ACTIVATION)
+
+    centre = 0.0
+    if mean is not None:  # the variance is that of centred values, so a large mean cancels nothing
+        sums = values
+        if not ONE_BLOCK:
+            for start in range(COLUMNS, width, COLUMNS):
+                mask = live & (start + lane < width)
+                sums += _load_input(x, x_stride, other, other_stride, row, first + start, mask, JOIN, ACTIVATION)
+        centres = tl.sum(sums, 1) / width
+        tl.store(mean + row * GROUPS + group, centres, row < rows)
+        centre = centres[:, None]
+        values = tl.where(lane < width, values - centre, 0.0)
+
     squares = values * values
     if not ONE_BLOCK:
         for start in range(COLUMNS, width, COLUMNS):
-            more = load_tile(x, x_stride, row, start + lane, live & (start + lane < width))
-            squares += more * more
+            mask = live & (start + lane < width)
+            more = _load_input(x, x_stride, other, other_stride, row, first + start, mask, JOIN, ACTIVATION) - centre
+            squares += tl.where(mask, more * more, 0.0)
     inverse = tl.rsqrt(tl.sum(squares, 1) / width + eps)
-    tl.store(inverse_rms + row, inverse, row < rows)
+    tl.store(inverse_rms + row * GROUPS + group, inverse, row < rows)
 
     for start in range(0, COLUMNS if ONE_BLOCK else width, COLUMNS):
-        column = start + lane
+        column, inside = first + start, start + lane < width
         if not ONE_BLOCK:
-            values = load_tile(x, x_stride, row, column, live & (column < width))
-        normed = values * inverse[:, None]
-        if EARLY:
-            normed = normed.to(x.dtype.element_ty).to(tl.float32)
-        store_tile(y, width, row, column, normed * _load_scale(weight, column, width, offset), live & (column < width))
+            values = _load_input(x, x_stride, other, other_stride, row, column, live & inside, JOIN, ACTIVATION)
+            values -= centre
+        if total is not None:
+            store_tile(total, GROUPS * width, row, column, values, live & inside)
+        normed = (values * inverse[:, None]).to(ROUNDING).to(tl.float32)
+        result = normed * _load_scale(weight, column, inside, offset)
+        if weight is not None and (bias is not None or JOIN == "gate_after"):  # noqa: SIM102
+            if weight.dtype.element_ty == ROUNDING:
+                result = result.to(ROUNDING).to(tl.float32)
+        if bias is not None:
+            result += tl.load(bias + column, inside, 0.0).to(tl.float32)[None, :]
+        if JOIN == "gate_after":
+            result *= _load_gate(other, other_stride, row, column, live & inside, ACTIVATION)[0]
+        store_tile(y, GROUPS * width, row, column, result, live & inside)
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _overlap(
-    d_y, d_y_stride, x, x_stride, weight, inverse_rms, overlap, rows, width, offset,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+def _overlaps(
+    d_y, d_y_stride, x, x_stride, other, other_stride, weight, mean, inverse_rms, overlaps, rows, width, offset,
+    JOIN: tl.constexpr, ACTIVATION: tl.constexpr, GROUPS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """mean(g * n) of rows wider than a block."""
-    row = span(tl.program_id(0), ROWS)
-    inverse = tl.load(inverse_rms + row, row < rows, 0.0)[:, None]
-    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    """mean(g * n) and mean(g) of rows wider than a block."""
+    row, group = span(tl.program_id(0) // GROUPS, ROWS), tl.program_id(0) % GROUPS
+    centre = _load_statistic(mean, row, rows, group, GROUPS)
+    inverse = _load_statistic(inverse_rms, row, rows, group, GROUPS)
+    products, sums = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
     for start in range(0, width, COLUMNS):
-        column = start + tl.arange(0, COLUMNS)
-        mask = (row < rows)[:, None] & (column < width)
-        scaled = load_tile(d_y, d_y_stride, row, column, mask) * _load_scale(weight, column, width, offset)
-        total += scaled * (load_tile(x, x_stride, row, column, mask) * inverse)
-    tl.store(overlap + row, tl.sum(total, 1) / width, row < rows)
+        lane = start + tl.arange(0, COLUMNS)
+        column, mask = group * width + lane, (row < rows)[:, None] & (lane < width)
+        scaled = load_tile(d_y, d_y_stride, row, column, mask) * _load_scale(weight, column, lane < width, offset)
+        values = load_tile(x, x_stride, row, column, mask)
+        if JOIN == "gate_before":
+            values *= _load_gate(other, other_stride, row, column, mask, ACTIVATION)[0]
+        if JOIN == "gate_after":
+            scaled *= _load_gate(other, other_stride, row, column, mask, ACTIVATION)[0]
+        products += scaled * ((values - centre) * inverse)
+        sums += scaled
+    tl.store(overlaps + (row * GROUPS + group) * 2, tl.sum(products, 1) / width, row < rows)
+    if mean is not None:
+        tl.store(overlaps + (row * GROUPS + group) * 2 + 1, tl.sum(sums, 1) / width, row < rows)
+
+
+@triton.jit
+def _row_mean(values, width, overlaps, at, live):
+    """Of the block in hand, unless the row is wider and `_overlaps` has found it."""
+    return (tl.sum(values, 1) / width if overlaps is None else tl.load(overlaps + at, live, 0.0))[:, None]
 
 
 @triton.jit(do_not_specialize=["rows", "walkers"])
 def _backward(
-    d_y, d_y_stride, x, x_stride, weight, inverse_rms, overlap, d_x, partial_sums, rows, width, offset, walkers,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, STAGES: tl.constexpr,
+    d_y, d_y_stride, x, x_stride, other, other_stride, weight, mean, inverse_rms, overlaps,
+    d_x, d_other, weight_sums, bias_sums, rows, width, offset, walkers,
+    JOIN: tl.constexpr, ACTIVATION: tl.constexpr, GROUPS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    STAGES: tl.constexpr,
 ):  # fmt: skip
-    walker = tl.program_id(0) % walkers
-    column = tl.program_id(0) // walkers * COLUMNS + tl.arange(0, COLUMNS)
-    scale = _load_scale(weight, column, width, offset)
-    d_weight = tl.zeros((ROWS, COLUMNS), tl.float32)
+    walker, strip = tl.program_id(0) % walkers, tl.program_id(0) // walkers
+    group, lane = strip % GROUPS, strip // GROUPS * COLUMNS + tl.arange(0, COLUMNS)
+    column, inside = group * width + lane, lane < width
+    scale = _load_scale(weight, column, inside, offset)
+    d_weight, d_bias = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
     for block in tl.range(walker, tl.cdiv(rows, ROWS), walkers, num_stages=STAGES):
         row = span(block, ROWS)
-        mask = (row < rows)[:, None] & (column < width)
-        inverse = tl.load(inverse_rms + row, row < rows, 0.0)[:, None]
-        normed = load_tile(x, x_stride, row, column, mask) * inverse
+        mask = (row < rows)[:, None] & inside
+        inverse = _load_statistic(inverse_rms, row, rows, group, GROUPS)
+        values = load_tile(x, x_stride, row, column, mask)
+        if JOIN == "gate_before" or JOIN == "gate_after":
+            gate, slope = _load_gate(other, other_stride, row, column, mask, ACTIVATION)
+        if JOIN == "gate_before":
+            values, slope = values * gate, values * slope
+        if mean is not None:
+            values -= _load_statistic(mean, row, rows, group, GROUPS)
+        normed = values * inverse
         upstream = load_tile(d_y, d_y_stride, row, column, mask)
-        if partial_sums is not None:
+        if JOIN == "gate_after":
+            if d_other is not None:
+                store_tile(d_other, GROUPS * width, row, column, normed * scale * upstream * slope, mask)
+            upstream *= gate
+        if weight_sums is not None:
             d_weight += upstream * normed
+        if bias_sums is not None:
+            d_bias += upstream
+
+        scaled, at = upstream * scale, (row * GROUPS + group) * 2
+        d_values = scaled - normed * _row_mean(scaled * normed, width, overlaps, at, row < rows)
+        if mean is not None:
+            d_values -= _row_mean(scaled, width, overlaps, at + 1, row < rows)
+        d_values *= inverse
+        if JOIN == "add":
+            d_values += load_tile(other, other_stride, row, column, mask)
         if d_x is not None:
-            scaled = upstream * scale
-            mean = tl.sum(scaled * normed, 1) / width if overlap is None else tl.load(overlap + row, row < rows, 0.0)
-            store_tile(d_x, width, row, column, (scaled - normed * mean[:, None]) * inverse, mask)
-    if partial_sums is not None:
-        tl.store(partial_sums + walker.to(tl.int64) * width + column, tl.sum(d_weight, 0), column < width)
+            store_tile(d_x, GROUPS * width, row, column, d_values * gate if JOIN == "gate_before" else d_values, mask)
+        if d_other is not None and JOIN != "gate_after":
+            d_values = d_values * slope if JOIN == "gate_before" else d_values
+            store_tile(d_other, GROUPS * width, row, column, d_values, mask)
+
+    mine = walker.to(tl.int64) * GROUPS * width + column
+    if weight_sums is not None:
+        tl.store(weight_sums + mine, tl.sum(d_weight, 0), inside)
+    if bias_sums is not None:
+        tl.store(bias_sums + mine, tl.sum(d_bias, 0), inside)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _add_up(first_sums, first, second_sums, second, rows, width, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    column = span(tl.program_id(0), COLUMNS)
+    first_total, second_total = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
+    for block in range(tl.cdiv(rows, ROWS)):
+        row = span(block, ROWS)
+        mask = (row < rows)[:, None] & (column < width)
+        if first is not None:
+            first_total += load_tile(first_sums, width, row, column, mask)
+        if second is not None:
+            second_total += load_tile(second_sums, width, row, column, mask)
+    if first is not None:
+        tl.store(first + column, tl.sum(first_total, 0).to(first.dtype.element_ty), column < width)
+    if second is not None:
+        tl.store(second + column, tl.sum(second_total, 0).to(second.dtype.element_ty), column < width)

@@ -1,4 +1,4 @@
-"""RMSNorm: checks, autograd and the public function."""
+"""The norms: checks, autograd and the public functions. One operator serves them all."""
 
 from typing import Any, Literal
 
@@ -6,63 +6,183 @@ import torch
 from torch import Tensor
 
 from tigon.ops.norm import reference
-from tigon.runtime.checks import check_choice, check_floats, check_number, check_shape
+from tigon.ops.norm.reference import Form, cast_dtypes, promoted
+from tigon.runtime.checks import check_choice, check_floats, check_integer, check_number, check_shape
 from tigon.runtime.gate import runs_kernels
-from tigon.runtime.operator import Values, kernel_operator
+from tigon.runtime.operator import Values, is_traced, kernel_operator
+
+Cast = Literal["late", "early"]
 
 
 def rms_norm(
-    x: Tensor,
-    weight: Tensor | None = None,
-    *,
-    eps: float = 1e-6,
-    offset: float = 0.0,
-    cast: Literal["late", "early"] = "late",
+    x: Tensor, weight: Tensor | None = None, *, eps: float = 1e-6, offset: float = 0.0, cast: Cast = "late"
 ) -> Tensor:
     """`x / sqrt(mean(x ** 2) + eps) * (weight + offset)` over the last axis, computed in fp32.
 
     `cast="late"` rounds once, to the dtype of `x`, as Gemma does. `cast="early"` rounds to it before scaling, as
     Llama does, and the result has the wider of the two dtypes. With no weight nothing is scaled.
     """
+    _check(x, weight, eps, offset, cast)
+    form = Form(float(eps), *cast_dtypes(x.dtype, weight, cast), float(offset))
+    if x.ndim == 4 and x.stride(1) < x.stride(2):  # attention heads, transposed: go in memory order, with no copy
+        return normalize(x.transpose(1, 2), None, weight, None, form).transpose(1, 2)
+    return normalize(x, None, weight, None, form)
+
+
+def add_rms_norm(
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor | None = None,
+    *,
+    eps: float = 1e-6,
+    offset: float = 0.0,
+    cast: Cast = "late",
+) -> tuple[Tensor, Tensor]:
+    """`rms_norm(x + residual, ...)` and `x + residual`, in one pass.
+
+    The two inputs have one shape. Their sum is rounded to the wider of their dtypes before it is normed.
+    """
+    _check(x, weight, eps, offset, cast)
+    _check_second_input("residual", residual, x)
+    if not runs_kernels(x, residual, weight):
+        return reference.add_rms_norm(x, residual, weight, eps=eps, offset=offset, cast=cast)
+    dtypes = cast_dtypes(promoted(x.dtype, residual.dtype), weight, cast)
+    return _forward(x, residual, weight, None, *Form(float(eps), *dtypes, float(offset), join="add"))[:2]
+
+
+def rms_norm_and_input(
+    x: Tensor, weight: Tensor | None = None, *, eps: float = 1e-6, offset: float = 0.0, cast: Cast = "late"
+) -> tuple[Tensor, Tensor]:
+    """`rms_norm(x, ...)` and `x` again, for a residual branch: the norm's backward kernel adds that one's gradient.
+
+    Nothing is copied. Autograd refuses an in-place write to the second result.
+    """
+    _check(x, weight, eps, offset, cast)
+    # A registered op cannot return its input.
+    if is_traced(x, weight) or not (x.requires_grad and torch.is_grad_enabled() and runs_kernels(x, weight)):
+        return rms_norm(x, weight, eps=eps, offset=offset, cast=cast), x
+    form = Form(float(eps), *cast_dtypes(x.dtype, weight, cast), float(offset), join="add")
+    return _forward(x, None, weight, None, *form)[:2]
+
+
+def layer_norm(x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, *, eps: float = 1e-5) -> Tensor:
+    """`(x - mean(x)) / sqrt(var(x) + eps) * weight + bias` over the last axis, computed in fp32.
+
+    The result has the dtype of `x`. Under autocast on an accelerator it is fp32, as that of `F.layer_norm` is.
+    """
+    _check(x, weight, eps)
+    _check_channels("bias", bias, x)
+    return normalize(x, None, weight, bias, reference.layer_form(x, float(eps)))
+
+
+def gated_rms_norm(
+    x: Tensor,
+    gate: Tensor,
+    weight: Tensor | None = None,
+    *,
+    eps: float = 1e-6,
+    activation: Literal["silu", "sigmoid"] = "silu",
+    gate_first: bool = False,
+    groups: int = 1,
+    cast: Cast = "late",
+) -> Tensor:
+    """`rms_norm(x, weight) * activation(gate)`, as in Qwen3-Next, in the dtype of `x`.
+
+    With `gate_first` it is `rms_norm(x * activation(gate), weight)`, as in Mamba2, in the dtype that `rms_norm` gives
+    for `x`. The last axis is split into `groups` equal parts, and each is normed by itself.
+    """
+    _check(x, weight, eps, cast=cast)
+    _check_second_input("gate", gate, x)
+    check_choice("activation", activation, ("silu", "sigmoid"))
+    if not isinstance(gate_first, bool):
+        raise TypeError(f"gate_first is {gate_first!r}; expected True or False")
+    check_integer("groups", groups)
+    if groups < 1 or x.shape[-1] % groups != 0:
+        raise ValueError(f"groups is {groups}; expected a positive divisor of {x.shape[-1]}, the last axis of x")
+    form = reference.gated_form(x, weight, float(eps), activation, gate_first, groups, cast)
+    return normalize(x, gate, weight, None, form)
+
+
+def normalize(x: Tensor, gate: Tensor | None, weight: Tensor | None, bias: Tensor | None, form: Form) -> Tensor:
+    """A norm of any form but a sum's. Its caller has checked the arguments."""
+    if not runs_kernels(x, gate, weight, bias):
+        return reference.normalize(x, gate, weight, bias, form)
+    return _forward(x, gate, weight, bias, *form)[0]
+
+
+def _check(x: Tensor, weight: Tensor | None, eps: float, offset: float = 0.0, cast: str = "late") -> None:
     check_floats("x", x, min_axes=1)
-    if weight is not None:
-        check_floats("weight", weight, x)
-        check_shape("weight", weight, x.shape[-1:], "the last axis of x")
+    _check_channels("weight", weight, x)
     check_number("eps", eps, least=0)
     check_number("offset", offset)
     check_choice("cast", cast, ("late", "early"))
-    if not runs_kernels(x, weight):
-        return reference.rms_norm(x, weight, eps=eps, offset=offset, cast=cast)
-    options = (float(eps), float(offset), cast == "early")
-    if x.ndim == 4 and x.stride(1) < x.stride(2):  # attention heads, transposed: go in memory order, with no copy
-        return _forward(x.transpose(1, 2), weight, *options)[0].transpose(1, 2)
-    return _forward(x, weight, *options)[0]
 
 
-@kernel_operator("rms_norm", "tigon.ops.norm.kernels:forward")
-def _forward(x: Tensor, weight: Tensor | None, eps: float, offset: float, early: bool) -> tuple[Tensor, Tensor]:
-    y = x.new_empty(x.shape, dtype=reference.result_dtype(x, weight, early))
-    inverse_rms = x.new_empty(x.shape[:-1], dtype=torch.float32)
-    return y, inverse_rms
+def _check_channels(name: str, value: Tensor | None, x: Tensor) -> None:
+    if value is not None:
+        check_floats(name, value, x)
+        check_shape(name, value, x.shape[-1:], "the last axis of x")
 
 
-@kernel_operator("rms_norm_backward", "tigon.ops.norm.kernels:backward")
+def _check_second_input(name: str, value: Tensor, x: Tensor) -> None:
+    check_floats(name, value, x)
+    check_shape(name, value, x.shape, "as x has")
+
+
+@kernel_operator("norm", "tigon.ops.norm.kernels:forward")
+def _forward(
+    x: Tensor, other: Tensor | None, weight: Tensor | None, bias: Tensor | None,
+    eps: float, dtype: torch.dtype, rounding: torch.dtype | None, offset: float, centred: bool, groups: int,
+    join: str, activation: str,
+) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor]:  # fmt: skip
+    """`other` is the residual or the gate. Gives the result, the sum, and each group's mean and inverse rms."""
+    shape, total = x.shape, None
+    if join == "add":
+        total = x if other is None else x.new_empty(shape, dtype=promoted(x.dtype, other.dtype))
+    inverse_rms = x.new_empty((*shape[:-1], groups), dtype=torch.float32)
+    return x.new_empty(shape, dtype=dtype), total, torch.empty_like(inverse_rms) if centred else None, inverse_rms
+
+
+@kernel_operator("norm_backward", "tigon.ops.norm.kernels:backward")
 def _backward(
-    d_y: Tensor, x: Tensor, weight: Tensor | None, inverse_rms: Tensor, offset: float, want_x: bool, want_weight: bool
-) -> tuple[Tensor | None, Tensor | None]:
-    d_x = x.new_empty(x.shape) if want_x else None
-    d_weight = weight.new_empty(weight.shape) if want_weight and weight is not None else None
-    return d_x, d_weight
+    d_y: Tensor, x: Tensor, other: Tensor | None, weight: Tensor | None, mean: Tensor | None, inverse_rms: Tensor,
+    offset: float, join: str, activation: str,
+    d_x: torch.dtype | None, d_other: torch.dtype | None, d_weight: torch.dtype | None, d_bias: torch.dtype | None,
+) -> tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]:  # fmt: skip
+    """Gives the gradients that have a dtype. After an add, `x` is the sum and `other` its upstream gradient."""
+    shape = x.shape
+    return (
+        None if d_x is None else x.new_empty(shape, dtype=d_x),
+        None if d_other is None else x.new_empty(shape, dtype=d_other),
+        None if d_weight is None else x.new_empty(shape[-1], dtype=d_weight),
+        None if d_bias is None else x.new_empty(shape[-1], dtype=d_bias),
+    )
 
 
 def _save(ctx: Any, inputs: Values, outputs: Values) -> None:
-    x, weight, _, ctx.offset, _ = inputs
-    ctx.mark_non_differentiable(outputs[1])
-    ctx.save_for_backward(x, weight, outputs[1])
+    x, other, weight, _, _, _, _, ctx.offset, _, _, ctx.join, ctx.activation = inputs
+    _, total, mean, inverse_rms = outputs
+    ctx.wanted = wanted = [t.dtype if t is not None and t.requires_grad else None for t in inputs[:4]]
+    constants = [inverse_rms] if mean is None else [mean, inverse_rms]
+    if total is not None:
+        x, other = total, None
+        if wanted[0] is None and wanted[1] is None:
+            constants.append(total)
+    ctx.mark_non_differentiable(*constants)
+    ctx.save_for_backward(x, other, weight, mean, inverse_rms)
 
 
-def _gradients(ctx: Any, d_y: Tensor, _: None) -> Values:
-    return _backward(d_y, *ctx.saved_tensors, ctx.offset, *ctx.needs_input_grad[:2])
+def _gradients(ctx: Any, d_y: Tensor | None, d_total: Tensor | None, *_: None) -> Values:
+    x_dtype, other_dtype, *parameter_dtypes = ctx.wanted
+    if d_y is None:
+        return d_total if x_dtype else None, d_total if other_dtype else None
+    x, gate, *saved = ctx.saved_tensors
+    shared = ctx.join == "add" and x_dtype == other_dtype  # both terms of a sum have one gradient
+    d_x, d_other, d_weight, d_bias = _backward(
+        d_y, x, d_total if ctx.join == "add" else gate, *saved, ctx.offset, ctx.join, ctx.activation,
+        x_dtype, None if shared else other_dtype, *parameter_dtypes,
+    )  # fmt: skip
+    return d_x, d_x if shared else d_other, d_weight, d_bias
 
 
 _forward.differentiate(_save, _gradients)

@@ -1,4 +1,4 @@
-"""RMSNorm's cases, workloads and peers."""
+"""The norms' cases, workloads and peers."""
 
 from collections.abc import Callable
 from functools import partial
@@ -10,14 +10,36 @@ from tigon.ops.norm import op, reference
 from tigon.ops.spec import HALVES, Arguments, Case, Draw, Spec, Workload
 from tigon.runtime.device import CRAMPED
 
+Build = Callable[[Draw], Arguments]
 
-def _inputs(*shape: int, scale: float = 1.0, weight_dtype: torch.dtype | None = None, **options: Any) -> Callable:
+
+def _inputs(
+    *shape: int,
+    scale: float = 1.0,
+    mean: float = 0.2,
+    x_dtype: torch.dtype | None = None,
+    weight_dtype: torch.dtype | None = None,
+    **options: Any,
+) -> Build:
     def build(draw: Draw) -> Arguments:
-        mean = 1.0 - options.get("offset", 0.0)
-        weight = draw.normal(shape[-1], scale=0.3, mean=mean, dtype=weight_dtype)
-        return {"x": draw.normal(*shape, scale=scale, mean=0.2 * scale), "weight": weight, **options}
+        weight = draw.normal(shape[-1], scale=0.3, mean=1.0 - options.get("offset", 0.0), dtype=weight_dtype)
+        return {"x": draw.normal(*shape, scale=scale, mean=mean * scale, dtype=x_dtype), "weight": weight, **options}
 
     return build
+
+
+def _paired(name: str, *shape: int, dtype: torch.dtype | None = None, **options: Any) -> Build:
+    """With a second input of the same shape."""
+    build, scale = _inputs(*shape, **options), options.get("scale", 1.0)
+    return lambda draw: build(draw) | {name: draw.normal(*shape, scale=2 * scale, dtype=dtype)}
+
+
+def _biased(*shape: int, **options: Any) -> Build:
+    build = _inputs(*shape, **options)
+    return lambda draw: build(draw) | {"bias": draw.normal(shape[-1], scale=0.3, dtype=options.get("weight_dtype"))}
+
+
+_added, _gated = partial(_paired, "residual"), partial(_paired, "gate")
 
 
 def _transposed_heads(draw: Draw) -> Arguments:
@@ -30,7 +52,29 @@ def _liger() -> Callable[..., Any]:
     return lambda x, weight, cast: liger_rms_norm(x, weight, 1e-6, 0.0, "llama" if cast == "early" else "gemma")
 
 
-_workload = partial(Workload, bytes_moved=lambda given: 5 * given["x"].nbytes)
+def _liger_added() -> Callable[..., Any]:
+    from liger_kernel.transformers.functional import liger_fused_add_rms_norm
+
+    return lambda x, residual, weight, cast: liger_fused_add_rms_norm(x, residual, weight, 1e-6, 0.0, "llama")
+
+
+def _liger_layer_norm() -> Callable[..., Any]:
+    from liger_kernel.transformers.functional import liger_layer_norm
+
+    return lambda x, weight, bias: liger_layer_norm(x, weight, bias, 1e-5)
+
+
+def _workload(name: str, build: Build, passes: int = 5) -> Workload:
+    return Workload(name, build, lambda given: passes * given["x"].nbytes)
+
+
+_FP32, _FP16 = torch.float32, (torch.float16,)
+_REFUSED = (
+    ("weight", lambda given: given["weight"][1:]),
+    ("x", lambda given: given["x"][0, 0]),
+    ("eps", lambda _: -1.0),
+)
+_REFUSED_BY_RMS = (*_REFUSED, ("offset", lambda _: float("nan")), ("cast", lambda _: "llama"))
 
 SPECS = (
     Spec(
@@ -42,8 +86,8 @@ SPECS = (
             Case("no-weight", _inputs(17, 100, weight=None)),
             Case("small-values", _inputs(9, 256, scale=3e-3, eps=1e-5), quick=True),
             Case("large-values", _inputs(9, 256, scale=3e3)),
-            Case("fp32-weight", _inputs(9, 96, weight_dtype=torch.float32, cast="early"), dtypes=HALVES, autocast=True),
-            Case("loss-scale", _inputs(9, 96), dtypes=(torch.float16,), loss_scale=1024.0),
+            Case("fp32-weight", _inputs(9, 96, weight_dtype=_FP32, cast="early"), dtypes=HALVES, autocast=True),
+            Case("loss-scale", _inputs(9, 96), dtypes=_FP16, loss_scale=1024.0),
             Case("transposed-heads", _transposed_heads),
             Case("one-column", _inputs(5, 1, scale=1e-3)),
             Case("many-rows", _inputs(2048, 64)),
@@ -55,17 +99,81 @@ SPECS = (
             Case("head-sized", _inputs(65536, 128), large=True),
         ),
         sample=lambda draw, tokens: _inputs(tokens, 144)(draw),
-        bad_arguments=(
-            ("weight", lambda given: given["weight"][1:]),
-            ("x", lambda given: given["x"][0, 0]),
-            ("eps", lambda _: -1.0),
-            ("offset", lambda _: float("nan")),
-            ("cast", lambda _: "llama"),
-        ),
+        bad_arguments=_REFUSED_BY_RMS,
         workloads=(
             _workload("32768 x 4096", _inputs(32768, 4096, cast="early")),
             _workload("524288 x 128", _inputs(524288, 128, cast="early")),
         ),
         peers={"Liger": _liger},
+    ),
+    Spec(
+        op.add_rms_norm,
+        reference.add_rms_norm,
+        cases=(
+            Case("early-cast", _added(3, 11, 200, cast="early"), quick=True),
+            Case("late-cast-with-offset", _added(33, 64, offset=1.0)),
+            Case("small-values", _added(9, 256, scale=3e-3, eps=1e-5, weight=None)),
+            Case("fp32-stream", _added(9, 96, dtype=_FP32, weight_dtype=_FP32), dtypes=HALVES, autocast=True),
+            Case("fp32-branch", _added(9, 96, x_dtype=_FP32, cast="early"), dtypes=HALVES),
+            Case("loss-scale", _added(9, 96), dtypes=_FP16, loss_scale=1024.0),
+            Case("several-blocks", _added(5, 75, cast="early"), quick=True, limits=CRAMPED),
+            Case("model-sized", _added(4096, 4096, cast="early"), large=True),
+        ),
+        sample=lambda draw, tokens: _added(tokens, 144)(draw),
+        bad_arguments=(*_REFUSED_BY_RMS, ("residual", lambda given: given["residual"][:1])),
+        workloads=(_workload("32768 x 4096", _added(32768, 4096, cast="early"), passes=8),),
+        peers={"Liger": _liger_added},
+    ),
+    Spec(
+        op.layer_norm,
+        reference.layer_norm,
+        cases=(
+            Case("odd-sizes", _biased(3, 11, 200), quick=True),
+            Case("no-bias", _inputs(33, 64)),
+            Case("no-weight", _biased(17, 100, weight=None)),
+            Case("small-values", _biased(9, 256, scale=3e-3)),
+            Case("large-mean", _biased(9, 200, mean=1e3), quick=True),
+            Case("fp32-weight", _biased(9, 96, weight_dtype=_FP32), dtypes=HALVES, autocast=True),
+            Case("loss-scale", _biased(9, 96), dtypes=_FP16, loss_scale=1024.0),
+            Case("many-rows", _biased(1024, 64)),
+            Case("several-blocks", _biased(5, 75, mean=30.0), quick=True, limits=CRAMPED),
+            Case("model-sized", _biased(4096, 4096), large=True),
+        ),
+        sample=lambda draw, tokens: _biased(tokens, 144)(draw),
+        bad_arguments=(*_REFUSED, ("bias", lambda given: given["bias"][None])),
+        workloads=(_workload("32768 x 4096", _biased(32768, 4096)),),
+        peers={"Liger": _liger_layer_norm},
+    ),
+    Spec(
+        op.gated_rms_norm,
+        reference.gated_rms_norm,
+        cases=(
+            Case("gate-last", _gated(3, 11, 200, cast="early"), quick=True),
+            Case("gate-first-in-groups", _gated(19, 240, gate_first=True, groups=3, cast="early"), quick=True),
+            Case("sigmoid", _gated(33, 64, activation="sigmoid", groups=2)),
+            Case("small-values", _gated(9, 256, scale=3e-3, gate_first=True, activation="sigmoid", weight=None)),
+            Case("saturated-gate", _gated(9, 256, scale=30.0)),
+            Case("fp32-weight", _gated(9, 96, weight_dtype=_FP32, cast="early"), dtypes=HALVES, autocast=True),
+            Case("fp32-input", _gated(9, 96, x_dtype=_FP32, gate_first=True, cast="early"), dtypes=HALVES),
+            Case("loss-scale", _gated(9, 96), dtypes=_FP16, loss_scale=1024.0),
+            Case("several-blocks", _gated(3, 150, groups=2), limits=CRAMPED),
+            Case("several-blocks-gate-first", _gated(3, 150, groups=2, gate_first=True), limits=CRAMPED),
+            Case("model-sized", _gated(2048, 8192, gate_first=True, groups=8, cast="early"), large=True),
+            Case("head-sized", _gated(65536, 128, cast="early"), large=True),
+        ),
+        sample=lambda draw, tokens: _gated(tokens, 144)(draw),
+        bad_arguments=(
+            *_REFUSED,
+            ("gate", lambda given: given["gate"][:1]),
+            ("activation", lambda _: "relu"),
+            ("gate_first", lambda _: "yes"),
+            ("groups", lambda _: 0),
+            ("groups", lambda _: 5),
+            ("cast", lambda _: "llama"),
+        ),
+        workloads=(
+            _workload("16384 x 8 groups of 1024", _gated(16384, 8192, gate_first=True, groups=8), passes=8),
+            _workload("524288 x 128", _gated(524288, 128, cast="early"), passes=8),
+        ),
     ),
 )
