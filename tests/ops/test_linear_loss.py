@@ -8,10 +8,11 @@ from calls import assert_same_bits, gradients, outputs_and_gradients, trained, w
 from torch.utils.checkpoint import checkpoint
 
 import tigon
-from tigon.ops.linear_loss import kernels, plain, plan, projection, reference
+from tigon.ops.linear_loss import by_token, by_vocabulary, plain, plan, projection, reference, restoring
 from tigon.ops.linear_loss.spec import SPECS
 from tigon.ops.spec import Draw
 from tigon.runtime.device import CRAMPED, force_limits
+from tigon.runtime.products import multiply
 from tigon.testing import assert_accurate
 
 CASES = {case.name: case for case in SPECS[0].cases}
@@ -140,7 +141,7 @@ def test_logprobs_have_the_same_bits_at_a_models_size(device, dtype, options):
     ("wanted", "products"), [(("hidden", "linear_weight"), 3), (("hidden",), 2), (("linear_weight",), 2), ((), 1)]
 )
 def test_work_is_the_fewest_products_over_the_scored_tokens(given, wanted, products, monkeypatch):
-    work, project, multiply = [], projection.project, kernels.multiply
+    work, project = [], projection.project
 
     def counted_project(problem, running, classes, *args, **kwargs):
         if running.bet is None or running.bet.count >= running.bet.least:  # a lost bet computes nothing
@@ -152,13 +153,33 @@ def test_work_is_the_fewest_products_over_the_scored_tokens(given, wanted, produ
         multiply(left, right, *args, **kwargs)
 
     monkeypatch.setattr(projection, "project", counted_project)
-    monkeypatch.setattr(kernels, "multiply", counted_multiply)
+    for schedule in (by_token, by_vocabulary):
+        monkeypatch.setattr(schedule, "multiply", counted_multiply)
     given = with_gradients_for(given, wanted)
     given["target"][::8] = -100
     loss = tigon.linear_cross_entropy(**given)
     if wanted:
         loss.backward()
     assert sum(work) == products * int((given["target"] >= 0).sum()) * given["linear_weight"].numel()
+
+
+@pytest.mark.parametrize("rounded_by_the_product", [False, True])
+def test_logits_near_zero_cost_the_weight_gradient_one_rounding_less(rounded_by_the_product, device, monkeypatch):
+    monkeypatch.setattr(by_vocabulary, "_UNSPLIT_OUTPUTS", 0 if rounded_by_the_product else 2**30)
+    draw = Draw(torch.bfloat16, device)
+    hidden, weight, target = draw.normal(17, 256), draw.normal(300, 256, scale=3e-4), draw.integers(17, below=20)
+
+    def error():
+        with force_limits(many_classes=0):
+            (found,) = torch.autograd.grad(tigon.linear_cross_entropy(hidden, weight, target), weight)
+        return (found - exact)[20:].norm()
+
+    (exact,) = torch.autograd.grad(
+        reference.linear_cross_entropy(hidden.double(), wide := weight.double(), target), wide
+    )
+    restored = error()
+    monkeypatch.setattr(restoring, "restore_light_terms", lambda *_: None)
+    assert restored < 0.9 * error()  # two roundings of three make sqrt(2/3) = 0.82
 
 
 def test_the_launch_of_a_lost_bet_writes_nothing(given, monkeypatch):

@@ -7,9 +7,10 @@ factor, which must be one number if the head is trained, and may be one a token 
 import torch
 from torch import Tensor
 
-from tigon.ops.linear_loss import folding, kernels, projection
+from tigon.ops.linear_loss import folding, kernels, projection, restoring
 from tigon.ops.linear_loss.plan import ByToken
 from tigon.ops.linear_loss.problem import Cache, Gradients, Problem, Running, new_tile, split, tile_in
+from tigon.runtime.products import multiply
 
 
 def forward(problem: Problem, plan: ByToken, running: Running) -> Cache:
@@ -33,14 +34,16 @@ def forward(problem: Problem, plan: ByToken, running: Running) -> Cache:
             kernels.scores_to_gradient(part, so_far.sums, gain, classes, tile)
         del parts
         if d_hidden is not None:
-            kernels.multiply(tile, problem.weight, d_hidden[rows])
+            multiply(tile, problem.weight, d_hidden[rows])
         if d_weight is not None:
             scaled = hidden if factor is None else kernels.scale_rows(hidden, factor, torch.empty_like(hidden))
-            kernels.multiply(tile.T, scaled, d_weight, add=rows.start > 0)
+            multiply(tile.T, scaled, d_weight, add=rows.start > 0)
+            if folded:
+                restoring.restore_light_terms(hidden, so_far.sums, folded[-1], 0, tile, d_weight)
         if d_bias is not None:
             kernels.add_column_sums(tile, factor, d_bias)
     if folded and d_weight is not None:
-        folding.restore_heavy_terms(
+        restoring.restore_heavy_terms(
             problem.hidden, folding.Folding(*map(torch.cat, zip(*folded, strict=True))), d_weight
         )
     return [d_hidden, d_weight, d_bias]

@@ -7,10 +7,11 @@ budget. Backward recomputes the rest.
 import torch
 from torch import Tensor
 
-from tigon.ops.linear_loss import folding, kernels, projection
+from tigon.ops.linear_loss import folding, kernels, projection, restoring
 from tigon.ops.linear_loss.plan import ByVocabulary
 from tigon.ops.linear_loss.problem import Cache, Gradients, Problem, Running, new_tile, split, tile_in
 from tigon.runtime.device import limits
+from tigon.runtime.products import multiply
 
 # A product with fewer outputs cannot fill a device, so the library may split its sum and round each part.
 _UNSPLIT_OUTPUTS = 2**23
@@ -105,7 +106,7 @@ class _Walk:
     def finish(self) -> Gradients:
         hidden, d_hidden = self.problem.hidden, self.d_hidden
         if self.d_weight is not None and self.folding is not None:
-            folding.restore_heavy_terms(hidden, self.folding, self.d_weight)
+            restoring.restore_heavy_terms(hidden, self.folding, self.d_weight)
         if d_hidden is not None and self.folding is not None:
             spent = self.scaled_hidden if self.problem.want_weight else torch.empty_like(hidden)
             d_hidden = kernels.scale_rows(d_hidden, self.folding.factor, spent)
@@ -113,9 +114,12 @@ class _Walk:
 
     def _add(self, rows: slice, classes: slice, tile: Tensor, weight_sum: Tensor | None) -> None:
         if self.d_hidden is not None:
-            kernels.multiply(tile, self.problem.weight[classes], self.d_hidden[rows], add=classes.start > 0)
+            multiply(tile, self.problem.weight[classes], self.d_hidden[rows], add=classes.start > 0)
         if weight_sum is not None:
-            kernels.multiply(tile.T, self.scaled_hidden[rows], weight_sum, add=rows.start > 0)
+            multiply(tile.T, self.scaled_hidden[rows], weight_sum, add=rows.start > 0)
+            if self.folding is not None:
+                hidden, folded = self.problem.hidden[rows], self.folding.rows(rows)
+                restoring.restore_light_terms(hidden, self.sums[rows], folded, classes.start, tile, weight_sum)
         if self.d_bias is not None:
             factor = None if self.folding is None else self.folding.factor[rows]
             kernels.add_column_sums(tile, factor, self.d_bias[classes])

@@ -1,6 +1,5 @@
-"""The gradients' products, and the small kernels around them."""
+"""The small kernels around the gradients' products."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -36,16 +35,6 @@ def add_column_sums(tile: Tensor, factor: Tensor | None, out: Tensor) -> None:
     """`out += factor @ tile`, in fp32."""
     rows, width = tile.shape
     _add_column_sums[(ceil_div(width, 64),)](tile, tile.stride(0), factor, out, rows, width, 128, 64, num_warps=8)
-
-
-def multiply(left: Tensor, right: Tensor, out: Tensor, add: bool = False) -> None:
-    """`out = left @ right`, or `out += left @ right`, by the vendor's library. `out` may be wider than they are."""
-    if out.dtype == left.dtype:
-        torch.addmm(out, left, right, beta=int(add), out=out)
-    elif left.is_cuda:
-        torch.addmm(out, left, right, beta=int(add), out=out, out_dtype=out.dtype)
-    else:  # only CUDA's library gives an fp32 result from 16-bit operands
-        torch.addmm(out, left.float(), right.float(), beta=int(add), out=out)
 
 
 @triton.jit(do_not_specialize=["factor_stride", "rows"], do_not_specialize_on_alignment=["factor"])

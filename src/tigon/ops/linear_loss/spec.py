@@ -124,6 +124,9 @@ SPECS = (
             _folded("softcap", _inputs(20, 32, 100, softcap=5.0, logit_scale=2.0)),
             Case("every-option", _inputs(24, 40, 300, bias=True, logit_scale=0.5, **EVERY_OPTION), quick=True),
             _folded("small-logits", _inputs(512, 32, 40, spread=3e-3)),
+            # Most classes are no token's target, and PyTorch's rounding of such logits costs it nothing.
+            _folded("logits-near-zero", _inputs(33, 64, 600, spread=3e-3, frozen=("hidden",))),
+            _cramped("logits-near-zero-token-chunks", _inputs(99, 16, 400, spread=3e-3, memory_budget=2**15)),
             _folded("few-classes", _inputs(512, 32, 40, bias=True)),
             _folded("deep", _inputs(8, 4096, 72, reduction="none")),
             _folded("confident", _confident),
@@ -150,6 +153,7 @@ SPECS = (
             _cramped("heavy-terms-cancel", _with_rivals(27, 16, 100, _GAPS, frozen=("hidden",))),
             _cramped("heavy-terms-cancel-token-chunks", _with_rivals(100, 16, 90, _GAPS, frozen=("hidden",))),
             Case("model-sized", _inputs(2048, 512, 50257, ignored=0.001), large=True),
+            Case("model-sized-logits-near-zero", _inputs(1056, 1024, 32000, spread=3e-3), large=True),
             Case("model-sized-lean", _inputs(4096, 512, 32000, memory_budget=0, reduction="none"), large=True),
             Case("model-sized-token-chunks", _inputs(6000, 256, 32000, softcap=30.0), large=True),
             Case("model-sized-unlikely-targets", _with_rivals(4096, 1024, 24000, _GAPS), large=True),

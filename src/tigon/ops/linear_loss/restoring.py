@@ -1,0 +1,127 @@
+"""Gives a folded weight gradient back what the rounding of `factor * hidden` took, where that would show.
+
+It shows in a token's heavy terms, which may cancel: the target's, and that of a rival with most of the probability.
+It also shows in all other terms while the logits are near zero, as in a head that starts from zero. Elsewhere PyTorch
+loses more, by rounding the logits.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tigon.ops.cross_entropy.kernels import NO_CLASS
+from tigon.ops.linear_loss.folding import Folding
+from tigon.runtime.device import limits
+from tigon.runtime.pieces import load_tile, span, store_tile
+from tigon.runtime.sizes import ceil_div
+
+NEAR_ZERO = tl.constexpr(0.25)  # the targets' mean absolute logit; from here on, PyTorch's rounding of logits shows
+
+
+def restore_heavy_terms(hidden: Tensor, folding: Folding, d_weight: Tensor) -> None:
+    """Adds what they lost to `d_weight`, class by class in a fixed order."""
+    if hidden.dtype == torch.float32:
+        return
+    labels, order = folding.classes.view(-1).sort(stable=True)
+    terms, depth = labels.shape[0], hidden.shape[1]
+    _restore_heavy[(ceil_div(terms, 32), ceil_div(depth, 256))](
+        hidden, labels, order, folding.factor, folding.entries, folding.lacks,
+        d_weight.view(hidden.dtype), d_weight.element_size(), terms, depth, 32, 256, num_warps=8, num_stages=1,
+    )  # fmt: skip
+
+
+def restore_light_terms(
+    hidden: Tensor, sums: Tensor, folding: Folding, first_class: int, tile: Tensor, product: Tensor
+) -> None:
+    """Follows each `product` of a tile with the scaled hidden states. It does nothing unless logits are near zero."""
+    if hidden.dtype == torch.float32:
+        return
+    _restore_light[(limits(hidden.device).processors,)](
+        tile, tile.stride(0), hidden, sums, folding.factor, folding.classes, product.view(hidden.dtype),
+        product.element_size(), *tile.shape, hidden.shape[1], first_class, 128, 64, 32, num_warps=8, num_stages=2,
+    )  # fmt: skip
+
+
+@triton.jit
+def _add_rows(matrix, element_size, depth, row, column, values, mask):
+    if element_size == 4:  # decided here, so that a change of schedule compiles nothing
+        wide = matrix.to(tl.pointer_type(tl.float32))
+        store_tile(wide, depth, row, column, load_tile(wide, depth, row, column, mask) + values, mask)
+    else:
+        store_tile(matrix, depth, row, column, load_tile(matrix, depth, row, column, mask) + values, mask)
+
+
+@triton.jit(do_not_specialize=["element_size", "terms"])
+def _restore_heavy(
+    hidden, labels, order, factors, entries, lacks, d_weight, element_size, terms, depth,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    """A program owns the runs of equal labels that start in its block, and follows the last of them to its end."""
+    block, column = tl.program_id(0), span(tl.program_id(1), COLUMNS)
+    own = span(block, ROWS)
+    own_label = tl.load(labels + own, own < terms, -1)
+    owns = (own_label >= 0) & (own_label != tl.load(labels + own - 1, (own > 0) & (own < terms), -1))
+    last_label = tl.max(tl.where(owns, own_label, -1))
+    if last_label >= 0:
+        stop = block + 1
+        while tl.load(labels + stop * ROWS, stop * ROWS < terms, NO_CLASS) <= last_label:
+            stop += 1
+        total = tl.zeros((ROWS, COLUMNS), tl.float32)
+        for step in range(block, stop):
+            position = span(step, ROWS)
+            label = tl.load(labels + position, position < terms, -1)
+            term = tl.load(order + tl.minimum(position, terms - 1))  # a mask here crashes Triton 3.6 for AMD
+            wanted = (label >= 0) & (label <= last_label)
+            exact = load_tile(hidden, depth, term // 2, column, wanted[:, None] & (column < depth))
+            exact *= tl.load(factors + term // 2)[:, None]
+            lost = exact - exact.to(hidden.dtype.element_ty).to(tl.float32)
+            lost += exact * tl.where(term % 2 == 0, tl.load(lacks + term // 2), 0.0)[:, None]
+            entry = tl.load(entries + term)[None, :]
+            entry = tl.where(own_label[:, None] == label, entry, tl.zeros_like(entry))
+            total = tl.dot(entry, lost.to(hidden.dtype.element_ty), total)
+        _add_rows(
+            d_weight, element_size, depth, own_label.to(tl.int64), column, total, owns[:, None] & (column < depth)
+        )
+
+
+@triton.jit
+def _logits_are_near_zero(sums, classes, tokens):
+    excess = tl.zeros((2048,), tl.float32)
+    for block in range(tl.cdiv(tokens, 2048)):
+        token = span(block, 2048)
+        logit = tl.load(sums + token * 4, token < tokens, 0.0)
+        excess += tl.where(tl.load(classes + token * 2, token < tokens, -1) >= 0, tl.abs(logit) - NEAR_ZERO, 0.0)
+    return tl.sum(excess) < 0
+
+
+@triton.jit(do_not_specialize=["element_size", "tokens", "width", "first_class"])
+def _restore_light(
+    tile, stride, hidden, sums, factors, classes, product, element_size, tokens, width, depth, first_class,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, TOKENS: tl.constexpr,
+):  # fmt: skip
+    """Adds to an fp32 product. One that is already rounded is formed again."""
+    across = tl.cdiv(depth, COLUMNS)
+    jobs = tl.where(_logits_are_near_zero(sums, classes, tokens), tl.cdiv(width, ROWS) * across, 0)
+    for job in range(tl.program_id(0), jobs, tl.num_programs(0)):
+        row, column = span(job // across, ROWS), span(job % across, COLUMNS)
+        total = tl.zeros((ROWS, COLUMNS), tl.float32)
+        for step in range(tl.cdiv(tokens, TOKENS)):
+            token = span(step, TOKENS)
+            live = token < tokens
+            entry = tl.load(tile + row[:, None] + token * stride, (row < stride)[:, None] & live, 0.0)
+            exact = load_tile(hidden, depth, token, column, live[:, None] & (column < depth))
+            exact *= tl.load(factors + token, live, 0.0)[:, None]
+            rounded = exact.to(entry.dtype)
+            total = tl.dot(entry, tl.where(element_size == 4, tl.zeros_like(rounded), rounded), total)
+            label = (first_class + row).to(tl.int32)[:, None]
+            heavy = (label == tl.load(classes + token * 2, live, -1)) | (
+                label == tl.load(classes + token * 2 + 1, live, -1)
+            )
+            lost = (exact - rounded.to(tl.float32)).to(entry.dtype)
+            total = tl.dot(tl.where(heavy, tl.zeros_like(entry), entry), lost, total)
+        mask = (row < width)[:, None] & (column < depth)
+        if element_size == 4:
+            _add_rows(product, 4, depth, row, column, total, mask)
+        else:
+            store_tile(product, depth, row, column, total, mask)
