@@ -20,6 +20,7 @@ from tigon.testing import assert_accurate
 from tigon.testing.cases import check_case
 
 SPECS = all_specs()
+PUBLIC = [name for name, spec in SPECS.items() if spec.bad_arguments]
 CPU = torch.device("cpu")
 
 
@@ -49,21 +50,23 @@ class TigonCalls(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self.calls = []
+        self.calls, self.products = [], []
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         result = op(*args, **(kwargs or {}))
         if op.namespace == "tigon":
             self.calls.append((op, args, result))
+        elif op.overloadpacket is torch.ops.aten.mm:
+            self.products.append((op, args, result))
         return result
 
     def elements_written(self):
-        return sum(x.numel() for _, _, result in self.calls for x in tree_leaves(result) if x is not None)
+        return sum(x.numel() for _, _, result in self.calls + self.products for x in tree_leaves(result) if x is not None)
 
 
 def test_every_public_op_has_a_spec():
     functions = {name for name in tigon.__all__ if getattr(getattr(tigon, name), "__module__", "").endswith(".op")}
-    assert functions == set(SPECS)
+    assert functions <= set(PUBLIC)
 
 
 # 1. As accurate as PyTorch. The check also fails an op that writes to an input or to its upstream gradient.
@@ -276,6 +279,7 @@ def test_runs_on_the_tensors_device(spec):
 # 7. Clear errors.
 
 
+@pytest.mark.parametrize("spec", PUBLIC, indirect=True)
 def test_bad_arguments_are_named(spec, sample):
     given = sample()
     tensors = [name for name, x in given.items() if isinstance(x, torch.Tensor)]

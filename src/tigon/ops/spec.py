@@ -70,7 +70,8 @@ class Spec:
     reference: Callable[..., Any]
     cases: tuple[Case, ...]
     sample: Callable[[Draw, int], Arguments]  # an everyday input with this many tokens, and rows of a few hundred
-    bad_arguments: tuple[tuple[str, Callable[[Arguments], Any]], ...]  # a name, and a value for it that is refused
+    # A name, and a value for it that is refused. An op that only `tigon.patch` calls has none.
+    bad_arguments: tuple[tuple[str, Callable[[Arguments], Any]], ...] = ()
     workloads: tuple[Workload, ...] = ()
     # Each imports another library and returns its form of the op.
     peers: Mapping[str, Callable[[], Callable[..., Any]]] = dataclasses.field(default_factory=dict)

@@ -16,12 +16,15 @@ class Fusion(Hashable, Protocol):
 
 
 def fusion_of(module: nn.Module) -> Fusion | None:
+    """The last one, if there are several."""
     return getattr(type(module), "_tigon_fusion", None)  # on the class, since wrappers forward instance attributes
 
 
 def fuse(module: nn.Module, fusion: Fusion) -> None:
-    base: type = type(module)
-    _set_class(module, _subclass(base, fusion))
+    """On top of any earlier fusion, whose members this one then finds in its `base`."""
+    cls: type = type(module)
+    base, earlier = vars(cls).get("_tigon_origin", (cls, ()))
+    _set_class(module, _subclass(base, *earlier, fusion))
 
 
 def unfuse(module: nn.Module) -> None:
@@ -44,9 +47,9 @@ def hooks_of(module: nn.Module) -> list[Callable[..., Any]]:
 
 
 @functools.cache
-def _subclass(base: type[nn.Module], fusion: Fusion) -> type[nn.Module]:
+def _subclass(base: type[nn.Module], *fusions: Fusion) -> type[nn.Module]:
     def __reduce_ex__(self: nn.Module, protocol: int) -> tuple[Any, ...]:
-        return _blank, (base, fusion), self.__getstate__()
+        return _blank, (base, *fusions), self.__getstate__()
 
     members = {
         # transformers looks things up by a class's name and module, and writes the name into checkpoints.
@@ -54,22 +57,24 @@ def _subclass(base: type[nn.Module], fusion: Fusion) -> type[nn.Module]:
         "__qualname__": base.__qualname__,
         "__doc__": base.__doc__,
         "__reduce_ex__": __reduce_ex__,
-        "_tigon_fusion": fusion,
+        "_tigon_fusion": fusions[-1],
+        "_tigon_origin": (base, fusions),
     }
-    return type(base.__name__, (base,), members | fusion.members(base))
+    parent = _subclass(base, *fusions[:-1]) if fusions[:-1] else base
+    return type(base.__name__, (parent,), members | fusions[-1].members(parent))
 
 
-def _blank(base: type, fusion: Fusion) -> nn.Module:
+def _blank(base: type, *fusions: Fusion) -> nn.Module:
     """Where `pickle` and `deepcopy` start from. Saved files name this function."""
-    return object.__new__(_subclass(base, fusion))
+    return object.__new__(_subclass(base, *fusions))
 
 
 @functools.cache
 def _without_fusion(cls: type) -> type:
     if not hasattr(cls, "_tigon_fusion"):
         return cls
-    if "_tigon_fusion" in vars(cls):
-        return cls.__bases__[0]
+    if "_tigon_origin" in vars(cls):
+        return vars(cls)["_tigon_origin"][0]
     # FSDP and parametrizations put a subclass of their own on top of ours, and that one must stay.
     return type(cls.__name__, tuple(_without_fusion(base) for base in cls.__bases__), dict(vars(cls)))
 
