@@ -1,30 +1,37 @@
 """Rotary position embedding: checks, autograd and the public function."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from tigon.ops.rope import reference
+from tigon.ops.rope.reference import HALVES, INTERLEAVED, Layout
 from tigon.runtime.checks import check_floats, check_shape
 from tigon.runtime.gate import runs_kernels
 from tigon.runtime.operator import Values, kernel_operator
 
 
-def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = False) -> tuple[Tensor, Tensor]:
     """Rotates queries and keys, both [batch, heads, tokens, channels]; their head counts may differ.
 
-    `cos` and `sin` are [batch or 1, tokens, R]. Channel i turns with channel i + R/2, and channels from R on pass
-    through. Each result has its input's dtype.
+    `cos` and `sin` are [batch or 1, tokens, R], a column for each channel that turns. Channel i turns with channel
+    i + R/2 or, if `interleaved`, channel 2i with 2i + 1. Channels from R on pass through. Each result has its input's
+    dtype.
     """
-    _check(q, k, cos, sin)
+    _check(q, k, cos, sin, interleaved)
+    return rotate(q, k, cos, sin, INTERLEAVED if interleaved else HALVES, bool(q.stride(1) < q.stride(2)))
+
+
+def rotate(q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, layout: Layout, token_major: bool) -> Values:
+    """`rope` in any layout, of one tensor or two, for a caller that has checked its arguments."""
     if not runs_kernels(q, k, cos, sin):
-        return reference.rope(q, k, cos, sin)
-    turned_q, turned_k = _rotate(q, k, cos, sin, False, bool(q.stride(1) < q.stride(2)))
-    return turned_q, turned_k
+        return tuple(None if x is None else reference.rotate(x, cos, sin, layout) for x in (q, k))
+    return _rotate(q, k, cos, sin, layout, False, token_major)
 
 
-def _check(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> None:
+def _check(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> None:
     check_floats("q", q)
     check_floats("k", k, q)
     check_floats("cos", cos, q)
@@ -40,6 +47,8 @@ def _check(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> None:
             f"cos has shape {list(cos.shape)}; expected [{batch} or 1, {tokens}, an even number up to {channels}]"
         )
     check_shape("sin", sin, cos.shape, "as cos has")
+    if type(interleaved) is not bool:
+        raise TypeError(f"interleaved is {interleaved!r}; expected True or False")
 
 
 def _empty_heads(x: Tensor | None, token_major: bool) -> Tensor | None:
@@ -54,19 +63,25 @@ def _empty_heads(x: Tensor | None, token_major: bool) -> Tensor | None:
 
 @kernel_operator("rope", "tigon.ops.rope.kernels:rotate")
 def _rotate(
-    q: Tensor | None, k: Tensor | None, cos: Tensor, sin: Tensor, transposed: bool, token_major: bool
+    q: Tensor | None,
+    k: Tensor | None,
+    cos: Tensor,
+    sin: Tensor,
+    layout: Sequence[bool],
+    transposed: bool,
+    token_major: bool,
 ) -> tuple[Tensor | None, Tensor | None]:
     """The rotation is linear, so its backward is itself, `transposed`."""
     return _empty_heads(q, token_major), _empty_heads(k, token_major)
 
 
 @kernel_operator("rope_table_gradients", "tigon.ops.rope.kernels:table_gradients")
-def _table_gradients(left: Tensor, right: Tensor, cos: Tensor) -> tuple[Tensor, Tensor]:
+def _table_gradients(left: Tensor, right: Tensor, cos: Tensor, layout: Sequence[bool]) -> tuple[Tensor, Tensor]:
     return cos.new_empty(cos.shape, dtype=torch.float32), cos.new_empty(cos.shape, dtype=torch.float32)
 
 
 def _save(ctx: Any, inputs: Values, outputs: Values) -> None:
-    q, k, cos, sin, ctx.transposed, ctx.token_major = inputs
+    q, k, cos, sin, ctx.layout, ctx.transposed, ctx.token_major = inputs
     if cos.requires_grad or sin.requires_grad:
         ctx.save_for_backward(cos, sin, q, k)
     else:
@@ -78,12 +93,13 @@ def _save(ctx: Any, inputs: Values, outputs: Values) -> None:
 def _gradients(ctx: Any, d_q: Tensor | None, d_k: Tensor | None) -> Values:
     cos, sin, *heads = ctx.saved_tensors
     want_q, want_k, want_cos, want_sin = ctx.needs_input_grad[:4]
-    found = _rotate(d_q if want_q else None, d_k if want_k else None, cos, sin, not ctx.transposed, ctx.token_major)
+    wanted = d_q if want_q else None, d_k if want_k else None
+    found = _rotate(*wanted, cos, sin, ctx.layout, not ctx.transposed, ctx.token_major)
     if not heads:
         return found
     pairs = [(d_y, x) for d_y, x in zip((d_q, d_k), heads, strict=True) if d_y is not None]
     d_cos, d_sin = zip(
-        *[_table_gradients(*(pair[::-1] if ctx.transposed else pair), cos) for pair in pairs], strict=True
+        *[_table_gradients(*(pair[::-1] if ctx.transposed else pair), cos, ctx.layout) for pair in pairs], strict=True
     )
     return *found, sum(d_cos) if want_cos else None, sum(d_sin) if want_sin else None
 

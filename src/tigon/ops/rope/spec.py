@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from tigon.ops.rope import op, reference
 from tigon.ops.spec import HALVES, Arguments, Case, Draw, Spec, Workload
@@ -21,6 +22,7 @@ def _inputs(
     learned: bool = False,
     transposed: bool = True,
     table_dtype: torch.dtype | None = None,
+    **options: bool,
 ) -> Callable[[Draw], Arguments]:
     def build(draw: Draw) -> Arguments:
         if transposed:
@@ -30,15 +32,28 @@ def _inputs(
         # Each channel has an angle of its own, so that a mix-up between the halves shows.
         angles = draw.uniform(tables, tokens, channels if turning is None else turning) * (2 * torch.pi)
         cos, sin = (x.to(table_dtype or draw.dtype).requires_grad_(learned) for x in (angles.cos(), angles.sin()))
-        return {"q": q, "k": k, "cos": cos, "sin": sin}
+        return {"q": q, "k": k, "cos": cos, "sin": sin} | options
 
     return build
 
 
+def _bytes_moved(given: Arguments) -> int:
+    return 4 * (given["q"].nbytes + given["k"].nbytes)
+
+
 def _liger() -> Callable[..., Any]:
     from liger_kernel.transformers.functional import liger_rope
+    from liger_kernel.transformers.llama4_rope import liger_llama4_text_rotary_pos_emb
 
-    return liger_rope
+    def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Any:
+        if not interleaved:
+            return liger_rope(q, k, cos, sin)
+        # Its interleaved kernel takes tokens before heads, and one complex number for each pair.
+        phases = torch.complex(cos[..., ::2].float(), sin[..., ::2].float())
+        turned = liger_llama4_text_rotary_pos_emb(q.transpose(1, 2), k.transpose(1, 2), phases)
+        return tuple(y.transpose(1, 2) for y in turned)
+
+    return rope
 
 
 SPECS = (
@@ -56,6 +71,13 @@ SPECS = (
             Case("loss-scale", _inputs(1, (4, 2), 3, 32), dtypes=(torch.float16,), loss_scale=1024.0),
             Case("several-blocks", _inputs(1, (3, 2), 2, 210, turning=140, learned=True), limits=CRAMPED),
             Case("model-sized", _inputs(2, (32, 8), 1024, 128), large=True),
+            Case("interleaved", _inputs(2, (5, 2), 3, 32, tables=2, interleaved=True), quick=True),
+            Case(
+                "interleaved-learned-in-several-blocks",
+                _inputs(2, (3, 2), 2, 210, turning=140, learned=True, interleaved=True),
+                limits=CRAMPED,
+            ),
+            Case("interleaved-model-sized", _inputs(2, (32, 8), 1024, 128, interleaved=True), large=True),
         ),
         sample=lambda draw, tokens: _inputs(1, (3, 2), tokens, 48, turning=32, learned=True)(draw),
         bad_arguments=(
@@ -65,12 +87,14 @@ SPECS = (
             ("cos", lambda given: given["cos"].repeat(1, 1, 2)),
             ("cos", lambda given: given["cos"][0]),
             ("sin", lambda given: given["sin"][:, 1:]),
+            ("interleaved", lambda given: "yes"),
         ),
         workloads=(
+            Workload("8 x 4096, 32 + 8 heads of 128", _inputs(8, (32, 8), 4096, 128), _bytes_moved),
             Workload(
-                "8 x 4096, 32 + 8 heads of 128",
-                _inputs(8, (32, 8), 4096, 128),
-                lambda given: 4 * (given["q"].nbytes + given["k"].nbytes),
+                "8 x 4096, 32 + 8 heads of 128, interleaved",
+                _inputs(8, (32, 8), 4096, 128, interleaved=True),
+                _bytes_moved,
             ),
         ),
         peers={"Liger": _liger},
