@@ -5,7 +5,7 @@ import inspect
 import itertools
 import sys
 from collections.abc import Iterator
-from types import CellType, FunctionType, ModuleType
+from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 from tigon.patching.probe import Unrecognised
@@ -18,7 +18,13 @@ def globals_read(function: Any) -> dict[str, Any]:
     function = inspect.unwrap(function)
     if not isinstance(function, FunctionType):
         return {}
-    return {name: function.__globals__[name] for name in function.__code__.co_names if name in function.__globals__}
+    return {name: function.__globals__[name] for name in names_read(function) if name in function.__globals__}
+
+
+def names_read(function: Any) -> Iterator[str]:
+    """The globals and attributes that the function names, under its decorators and in its comprehensions too."""
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return iter(()) if code is None else _names(code)
 
 
 def check_rebindable(function: Any) -> None:
@@ -40,6 +46,13 @@ def rebind(function: Any, replacements: dict[str, Any]) -> FunctionType:
     copy = _copy(function, function.__globals__, closure)
     vars(copy)["__wrapped__"] = rebound
     return copy
+
+
+def _names(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names(constant)
 
 
 def _layers(function: Any) -> Iterator[Any]:

@@ -1,134 +1,127 @@
 """Recognises rotary position embeddings.
 
-An attention module applies them through a global function, in the middle of its `forward`. That function is
-probed, and the `forward` is rebuilt with the fused op under the function's name.
+An attention module applies them through a function, in the middle of its `forward`. That function is probed, and the
+`forward` is rebuilt with the fused op under the function's name. A static method is overridden instead.
 """
 
 import inspect
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass, replace
 from types import FunctionType
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
-from tigon.ops.rope import reference
-from tigon.ops.rope.op import rope
-from tigon.patching.probe import FLOATS, OnlyOps, Unrecognised, agree, sample
-from tigon.patching.rebind import check_rebindable, globals_read, rebind
+from tigon.patching.call_sites import call_sites
+from tigon.patching.probe import Unrecognised
+from tigon.patching.rebind import check_rebindable, globals_read, names_read, rebind
+from tigon.patching.rotation import Rotation, serving
+from tigon.patching.rotation_probe import rotations_of
 
-_OPS = "add", "mul", "neg", "sub"
-_HEAD_DIM = 24
 _ROTARY_NAME = re.compile("rotary|rope")
 
 
 @dataclass(frozen=True)
-class Rotation:
-    """What one global function was seen to do."""
+class Replacement:
+    """How to replace one function: it is a rotation itself, or it is rebuilt around the `inner` ones that it calls."""
 
     name: str
-    partial: bool  # it takes tables narrower than the head, and passes the other channels through
-    keeps_dtype: bool  # with wider tables, its results still have the dtype of q and k
+    rotations: tuple[tuple[Hashable, Rotation], ...] = ()  # by kind of call
+    inner: tuple["Replacement", ...] = ()
 
-    def replace(self, original: Callable[..., Any]) -> Callable[..., Any]:
-        partial, keeps_dtype = self.partial, self.keeps_dtype
-
-        def apply_rotary(*args: Any, **kwargs: Any) -> Any:
-            if len(args) == 4 and not kwargs:
-                q, k, cos, sin = args
-                if _fits(q, k, cos, sin, partial) and (keeps_dtype or cos.dtype == q.dtype or _under_autocast(q)):
-                    return rope(q, k, cos, sin)
-            return original(*args, **kwargs)
-
-        return apply_rotary
+    def build(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        return _rebuilt(original, self.inner) if self.inner else serving(original, dict(self.rotations))
 
 
 @dataclass(frozen=True)
 class Attention:
-    rotations: tuple[Rotation, ...]
-    snapshot: tuple[int, ...]  # identifies the forward and its globals, so that a rebuilt one is not reused once stale
+    functions: tuple[Replacement, ...]
+    methods: tuple[Replacement, ...]
+    snapshot: tuple[int, ...]  # identifies the code that was read, so that a rebuilt forward is not reused once stale
 
     def members(self, base: type[nn.Module]) -> dict[str, Any]:
-        originals = globals_read(base.forward)
-        replacements = {rotation.name: rotation.replace(originals[rotation.name]) for rotation in self.rotations}
-        return {"forward": rebind(base.forward, replacements)}
+        members: dict[str, Any] = {"forward": _rebuilt(base.forward, self.functions)} if self.functions else {}
+        for method in self.methods:
+            built = method.build(getattr(base, method.name))
+            members[method.name] = staticmethod(built) if _is_static(base, method.name) else built
+        return members
 
-
-def _fits(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, partial: bool) -> bool:
-    if not (type(q) is type(k) is type(cos) is type(sin) is Tensor and q.ndim == k.ndim == 4 and cos.ndim == 3):
-        return False
-    batch, _, length, width = q.shape
-    k_batch, _, k_length, k_width = k.shape
-    table_batch, table_length, turned = table_shape = cos.shape
-    return (
-        (k_batch == batch and k_length == length and k_width == width)
-        and (table_batch == 1 or table_batch == batch)
-        and (table_length == length and sin.shape == table_shape)
-        and (turned == width or (partial and 0 < turned < width))
-        and turned % 2 == 0
-        and (q.dtype == k.dtype and cos.dtype == sin.dtype and q.dtype in FLOATS and cos.dtype in FLOATS)
-        and not (cos.requires_grad or sin.requires_grad)
-    )
-
-
-def _under_autocast(q: Tensor) -> bool:
-    """Whether attention will round q and k back to their dtype, so that promoting them would gain nothing."""
-    device = q.device.type
-    return not q.is_meta and torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == q.dtype
+    def half_split(self, name: str) -> Rotation | None:
+        """The rotation, if forward's global `name` takes `(q, k, cos, sin)` and computes what `rope` does of them."""
+        rotations = (rotation for each in self.functions if each.name == name for _, rotation in each.rotations)
+        return next((each for each in rotations if replace(each, partial=False, keeps_dtype=False) == Rotation()), None)
 
 
 fingerprint = type  # only code is probed, and no setting of the instance
 
 
 def is_candidate(module: nn.Module) -> bool:
-    return bool(_rotary_functions(type(module).forward))
+    return bool(_rotary_functions(type(module).forward) or _rotary_methods(type(module)))
 
 
 def recognise(module: nn.Module) -> Attention:
-    forward = type(module).forward
-    check_rebindable(forward)
-    rotations = tuple(_probe(name, function, forward) for name, function in _rotary_functions(forward).items())
-    return Attention(rotations, snapshot=tuple(id(value) for value in (forward, *globals_read(forward).values())))
+    cls = type(module)
+    functions, methods = _rotary_functions(cls.forward), _rotary_methods(cls)
+    if functions:
+        check_rebindable(cls.forward)
+    code = cls.forward, *functions.values(), *methods.values()
+    return Attention(
+        tuple(_replacement(name, function, cls.forward) for name, function in functions.items()),
+        tuple(
+            _replacement(name, method, cls.forward) if _is_static(cls, name) else _around(name, method)
+            for name, method in methods.items()
+        ),
+        snapshot=tuple(id(value) for function in code for value in (function, *globals_read(function).values())),
+    )
 
 
-def _rotary_functions(forward: Callable[..., Any]) -> dict[str, Callable[..., Any]]:
+def _rotary_functions(caller: Callable[..., Any]) -> dict[str, Callable[..., Any]]:
     # With the `kernels` package installed, transformers turns these functions into modules.
     return {
         name: value
-        for name, value in globals_read(forward).items()
+        for name, value in globals_read(caller).items()
         if isinstance(value, (FunctionType, nn.Module)) and _ROTARY_NAME.search(name)
     }
 
 
-def _probe(name: str, function: Callable[..., Any], forward: Callable[..., Any]) -> Rotation:
-    parameters = inspect.signature(function.forward if isinstance(function, nn.Module) else function).parameters
-    # Keywords appear as tuples among the constants. A call that has one is never fused, so do not report it as such.
-    constants = inspect.unwrap(forward).__code__.co_consts
-    keywords = {keyword for constant in constants if isinstance(constant, tuple) for keyword in constant}
-    if keywords.intersection(list(parameters)[4:]):
-        raise Unrecognised(f"it passes options to {name}")
-    if not _rotates_halves(function, _HEAD_DIM):
-        raise Unrecognised(f"{name} is not a rotation of (q, k, cos, sin) that pairs the two halves of a head")
-    q, k, cos, sin = _inputs(_HEAD_DIM)
-    keeps_dtype = all(y.dtype == torch.bfloat16 for y in function(q.bfloat16(), k.bfloat16(), cos, sin))
-    return Rotation(name, partial=_rotates_halves(function, _HEAD_DIM // 3), keeps_dtype=keeps_dtype)
+def _rotary_methods(cls: type[nn.Module]) -> dict[str, Callable[..., Any]]:
+    """Those that forward calls. One that takes `self` cannot be probed, so it counts only for the functions in it."""
+    named = {name: getattr(cls, name, None) for name in names_read(cls.forward) if _ROTARY_NAME.search(name)}
+    return {
+        name: method
+        for name, method in named.items()
+        if isinstance(method, FunctionType) and (_is_static(cls, name) or _rotary_functions(method))
+    }
 
 
-def _rotates_halves(function: Callable[..., Any], turned: int) -> bool:
-    q, k, cos, sin = _inputs(turned)
+def _is_static(cls: type, name: str) -> bool:
+    return isinstance(inspect.getattr_static(cls, name), staticmethod)
+
+
+def _replacement(name: str, function: Callable[..., Any], caller: Callable[..., Any]) -> Replacement:
     try:
-        with OnlyOps(*_OPS):
-            actual = function(q, k, cos, sin)
-    except Exception:  # it wants other arguments or shapes
-        return False
-    if not isinstance(actual, tuple) or len(actual) != 2:
-        return False
-    return all(agree(a, b, (q, k)) for a, b in zip(actual, reference.rope(q, k, cos, sin), strict=True))
+        return _probed(name, function, caller)
+    except Unrecognised:
+        if not _rotary_functions(function):
+            raise
+    return _around(name, function)
 
 
-def _inputs(turned: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """No two axes have one size and the tables have no structure, so only the same formula can match."""
-    q, k = sample(2, 6, 5, _HEAD_DIM, seed=1), sample(2, 3, 5, _HEAD_DIM, seed=2)
-    return q.requires_grad_(), k.requires_grad_(), sample(2, 5, turned, seed=3), sample(2, 5, turned, seed=4)
+def _probed(name: str, function: Callable[..., Any], caller: Callable[..., Any]) -> Replacement:
+    """Every call must be known, or the report could name a module that never reaches the kernel."""
+    found = [rotations_of(function, site) for site in call_sites(caller, name, function)]
+    if not all(found):
+        raise Unrecognised(f"{name} is not a rotation of pairs of channels that the kernel has")
+    return Replacement(name, tuple(item for rotations in found for item in rotations.items()))
+
+
+def _around(name: str, function: Callable[..., Any]) -> Replacement:
+    check_rebindable(function)
+    inner = _rotary_functions(function).items()
+    return Replacement(name, inner=tuple(_probed(key, value, function) for key, value in inner))
+
+
+def _rebuilt(function: Callable[..., Any], replacements: Iterable[Replacement]) -> Callable[..., Any]:
+    originals = inspect.unwrap(function).__globals__
+    return rebind(function, {each.name: each.build(originals[each.name]) for each in replacements})
