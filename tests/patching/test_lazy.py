@@ -8,11 +8,11 @@ import torch.nn.functional as F
 from patching.compare import assert_as_close
 from torch import nn
 
+from tigon.patching.head import Head
 from tigon.patching.lazy import LazyLogits
-from tigon.patching.loss import Head
 from tigon.patching.swap import fuse
 
-pytestmark = pytest.mark.usefixtures("pytorch_path")
+pytestmark = [pytest.mark.usefixtures("pytorch_path"), pytest.mark.filterwarnings("ignore:Tigon builds")]
 TARGET = torch.tensor([[1, 7, -100, 3, 0], [2, 2, 5, -100, 6]])
 
 

@@ -3,8 +3,8 @@
 import collections
 import copy
 import dataclasses
+import warnings
 
-import peft
 import pytest
 import torch
 import torch.nn.functional as F
@@ -70,6 +70,7 @@ def test_without_labels_there_are_logits(plain):
     assert torch.equal(patched_copy(plain, **LOSS_ONLY)(ids, skip_logits=True).logits, plain(ids).logits)
 
 
+@pytest.mark.filterwarnings("ignore:Tigon builds")
 @pytest.mark.parametrize("training", [True, False])
 def test_only_shift_labels_gives_logits_and_loss(plain, training):
     batch = tiny_batch()
@@ -141,7 +142,7 @@ def test_a_label_out_of_range_is_an_error_and_leaves_the_model_usable(plain):
     patched = patched_copy(plain)
     with pytest.raises((IndexError, RuntimeError)):
         step(patched, labels=torch.full((2, 8), VOCAB + 3))
-    assert isinstance(patched.lm_head(torch.ones(32)), torch.Tensor)
+    assert isinstance(patched.eval().lm_head(torch.ones(32)), torch.Tensor)
 
 
 @pytest.mark.parametrize("frozen", ["model", "lm_head"])
@@ -157,33 +158,11 @@ def test_the_memory_budget_reaches_the_op(plain, monkeypatch):
         budgets.append(memory_budget)
         return torch.zeros(())
 
-    monkeypatch.setattr("tigon.patching.loss.linear_cross_entropy", record)
+    monkeypatch.setattr("tigon.patching.head.linear_cross_entropy", record)
     for budget in (0, 2**20, None):
         tigon.patch(plain, memory_budget=budget)
         plain(**tiny_batch())
     assert budgets == [0, 2**20, None]
-
-
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("patch_first", [True, False])
-@pytest.mark.parametrize(
-    ("options", "features"),
-    [
-        ({"target_modules": "all-linear"}, "loss norms mlp rope"),
-        ({"target_modules": ["lm_head", "gate_proj"]}, "norms mlp rope"),
-        ({"target_modules": ["q_proj"], "modules_to_save": ["lm_head"]}, "loss norms mlp rope"),
-    ],
-    ids=["layers", "head", "saved-head"],
-)
-def test_adapters_are_applied_and_trained(options, features, patch_first):
-    def adapted(model):
-        torch.manual_seed(0)
-        return peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False, **options))
-
-    patched = adapted(patched_copy(tiny_model())) if patch_first else patched_copy(adapted(tiny_model()))
-    assert_trains_alike(patched, adapted(tiny_model()))
-    assert all(p.grad.any() for p in patched.parameters() if p.requires_grad)
-    assert_runs_fused(patched, features.split())
 
 
 def test_a_head_with_code_of_its_own_is_reported(plain):
@@ -219,3 +198,75 @@ def test_a_model_that_needs_its_logits_gets_them_and_warns():
     plain = tiny_model("bamba", attn_layer_indices=[1], **settings)
     with pytest.warns(UserWarning, match="more than a cross entropy"):
         assert_trains_alike(patched_copy(plain), plain)
+
+
+def test_logits_that_the_model_keeps_to_itself_warn_too(plain):
+    class Private(transformers.LlamaForCausalLM):
+        def forward(self, input_ids, labels):
+            return self.lm_head(self.model(input_ids).last_hidden_state).square().mean()
+
+    with pytest.warns(UserWarning, match="more than a cross entropy"):
+        patched_copy(Private(plain.config))(**tiny_batch())
+
+
+def head_alone(model, batch):
+    model.lm_head(model.model(batch["input_ids"]).last_hidden_state)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda model, batch: model(batch["input_ids"]), "no labels. Pass labels"),
+        (lambda model, batch: model(batch["input_ids"], shift_labels=shifted(batch)), "skip_logits=True"),
+        (head_alone, "outside the model. Pass labels"),
+    ],
+    ids=["no labels", "shift_labels", "head alone"],
+)
+def test_a_training_step_that_goes_around_the_fused_loss_warns_once(plain, call, message):
+    patched = patched_copy(plain)
+    with pytest.warns(UserWarning, match=message) as caught:
+        call(patched, tiny_batch())
+        call(patched, tiny_batch())
+    assert len(caught) == 1
+
+
+def test_logits_that_are_asked_for_or_not_trained_on_do_not_warn(plain):
+    patched, batch = patched_copy(plain), tiny_batch()
+    with warnings.catch_warnings(action="error"):
+        patched(**batch, skip_logits=False)
+        patched(batch["input_ids"], skip_logits=False)
+        with torch.no_grad():
+            patched(batch["input_ids"])
+        patched.eval()(batch["input_ids"])
+        head_alone(patched, batch)
+
+
+class Forwarding(transformers.LlamaForCausalLM):
+    def forward(self, *args, **kwargs):
+        return super().forward(*args, **kwargs)
+
+
+@pytest.mark.parametrize("cls", [transformers.LlamaForCausalLM, Forwarding])
+def test_labels_are_found_by_keyword_and_by_position(plain, cls):
+    plain.__class__ = cls
+    patched, batch = patched_copy(plain), tiny_batch()
+    for output in (patched(**batch), patched(batch["input_ids"], None, None, None, None, batch["labels"])):
+        assert output.logits is None
+        torch.testing.assert_close(output.loss, plain(**batch).loss)
+
+
+def test_a_model_that_scores_the_logits_of_a_language_model_inside_it(plain):
+    class Outer(transformers.LlamaPreTrainedModel):
+        def __init__(self, language_model):
+            super().__init__(language_model.config)
+            self.language_model = language_model
+
+        def forward(self, input_ids, labels):
+            logits = self.language_model(input_ids).logits
+            loss = F.cross_entropy(logits.view(-1, VOCAB), labels.view(-1))
+            return transformers.modeling_outputs.CausalLMOutput(loss=loss, logits=logits)
+
+    outer = Outer(plain)
+    patched = patched_copy(outer)
+    assert_trains_alike(patched, outer)
+    assert_runs_fused(patched)

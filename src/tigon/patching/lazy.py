@@ -12,7 +12,25 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from tigon.patching.callers import warn_of_logits
+
 Step = Callable[[Tensor], Tensor]
+
+
+def call_for_loss(head: nn.Module, hidden: Tensor, **arguments: Any) -> Any:
+    """A fused head's loss, or None if its weight does not allow it.
+
+    FSDP's `output_dtype` is meant for logits: in 16 bits a summed loss may overflow, and the factor that comes back
+    to it is rounded. So the head also hands its loss to `keep`, as it was before that cast.
+    """
+    kept = []
+
+    def keep(loss: Any) -> Any:
+        kept.append(loss)
+        return loss
+
+    loss = nn.Module.__call__(head, hidden, keep=keep, **arguments)
+    return loss if loss is None or loss.dtype == kept[0].dtype else kept[0]
 
 
 class Tape:
@@ -25,17 +43,18 @@ class Tape:
         self.steps: list[tuple[int, Step]] = []  # the position of the operand, and what was done to it
         self.tensors: list[Tensor] | None = None
         self.fused = False
+        self.why_real = "the model uses them for more than a cross entropy"
 
     def is_open(self) -> bool:
         return self.tensors is None and torch.is_grad_enabled() == self.grad_enabled
 
-    def call_head(self, hidden: Tensor, **loss_arguments: Any) -> Any:
-        """Through `__call__`, so that the hooks of FSDP and accelerate put the weight in place."""
+    def call_head(self, call: Callable[..., Any], hidden: Tensor, **arguments: Any) -> Any:
+        """In the autocast state in which the model called it."""
         dtype = self.autocast_dtype
         if dtype == _autocast_dtype(hidden):
-            return nn.Module.__call__(self.head, hidden, **loss_arguments)
+            return call(self.head, hidden, **arguments)
         with torch.autocast(hidden.device.type, dtype, enabled=dtype is not None):
-            return nn.Module.__call__(self.head, hidden, **loss_arguments)
+            return call(self.head, hidden, **arguments)
 
     def replay(self) -> list[Tensor]:
         """Every step at once, so that a later write to one tensor reaches its views and nothing else."""
@@ -45,8 +64,9 @@ class Tape:
                     "This model hands its logits to a custom autograd.Function, which the fused loss cannot follow. "
                     "Use tigon.patch(model, loss=False)."
                 )
+            warn_of_logits(self.head, self.why_real)
             with torch.set_grad_enabled(self.grad_enabled):
-                tensors = [self.call_head(self.hidden)]
+                tensors = [self.call_head(nn.Module.__call__, self.hidden)]
                 for operand, step in self.steps:
                     tensors.append(step(tensors[operand]))
             self.tensors = tensors
@@ -72,7 +92,7 @@ class LazyLogits:
         self.hidden, self.classes, self.dtype, self.scale, self.cap = hidden, classes, dtype, scale, cap
 
     @staticmethod
-    def of(head: nn.Linear, hidden: Tensor) -> "LazyLogits":
+    def of(head: Any, hidden: Tensor) -> "LazyLogits":
         tape = Tape(head, hidden)
         dtype = hidden.dtype if tape.autocast_dtype is None or hidden.dtype == torch.float64 else tape.autocast_dtype
         return LazyLogits(tape, hidden, head.out_features, dtype)
@@ -172,6 +192,7 @@ class LazyLogits:
         if type(target) is not Tensor or target.dtype != torch.int64 or target.shape != self.hidden.shape[:1]:
             return None
         loss = self.tape.call_head(
+            call_for_loss,
             self.hidden,
             target=target,
             classes=self.classes,
@@ -182,6 +203,7 @@ class LazyLogits:
             label_smoothing=label_smoothing,
         )
         if loss is None:
+            self.tape.why_real = "the head's weight is quantised or sharded"
             return None
         self.tape.fused = True
         return loss.float() if self.dtype == torch.float32 else loss

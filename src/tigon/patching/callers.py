@@ -1,0 +1,57 @@
+"""What the code that calls a model wants of its logits, and how to tell it that they were built after all."""
+
+import sys
+import warnings
+from collections.abc import Iterator
+from types import FrameType
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import nn
+
+# These hand a model's output on without reading its logits.
+_WRAPPER_PACKAGES = frozenset({"tigon", "torch", "accelerate", "peft", "deepspeed"})
+_ACCEPT = "To accept this, pass skip_logits=False or patch with loss=False."
+
+_warned: WeakKeyDictionary[nn.Module, set[str]] = WeakKeyDictionary()
+
+
+def trainer_wants_only_loss() -> bool:
+    """Whether this call comes from `Trainer`'s loss-only evaluation, through no code that might read the logits.
+
+    `Trainer` does not tell the model, so this reads its argument. Logits computed on demand would need no such look,
+    but by then the head may have been sharded again, or updated in a way that no version counter shows.
+    """
+    if torch.compiler.is_compiling():
+        return False
+    for module, frame in _frames():
+        if module == "transformers.trainer":
+            if frame.f_code.co_name == "prediction_step":
+                return bool(frame.f_locals.get("prediction_loss_only"))
+        elif module.partition(".")[0] not in _WRAPPER_PACKAGES:
+            break
+    return False
+
+
+def is_called_from(module_name: str) -> bool:
+    return any(module == module_name for module, _ in _frames())
+
+
+def is_training_step(module: nn.Module) -> bool:
+    """Whether a warning about logits is due. Compiled code cannot give one."""
+    return module.training and torch.is_grad_enabled() and not torch.compiler.is_compiling()
+
+
+def warn_of_logits(module: nn.Module, reason: str, remedy: str = _ACCEPT) -> None:
+    """Once for each module and reason. Python's own record of warnings is cleared by every `catch_warnings`."""
+    if torch.compiler.is_compiling() or reason in (reasons := _warned.setdefault(module, set())):
+        return
+    reasons.add(reason)
+    warnings.warn(f"Tigon builds the full logits, because {reason}. {remedy}", stacklevel=2)
+
+
+def _frames() -> Iterator[tuple[str, FrameType]]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        yield frame.f_globals.get("__name__", ""), frame
+        frame = frame.f_back

@@ -1,0 +1,144 @@
+"""A language-model head that can put off its logits, and compute a cross entropy in their place.
+
+The loss runs in the head's `forward`, because only there have FSDP, ZeRO-3 and accelerate put the weight in place.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from tigon.ops.linear_loss.op import linear_cross_entropy
+from tigon.ops.linear_loss.problem import ALIGNMENT
+from tigon.patching.adapters import applied_adapters, is_dense, is_lora
+from tigon.patching.callers import is_called_from, is_training_step, warn_of_logits
+from tigon.patching.lazy import LazyLogits, call_for_loss
+from tigon.patching.swap import fuse, fusion_of, hooks_of, runs_class_forward
+from tigon.runtime.precision import product_dtype
+
+HOOKED = "a hook expects to see the head's logits"
+# Hooks from these packages only move weights and inputs into place, which the fused loss needs too.
+_PLACEMENT_PACKAGES = ("torch.distributed.fsdp", "deepspeed.runtime.zero", "accelerate.hooks")
+
+LowRank = tuple[tuple[Tensor, Tensor], ...]  # adds `low @ up` to the logits, for each [tokens, rank], [rank, classes]
+Keep = Callable[[Any], Any]  # see `call_for_loss`
+
+
+@dataclass(frozen=True)
+class Head:
+    """For an `nn.Linear`."""
+
+    memory_budget: int | None
+
+    def members(self, base: type[nn.Module]) -> dict[str, Any]:
+        memory_budget = self.memory_budget
+
+        def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
+            if _defers(self, args, kwargs):
+                return LazyLogits.of(self, args[0])
+            if is_training_step(self) and not is_called_from("tigon.patching.loss"):
+                remedy = "Pass labels to the model, or give the hidden states to tigon.linear_cross_entropy."
+                warn_of_logits(self, "the head is called from outside the model", remedy)
+            return base.__call__(self, *args, **kwargs)
+
+        def loss(self: Any, hidden: Tensor, classes: int, low_rank: LowRank = (), **options: Any) -> Tensor | None:
+            weight, bias = self.weight, self.bias
+            if not is_dense(weight) or weight.shape[0] != self.out_features:
+                return None  # quantised or sharded, which shows only here, inside the hooks
+            if classes != self.out_features:
+                weight, bias = weight[:classes], None if bias is None else bias[:classes]
+            if low_rank:
+                hidden, weight = _widened(hidden, weight, low_rank)
+            return linear_cross_entropy(hidden, weight, linear_bias=bias, memory_budget=memory_budget, **options)
+
+        def forward(self: Any, input: Tensor, keep: Keep | None = None, **arguments: Any) -> Any:
+            return base.forward(self, input, **arguments) if keep is None else keep(loss(self, input, **arguments))
+
+        return {"__call__": __call__, "forward": forward, "_tigon_defers": False}
+
+
+@dataclass(frozen=True)
+class LoraHead:
+    """For PEFT's LoRA layer over a `Head`. It calls every part, since each may be sharded on its own."""
+
+    def members(self, base: type[nn.Module]) -> dict[str, Any]:
+        def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
+            if _defers(self, args, kwargs):
+                return LazyLogits.of(self, args[0])
+            return base.__call__(self, *args, **kwargs)
+
+        def forward(self: Any, x: Tensor, *args: Any, keep: Keep | None = None, **kwargs: Any) -> Any:
+            if keep is None:
+                return base.forward(self, x, *args, **kwargs)
+            low_rank = []
+            for name in applied_adapters(self) or ():
+                a, b, dropout = self.lora_A[name], self.lora_B[name], self.lora_dropout[name]
+                low = a(dropout(x.to(a.weight.dtype))) * self.scaling[name]
+                up = b(torch.eye(low.shape[-1], dtype=low.dtype, device=low.device))  # its weight, read in its hooks
+                low_rank.append((low, up))
+            return keep(call_for_loss(self.base_layer, x, low_rank=tuple(low_rank), **kwargs))
+
+        return {"__call__": __call__, "forward": forward, "_tigon_defers": False}
+
+
+def obstacle(head: Any) -> str | None:
+    """Why this module cannot put off its logits now, if it cannot."""
+    if not _is_lora(head):
+        return _linear_obstacle(head)
+    names = applied_adapters(head)
+    if names is None or not runs_class_forward(head) or any(head.lora_bias[name] for name in names):
+        return "the head's adapter is not plain LoRA"
+    for linear in (head.base_layer, *[head.lora_B[name] for name in names]):
+        if reason := _linear_obstacle(linear):
+            return reason
+    return HOOKED if _has_foreign_hooks(head) else None
+
+
+def linear_of(head: Any) -> nn.Module:
+    return head.base_layer if _is_lora(head) else head
+
+
+def is_fused(head: nn.Module) -> bool:
+    return fusion_of(head) is not None and fusion_of(linear_of(head)) is not None
+
+
+def fuse_head(head: nn.Module, memory_budget: int | None) -> None:
+    if fusion_of(linear := linear_of(head)) is None:
+        fuse(linear, Head(memory_budget))
+    if fusion_of(head) is None:
+        fuse(head, LoraHead())
+
+
+def _defers(head: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    return head._tigon_defers and len(args) == 1 and not kwargs and type(args[0]) is Tensor and not args[0].is_meta
+
+
+def _widened(hidden: Tensor, weight: Tensor, low_rank: LowRank) -> tuple[Tensor, Tensor]:
+    """`hidden @ weight.T + low @ up` as one product, with zeros at the end to keep the rows aligned."""
+    dtype = product_dtype(hidden)
+    lows = torch.cat([low.to(dtype) for low, _ in low_rank], dim=-1)
+    ups = torch.cat([up[:, : len(weight)].T.to(dtype) for _, up in low_rank], dim=-1)
+    padding = (0, -(hidden.shape[-1] + lows.shape[-1]) % ALIGNMENT)
+    return (
+        torch.cat([hidden.to(dtype), F.pad(lows, padding)], dim=-1),
+        torch.cat([weight.to(dtype), F.pad(ups, padding)], dim=-1),
+    )
+
+
+def _is_lora(head: nn.Module) -> bool:
+    return isinstance(fusion_of(head), LoraHead) or is_lora(head)
+
+
+def _linear_obstacle(module: nn.Module) -> str | None:
+    is_linear = isinstance(fusion_of(module), Head) or type(module).forward is nn.Linear.forward
+    if not is_linear or not runs_class_forward(module):
+        return "the head is not a plain nn.Linear: it is quantised or wrapped, or has code of its own"
+    return HOOKED if _has_foreign_hooks(module) else None
+
+
+def _has_foreign_hooks(module: nn.Module) -> bool:
+    hooks = [hook for hook in (*hooks_of(module), module.__dict__.get("_hf_hook")) if hook is not None]
+    return any(not getattr(hook, "__module__", "").startswith(_PLACEMENT_PACKAGES) for hook in hooks)
