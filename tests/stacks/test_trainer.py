@@ -1,0 +1,151 @@
+"""`transformers.Trainer` does with a patched model what it does with the plain one."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from patching.compare import assert_as_close, patched_copy
+from stacks.trainers import built_logits, on_cpu, own_accelerate_state, train, trainer_for
+from tiny_models import tiny_model
+
+import tigon
+
+pytestmark = pytest.mark.filterwarnings("error:Tigon builds", "ignore::FutureWarning")
+
+
+@pytest.fixture
+def plain(device, pytorch_path):
+    """The kernels run on a GPU. On a CPU, only the test that asks for them pays for the interpreter."""
+    return tiny_model(tie_word_embeddings=True).to(device)
+
+
+def trained(model, folder, **arguments):
+    with own_accelerate_state():
+        return train(trainer_for(model, folder, **arguments))
+
+
+def assert_trainer_agrees(plain, folder, *, fused=True, precision=torch.float32, plain_arguments=None, **arguments):
+    patched, double = patched_copy(plain), copy.deepcopy(plain).double()
+    with built_logits(patched) as built:
+        actual = trained(patched, folder, **arguments)
+    assert set(built) == {not fused}
+    arguments |= plain_arguments or {}
+    exact = on_cpu(trained(double, folder, **arguments | {"bf16": False, "fp16": False}))
+    assert_as_close(actual, trained(plain, folder, **arguments), exact, precision)
+
+
+def test_the_kernels_with_accumulation_checkpointing_and_bf16(device, tmp_path):
+    plain = tiny_model(num_hidden_layers=1).to(device)
+    arguments = {"gradient_accumulation_steps": 2, "gradient_checkpointing": True, "bf16": True, "max_steps": 1}
+    assert_trainer_agrees(plain, tmp_path, precision=torch.bfloat16, **arguments)
+
+
+def test_unequal_micro_batches_add_up_to_the_large_batch(plain, tmp_path):
+    large = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 1}
+    small = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 4}
+    assert_trainer_agrees(plain, tmp_path, plain_arguments=large, **small)
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_gradient_checkpointing(plain, tmp_path, reentrant):
+    options = {"use_reentrant": reentrant}
+    assert_trainer_agrees(plain, tmp_path, gradient_checkpointing=True, gradient_checkpointing_kwargs=options)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("bf16", torch.bfloat16), pytest.param("fp16", torch.float16, marks=pytest.mark.gpu)]
+)
+def test_mixed_precision(plain, tmp_path, name, dtype):
+    assert_trainer_agrees(plain, tmp_path, precision=dtype, **{name: True})
+
+
+def test_packed_sequences_train_as_padded_ones(plain, tmp_path):
+    def packed(sequences):
+        return transformers.DataCollatorWithFlattening()([{k: x.tolist() for k, x in s.items()} for s in sequences])
+
+    plain.config.use_cache = False  # with a cache, transformers does not look for the boundaries
+    assert_trainer_agrees(plain, tmp_path, parts={"data_collator": packed}, plain_arguments={"parts": None})
+
+
+def test_a_resumed_run_goes_on_as_the_whole_one_did(plain, tmp_path):
+    first, second = patched_copy(plain), patched_copy(tiny_model(tie_word_embeddings=True, seed=1).to(plain.device))
+    arguments = {"optim": "adamw_torch", "learning_rate": 0.01, "save_strategy": "steps", "save_steps": 1}
+    whole = trained(first, tmp_path, **arguments)
+    with built_logits(second) as built:
+        resumed = train(trainer_for(second, tmp_path, **arguments), resume_from_checkpoint=tmp_path / "checkpoint-1")
+    assert built == [False]
+    del resumed["loss"]
+    torch.testing.assert_close(resumed, {name: x for name, x in whole.items() if name.endswith("step 1")})
+
+
+def test_the_saved_model_is_an_ordinary_one(plain, tmp_path):
+    trainer = trainer_for(patched_copy(plain), tmp_path)
+    trainer.train()
+    trainer.save_model(tmp_path / "saved")
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "saved")
+    assert type(loaded) is type(plain)
+    torch.testing.assert_close(loaded.state_dict(), on_cpu(trainer.model.state_dict()), rtol=0, atol=0)
+
+
+def evaluated(model, folder, **arguments):
+    """The loss and, if `compute_metrics` was called, its logits."""
+    found = {}
+
+    def compute_metrics(prediction):
+        found["logits"] = torch.from_numpy(prediction.predictions)
+        return {}
+
+    parts = {"compute_metrics": compute_metrics} if arguments.pop("metrics") else {}
+    with own_accelerate_state():
+        loss = trainer_for(model, folder, parts=parts, **arguments).evaluate()["eval_loss"]
+    return found | {"loss": torch.tensor(loss, dtype=torch.float64)}
+
+
+@pytest.mark.parametrize("bf16", [False, True], ids=["fp32", "bf16"])
+@pytest.mark.parametrize(
+    ("arguments", "logits"),
+    [({"metrics": False}, False), ({"metrics": True, "prediction_loss_only": True}, False), ({"metrics": True}, True)],
+    ids=["no metrics", "prediction_loss_only", "metrics"],
+)
+def test_evaluation_builds_logits_only_for_metrics(plain, tmp_path, arguments, logits, bf16):
+    patched, exact = patched_copy(plain), evaluated(copy.deepcopy(plain).double(), tmp_path, **arguments)
+    with built_logits(patched) as built:
+        actual = evaluated(patched, tmp_path, bf16=bf16, **arguments)
+    assert set(built) == {logits} == {"logits" in actual}
+    expected = evaluated(plain, tmp_path, bf16=bf16, **arguments)
+    assert_as_close(actual, expected, exact, torch.bfloat16 if bf16 else torch.float32)
+
+
+def test_a_trainer_that_reads_logits_in_loss_only_evaluation_gets_them(plain, tmp_path):
+    class Reading(transformers.Trainer):
+        def compute_loss(self, model, inputs, **options):
+            _, output = super().compute_loss(model, inputs, **options)
+            return output.logits.square().mean(), output
+
+    actual, expected = (evaluated(m, tmp_path, metrics=False, cls=Reading) for m in (patched_copy(plain), plain))
+    torch.testing.assert_close(actual["loss"].float(), expected["loss"].float())
+
+
+def own_loss(output, labels, num_items_in_batch):
+    logits = output["logits"][:, :-1].transpose(1, 2)
+    return F.cross_entropy(logits, labels[:, 1:], reduction="sum") / num_items_in_batch
+
+
+@pytest.mark.parametrize(
+    "arguments", [{"label_smoothing_factor": 0.1}, {"parts": {"compute_loss_func": own_loss}}], ids=["smoothing", "own"]
+)
+def test_a_trainer_that_keeps_the_labels_is_right_and_warned_once(plain, tmp_path, arguments):
+    with pytest.warns(UserWarning, match="compute_loss_func or label_smoothing_factor") as caught:
+        assert_trainer_agrees(plain, tmp_path, fused=False, **arguments)
+    assert sum("Tigon" in str(warning.message) for warning in caught) == 1
+
+
+def test_patching_after_the_trainer_has_wrapped_the_model(plain, tmp_path):
+    trainer = trainer_for(plain, tmp_path, bf16=True, eval_strategy="steps", eval_steps=1)
+    trainer.train()
+    tigon.patch(plain)
+    with built_logits(plain) as built:
+        trainer.train()
+    assert built == [False] * 6  # two steps, each with two batches of evaluation
