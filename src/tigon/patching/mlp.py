@@ -1,148 +1,216 @@
 """Recognises gated MLPs, `down(activation(gate(x)) * up(x))`, with two input projections or a packed one.
 
-Only the activation and the product are replaced. The projections are still called, so biases, adapters,
-quantisation and hooks on them keep working.
+Only the gating is replaced. The projections are still called, so biases, adapters, quantisation and hooks on them keep
+working. So are the norms, dropouts and multipliers around it.
 """
 
-import functools
+import inspect
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tigon.ops.gated.op import geglu, swiglu
-from tigon.patching.probe import (
-    FLOATS,
-    OnlyOps,
-    Unrecognised,
-    agree,
-    describe,
-    run_forward,
-    sample,
-    stand_in,
-    takes_one_input,
-)
-
-_OPS = "add", "div", "gelu", "mul", "pow", "sigmoid", "silu", "tanh"
-# The fused op, and the activation that it applies to the gate.
-_GATINGS: dict[str, tuple[Callable[[Tensor, Tensor], Tensor], Callable[[Tensor], Tensor]]] = {
-    "swiglu": (swiglu, F.silu),
-    "geglu": (geglu, functools.partial(F.gelu, approximate="tanh")),
-}
+from tigon.ops.gated import reference
+from tigon.ops.gated.activation import GELU_TANH, SILU, Activation
+from tigon.ops.gated.op import gated, geglu, swiglu
+from tigon.patching.chains import Call, Recording, Step
+from tigon.patching.gating import GatingOps, find_gating
+from tigon.patching.probe import FLOATS, Unrecognised, describe, takes_one_input
 
 
 @dataclass(frozen=True)
 class GatedMLP:
-    inputs: tuple[str, ...]  # in the module's order of calls, which decides what an adapter's dropout draws
-    output: str
-    gate_first: bool
-    gating: str
+    """The module runs `before`, `inputs`, the gating, `between`, `output` and `after`."""
+
+    inputs: tuple[str, ...]  # two, or a packed one; the order of calls decides what an adapter's dropout draws
+    output: str | None
+    before: tuple[Step, ...]
+    between: tuple[Step, ...]
+    after: tuple[Step, ...]
     bypassed: tuple[tuple[str, type], ...]  # the children that are no longer called, such as the activation
+    same_dtype: tuple[str, ...]  # the forward asks for these children's dtype, and was probed where it is the input's
+    activation: Activation
+    gate_first: bool  # the gate is the first input, or a packed one's first half or even columns
+    interleaved: bool
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is exactly `output(gating(inputs(x)))`."""
+        return self.output is not None and not (self.before or self.between or self.after)
 
     def members(self, base: type[nn.Module]) -> dict[str, Any]:
         first, second = self.inputs[0], self.inputs[1] if len(self.inputs) == 2 else None
-        output, gate_first, bypassed = self.output, self.gate_first, self.bypassed
-        fused, activation = _GATINGS[self.gating]
+        before, bypassed, same_dtype, gating = self.before, self.bypassed, self.same_dtype, self._gating()
+        rest = (*self.between, *([Call(self.output)] if self.output else []), *self.after)
 
         def forward(self: Any, *args: Any, **kwargs: Any) -> Tensor:
             children = self._modules
-            if len(args) != 1 or kwargs or not _can_bypass(children, bypassed):
+            if len(args) != 1 or kwargs or not _is_as_probed(children, bypassed, same_dtype, args[0]):
                 return base.forward(self, *args, **kwargs)
-            projected = children[first](*args)
-            gate, up = (projected, children[second](*args)) if second else projected.chunk(2, -1)
-            if not gate_first:
-                gate, up = up, gate
-            if type(gate) is Tensor and gate.dtype == up.dtype and gate.dtype in FLOATS:
-                return children[output](fused(gate, up))
-            return children[output](activation(gate) * up)
+            x = args[0]
+            for step in before:
+                x = step(self, x)
+            x = gating(children[first](x), children[second](x) if second else None)
+            for step in rest:
+                x = step(self, x)
+            return x
 
         return {"forward": forward}
 
+    def _gating(self) -> Callable[[Tensor, Tensor | None], Tensor]:
+        """The gating as a function of what the inputs give."""
+        activation, gate_first, interleaved = self.activation, self.gate_first, self.interleaved
+        public: Any = {SILU: swiglu, GELU_TANH: geglu}.get(activation)
 
-def _can_bypass(children: dict[str, nn.Module], bypassed: tuple[tuple[str, type], ...]) -> bool:
-    """Whether these children are still what was probed, and no hook waits for their call."""
+        def gating(gate: Tensor, up: Tensor | None) -> Tensor:
+            if not gate_first:
+                up, gate = reference.unpack(gate, interleaved) if up is None else (gate, up)
+            if not _suits_kernel(gate, up):
+                return reference.gated(gate, up, activation, interleaved)
+            if public:
+                return public(gate, up, interleaved=interleaved and up is None)
+            return gated(gate, up, activation, interleaved and up is None)
+
+        return gating
+
+
+def _is_as_probed(
+    children: dict[str, Any], bypassed: tuple[tuple[str, type], ...], same_dtype: tuple[str, ...], x: Tensor
+) -> bool:
+    """Whether the children are still what was probed, and no hook waits for the call of a bypassed one."""
     for name, cls in bypassed:
         child = children[name]
         hooked = child._forward_hooks or child._forward_pre_hooks or child._backward_hooks or child._backward_pre_hooks
         if hooked or type(child) is not cls:
             return False
-    return True
+    return not same_dtype or all(getattr(children[name].weight, "dtype", None) == x.dtype for name in same_dtype)
+
+
+def _suits_kernel(gate: Tensor, up: Tensor | None) -> bool:
+    if type(gate) is not Tensor or gate.dtype not in FLOATS:
+        return False
+    if up is None:
+        return gate.shape[-1] % 2 == 0
+    return type(up) is Tensor and up.dtype == gate.dtype and up.shape == gate.shape and up.device == gate.device
 
 
 fingerprint = describe
 
 
 def is_candidate(module: nn.Module) -> bool:
-    return len(_projections(module)) in (2, 3) and takes_one_input(module)
+    """By the projections' widths, which rule out an MLP with no gate."""
+    shapes = list(_projections(module).values())
+    if not 2 <= len(shapes) <= (4 if takes_one_input(module) else 3):  # attention has four, and more arguments
+        return False
+    if not _needs_one_input(module) or any(hasattr(child, "kernel_size") for child in module.children()):
+        return False  # it mixes tokens, or is a container
+    packed = any(inner == 2 * down for (_, inner), (down, _) in itertools.permutations(shapes, 2))
+    separate = any(gate == up and gate[1] == down for gate, up, (down, _) in itertools.permutations(shapes, 3))
+    return packed or separate or (shapes == [shapes[0]] * 2 and shapes[0][0] != shapes[0][1])
+
+
+def _needs_one_input(module: nn.Module) -> bool:
+    """Further arguments may be optional. A call that passes them runs the module's own code."""
+    try:
+        inspect.signature(type(module).forward).bind(module, None)
+    except (TypeError, ValueError):
+        return False
+    return type(module).forward is not nn.Module.forward
 
 
 def recognise(module: nn.Module) -> GatedMLP:
-    projections = _projections(module)
-    others = {name: child for name, child in module.named_children() if name not in projections}
-    if any(name.split(".")[0] not in projections for name, _ in module.named_parameters()):
-        raise Unrecognised("it has parameters outside its projections")
-    bypassed = tuple((name, type(child)) for name, child in others.items())
-
-    found = set()
-    for training in (True, False):
-        inputs, output, projected, product = _trace(module, training, torch.float32)
-        found.add(GatedMLP(inputs, output, *_find_gating(projected, product), bypassed))
+    # With stubs for all children, a run shows which belong to the gating. Running those shows its constants.
+    real = [name for name, _ in _trace(module, (), GatingOps().scales()).outline.bypassed]
+    scales = _trace(module, real, GatingOps().scales()).ops.scales()
+    runs = [_trace(module, real, scales, training=training) for training in (True, False)]
+    found = {GatedMLP(*run.outline, *find_gating(run.projected, run.product, run.ops)) for run in runs}
     if len(found) != 1:
         raise Unrecognised("it differs between training and evaluation")
-    *_, product = _trace(module, True, torch.bfloat16)
-    if product.dtype != torch.bfloat16:
-        raise Unrecognised("it changes dtype between its projections")
+    for input_dtype in (torch.bfloat16, torch.float32):  # the second is as under autocast
+        run = _trace(module, real, scales, input_dtype, torch.bfloat16)
+        if run.product.dtype != torch.bfloat16 or run.outline != runs[0].outline:
+            raise Unrecognised("it changes dtype between its projections")
     return found.pop()
 
 
-def _projections(module: nn.Module) -> dict[str, Any]:
+def _projections(module: nn.Module) -> dict[str, tuple[int, int]]:
+    """The widths of each child that is a projection, or wraps just one."""
+    found = {}
+    for name, child in module.named_children():
+        inner = [child] if _is_projection(child) else list(child.children())
+        if len(inner) == 1 and _is_projection(inner[0]):
+            found[name] = _widths(inner[0])
+    return found
+
+
+def _is_projection(module: nn.Module) -> bool:
     """By attributes and not by class, because adapters and quantised layers are no `nn.Linear`."""
-    children = module.named_children()
-    return {name: child for name, child in children if hasattr(child, "in_features") and hasattr(child, "out_features")}
+    return hasattr(module, "in_features") and hasattr(module, "out_features")
 
 
-def _trace(module: nn.Module, training: bool, dtype: torch.dtype) -> tuple[tuple[str, ...], str, list[Tensor], Tensor]:
-    """Run with stubs for projections.
+def _widths(projection: Any) -> tuple[int, int]:
+    return projection.in_features, projection.out_features
 
-    Returns the names of the input and output projections, what the former gave, and what the latter was given.
-    """
+
+class _Outline(NamedTuple):
+    """The leading fields of `GatedMLP`."""
+
+    inputs: tuple[str, ...]
+    output: str | None
+    before: tuple[Step, ...]
+    between: tuple[Step, ...]
+    after: tuple[Step, ...]
+    bypassed: tuple[tuple[str, type], ...]
+    same_dtype: tuple[str, ...]
+
+
+class _Run(NamedTuple):
+    outline: _Outline
+    projected: list[Tensor]  # what the gating was given
+    product: Tensor  # and what it made of that
+    ops: GatingOps
+
+
+def _trace(
+    module: nn.Module,
+    real: Collection[str],
+    scales: Sequence[float],
+    input_dtype: torch.dtype = torch.float32,
+    dtype: torch.dtype = torch.float32,
+    training: bool = True,
+) -> _Run:
+    """Follows single steps from the input, and back from the output. What lies between them is the gating."""
     projections = _projections(module)
-    scales = torch.tensor([[0.3], [1.0], [8.0]], dtype=dtype)
-    results = {
-        name: (sample(1, 3, projection.out_features, seed=seed, dtype=dtype) * scales).requires_grad_()
-        for seed, (name, projection) in enumerate(projections.items())
-    }
-    calls: list[tuple[str, Tensor]] = []
+    widths = {name: width for name, (_, width) in projections.items()}
+    recording, ops = Recording(module, widths, real, scales, dtype, training), GatingOps()
+    x = recording.make_up(next(iter(projections.values()))[0]).to(input_dtype)
+    y = recording.run(x, ops)
 
-    def stub(name: str, x: Tensor) -> Tensor:
-        calls.append((name, x))
-        return results[name]
-
-    double = stand_in(module, training=training)
-    double._modules.update({name: functools.partial(stub, name) for name in projections})
-    x = sample(1, 3, next(iter(projections.values())).in_features, seed=10, dtype=dtype).requires_grad_()
-    y = run_forward(double, x, OnlyOps(*_OPS))
-
-    if sorted(name for name, _ in calls) != sorted(projections):
-        raise Unrecognised("it does not call each projection once")
-    *input_calls, (output, product) = calls
-    if y is not results[output] or any(given is not x for _, given in input_calls):
+    head, tail = recording.chain_from(x), recording.chain_to(y)
+    if head and tail and head[0] is tail[0]:
+        raise Unrecognised("its forward does no gating")
+    inputs = recording.users(head[-1].result if head else x) or head[-1:]
+    before = [link for link in head if link is not inputs[-1]]
+    repeated = {id(link) for link in (*before, *inputs, *tail)}
+    inner = [link.step.child for link in recording.links if id(link) not in repeated and isinstance(link.step, Call)]
+    names = tuple(link.step.child for link in inputs if isinstance(link.step, Call) and link.step.child in projections)
+    children: dict[str, Any] = module._modules
+    if (
+        not isinstance(y, Tensor)
+        or not len(inputs) == len(names) in (1, 2)
+        or any(name in projections or list(children[name].parameters()) for name in inner)
+    ):
         raise Unrecognised("it does more than gate between its projections")
-    inputs = tuple(name for name, _ in input_calls)
-    return inputs, output, [results[name] for name in inputs], product
 
-
-def _find_gating(projected: Sequence[Tensor], product: Tensor) -> tuple[bool, str]:
-    """Whether the gate comes first, and the name of the gating."""
-    halves = projected if len(projected) == 2 else projected[0].chunk(2, -1)
-    if [half.shape for half in halves] != [product.shape] * 2:
-        raise Unrecognised("it is not gated")
-    for gate_first, (gating, (_, activation)) in itertools.product((True, False), _GATINGS.items()):
-        gate, up = halves if gate_first else halves[::-1]
-        if agree(product, activation(gate) * up, projected):
-            return gate_first, gating
-    raise Unrecognised("its gating is neither SwiGLU nor GeGLU in the tanh form")
+    steps = tuple(link.step for link in tail)
+    output = next((step.child for step in steps if isinstance(step, Call) and step.child in projections), None)
+    at = steps.index(Call(output)) if output else len(steps)
+    bypassed = tuple((name, type(children[name])) for name in dict.fromkeys(inner))
+    outline = _Outline(
+        names, output, tuple(link.step for link in before), steps[:at], steps[at + 1 :],
+        bypassed, tuple(sorted(recording.weights_seen)),
+    )  # fmt: skip
+    return _Run(outline, [link.result for link in inputs], tail[0].given if tail else y, ops)
