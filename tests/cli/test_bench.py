@@ -1,18 +1,29 @@
 """`tigon bench`. Nothing here judges a speed."""
 
+import dataclasses
+import functools
+import os
+from unittest import mock
+
 import pytest
 import torch
 from rich.console import Console
 from tiny_models import tiny_batch, tiny_model
+from torch.overrides import TorchFunctionMode
 from typer.testing import CliRunner
 
+from tigon.bench import longest, step
 from tigon.bench.measure import FLOOR, TIGON, Figure, Meter
 from tigon.bench.ops import rivals_of, time_workload
-from tigon.bench.step import rival_steps
+from tigon.bench.rivals import RIVALS, as_it_is
+from tigon.bench.scenarios import SCENARIOS
 from tigon.cli import app
-from tigon.cli.bench import table
+from tigon.cli.bench import Confirmation, print_longest, table
 from tigon.ops.spec import Workload, all_specs
 from tigon.runtime import gate
+from tigon.runtime.graphs import Graph
+
+CPU = torch.device("cpu")
 
 
 def test_an_unknown_name_lists_the_known_ones():
@@ -33,13 +44,121 @@ def test_the_table_gives_ratios_to_the_floor_and_names_a_rival_that_did_not_fit(
     assert [TIGON, "2.500", "1.250", "7"] in rows and ["eager", "out", "of", "memory"] in rows
 
 
-def test_rivals_train_the_same_weights_and_leave_the_model_plain(pytorch_path):
-    model, ids = tiny_model(), tiny_batch()["input_ids"]
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    steps = rival_steps(model, optimizer, ids, without=("compile", "liger"))
-    losses = [steps[name]() for name in (TIGON, "eager", TIGON)]
+@pytest.fixture
+def tiny(monkeypatch):
+    """Makes any scenario small."""
+    monkeypatch.setattr(
+        step, "build_model", lambda name, device, dtype: tiny_model("qwen3", use_cache=False).to(device, dtype)
+    )
+    return lambda name: dataclasses.replace(SCENARIOS[name], batch=(2, 8))
+
+
+def plain_steps(scenario, device, without=("compile", "liger")):
+    model, optimizer = step.prepare(scenario, device)
+    optimizer.param_groups[0]["lr"] = 0.01
+    return model, optimizer, step.rival_steps(model, optimizer, scenario, RIVALS, without)
+
+
+@pytest.mark.parametrize("name", ["short", "checkpointing", "lora"])
+def test_rivals_train_the_same_weights_and_leave_the_model_plain(name, tiny, pytorch_path):
+    model, _, steps = plain_steps(tiny(name), CPU)
+    inputs = step.draw_inputs(model, tiny(name))
+    losses = [steps[rival](**inputs) for rival in (TIGON, "eager", TIGON)]
     assert losses[0] > losses[1] > losses[2]
-    assert model(input_ids=ids, labels=ids).logits is not None
+    assert model(**inputs).logits is not None
+
+
+def test_lora_trains_fp32_adapters_on_every_projection_under_autocast(tiny, pytorch_path):
+    model, optimizer = step.prepare(tiny("lora"), CPU)
+    trained = optimizer.param_groups[0]["params"]
+    assert len(trained) == 2 * 7 * 2 and all(x.dtype == torch.float32 and 16 in x.shape for x in trained)
+    seen = []
+    model.base_model.model.lm_head.register_forward_hook(lambda *_: seen.append(torch.is_autocast_enabled("cpu")))
+    step.rival_steps(model, optimizer, tiny("lora"), {"eager": as_it_is})["eager"](**tiny_batch())
+    assert seen == [True]
+
+
+def test_checkpointing_repeats_each_forward_within_the_rivals_scope_and_updates_once(tiny):
+    model, optimizer = step.prepare(tiny("checkpointing"), CPU)
+    scoped = []
+    model.model.layers[0].self_attn.register_forward_pre_hook(lambda *_: scoped.append(os.environ.get("SCOPED")))
+    rivals = {"scoped": lambda model: lambda: mock.patch.dict(os.environ, SCOPED="yes")}
+    step.rival_steps(model, optimizer, tiny("checkpointing"), rivals)["scoped"](**tiny_batch())
+    assert scoped == ["yes"] * 8
+    assert {state["step"].item() for state in optimizer.state.values()} == {1}
+
+
+class Watch(TorchFunctionMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = {}
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        self.calls[func.__name__] = kwargs
+        return func(*args, **(kwargs or {}))
+
+
+def test_a_graphs_inputs_need_no_answer_from_the_device_and_no_dense_mask(tiny):
+    model, _ = step.prepare(tiny("short"), CPU)
+    reads = {}
+    for name in ("short", "graph"):
+        inputs = step.draw_inputs(model, tiny(name))
+        with Watch() as watch:
+            model(**inputs)
+        reads[name] = {"__bool__", "item", "tolist"} & set(watch.calls)
+    assert reads["short"] and not reads["graph"]
+    attention = watch.calls["scaled_dot_product_attention"]
+    assert attention["is_causal"] and attention["attn_mask"] is None
+
+
+def test_a_folded_sequence_saves_as_much_as_a_whole_one(monkeypatch):
+    monkeypatch.setattr(longest, "ROW", 16)
+    model, saved = tiny_model(use_cache=False), {True: [], False: []}
+    for folded, sizes in saved.items():
+        with torch.autograd.graph.saved_tensors_hooks(lambda x, sizes=sizes: sizes.append(x.nbytes), lambda _: None):
+            model(**longest.long_inputs(model, 64, folded))
+    assert saved[True] == saved[False] != []
+
+
+class MadeUpSteps:
+    """Memory has a plateau and then grows. The allocator loses a tenth."""
+
+    capacity = 80_000_000_000
+
+    def __init__(self):
+        self.steps = {"eager": 1_800_000, TIGON: 140_000}
+        self.runs = []
+
+    def peak(self, rival, tokens, folded=True):
+        self.runs.append((rival, tokens, folded))
+        peak = max(12e9, 8e9 + self.steps[rival] * tokens)
+        return peak if peak <= 0.9 * self.capacity else None
+
+
+def test_the_longest_sequence_is_estimated_from_short_steps_and_confirmed_by_long_ones():
+    console, steps = Console(width=100, record=True), MadeUpSteps()
+    print_longest(console, steps, None)
+    rows = [line.split() for line in console.export_text().splitlines()]
+    assert ["eager", "39936", "1800", "16384"] in rows and [TIGON, "514048", "140", "262144"] in rows
+    assert max(tokens for _, tokens, _ in steps.runs) == 262144
+
+    print_longest(console, steps, Confirmation.WHOLE)
+    assert [run for run in steps.runs if not run[2]] == [(TIGON, 452608, False)]
+    assert "Tigon on 452608 tokens in one sequence: trained, in 71.4 GB" in console.export_text()
+
+
+@pytest.mark.parametrize("fitting", [0, 1024])
+def test_a_device_too_small_for_two_lengths_gives_the_one_that_fits(fitting):
+    assert longest.estimate(lambda tokens: 10 if tokens <= fitting else None, 11) == longest.Reach(fitting)
+
+
+@pytest.mark.gpu
+def test_a_graph_trains_and_its_pool_counts_as_its_memory(tiny, device):
+    model, _, steps = plain_steps(tiny("graph"), device)
+    graph = Graph(functools.partial(steps[TIGON], **step.draw_inputs(model, tiny("graph"))), device)
+    losses = [graph().item() for _ in range(3)]
+    assert losses[0] > losses[1] > losses[2]
+    assert graph.pool_bytes >= sum(weight.nbytes for weight in model.parameters())  # their gradients
 
 
 @pytest.mark.gpu

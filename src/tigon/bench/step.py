@@ -1,63 +1,96 @@
 """Times a whole training step: forward, backward and fused AdamW, in bf16 with SDPA attention."""
 
-import contextlib
 import copy
+import functools
 import gc
-import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
 
 from tigon.bench.architectures import build_model
-from tigon.bench.measure import FLOOR, TIGON, Figure, Meter, Run, if_installed
-from tigon.patching import patch
+from tigon.bench.measure import FLOOR, Figure, Meter, Run, if_installed
+from tigon.bench.rivals import RIVALS, Scope, SetUp
+from tigon.bench.scenarios import Scenario
+from tigon.runtime.graphs import Graph
 
-STEP_MODELS = ("Llama-3.2-1B", "Qwen3-0.6B", "Llama-3-8B-16-layers")
-BATCH = (4, 2048)
-
-# Steps in a turn. More than one lets the host run ahead of the device, as it does in training.
-_STEPS = 3
+# Batches in a turn. More than one lets the host run ahead of the device, as it does in training.
+_BATCHES = 3
 _FLOOR_OPS = ("aten::mm", "aten::addmm", "aten::bmm", "aten::_fused_adamw_")
+# Liger's loss waits for the device, which a graph forbids. Eager stays out because all pools are held at once.
+_NOT_IN_GRAPHS = ("eager", "liger")
 
-Scope = Callable[[], contextlib.AbstractContextManager[Any]]
+Step = Callable[..., Tensor]
 
 
-def time_step(meter: Meter, architecture: str, without: Collection[str] = ()) -> dict[str, Figure]:
+def time_step(meter: Meter, scenario: Scenario, without: Collection[str] = ()) -> dict[str, Figure]:
+    model, optimizer = prepare(scenario, meter.device)
+    inputs = draw_inputs(model, scenario)
+    left_out = [*without, *(_NOT_IN_GRAPHS if scenario.graph else ())]
+    steps = rival_steps(model, optimizer, scenario, RIVALS, left_out)
+    runs: dict[str, Run] = {name: functools.partial(step, **inputs) for name, step in steps.items()}
+    if scenario.graph:
+        return _time_graphs(meter, runs)
+    calls = max(1, _BATCHES // scenario.accumulation)
+    figures = meter.compare(runs, calls=calls, before=torch.accelerator.synchronize, count_resident=True)
+    if "eager" not in runs or figures["eager"].milliseconds is None:
+        return figures
+    return {FLOOR: Figure(_floor(runs["eager"])), **figures}
+
+
+def prepare(scenario: Scenario, device: torch.device) -> tuple[Any, torch.optim.Optimizer]:
     torch.compiler.reset()
     gc.collect()  # an earlier model would count towards this one's peak
-    model: Any = build_model(architecture, meter.device, torch.bfloat16)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6, fused=True)
-    ids = torch.randint(model.config.vocab_size, BATCH, device=meter.device)
-    steps = rival_steps(model, optimizer, ids, without)
-    figures = meter.compare(steps, calls=_STEPS, before=torch.accelerator.synchronize, count_resident=True)
-    if "eager" not in steps or figures["eager"].milliseconds is None:
-        return figures
-    return {FLOOR: Figure(_floor(steps["eager"])), **figures}
+    model: Any = build_model(scenario.architecture, device, torch.bfloat16)
+    if scenario.lora_rank:
+        import peft
+
+        config = peft.LoraConfig(r=scenario.lora_rank, target_modules="all-linear", task_type="CAUSAL_LM")
+        model = peft.get_peft_model(model, config).train()
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    return model, torch.optim.AdamW(trained, lr=1e-6, fused=True, capturable=scenario.graph)
+
+
+def draw_inputs(model: Any, scenario: Scenario) -> dict[str, Any]:
+    ids = torch.randint(model.config.vocab_size, scenario.batch, device=model.device)
+    inputs: dict[str, Any] = {"input_ids": ids, "labels": ids}
+    if scenario.graph:
+        # Left to itself, transformers asks the device whether the rows are packed. While capturing it cannot, and
+        # builds a dense mask, which takes attention off its fast kernel. This says that there is no mask.
+        inputs["attention_mask"] = dict.fromkeys(model.config.layer_types)
+    return inputs
 
 
 def rival_steps(
-    model: nn.Module, optimizer: torch.optim.Optimizer, ids: Tensor, without: Collection[str] = ()
-) -> dict[str, Run]:
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    scenario: Scenario,
+    rivals: Mapping[str, SetUp],
+    without: Collection[str] = (),
+) -> dict[str, Step]:
     """A step for each rival. They share the weights and the optimizer, or they would not fit side by side."""
-    setups = {TIGON: _with_tigon, "eager": _as_it_is, "compile": _compiled, "Liger": _with_liger}
     steps = {}
-    for name, set_up in setups.items():
+    for name, set_up in rivals.items():
         if name.lower() not in without:
-            twin = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
+            twin: Any = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
+            if scenario.checkpointing:
+                twin.gradient_checkpointing_enable()
             with if_installed():
-                steps[name] = _step(twin, set_up(twin), optimizer, ids)
+                steps[name] = _step(twin, set_up(twin), optimizer, scenario)
     return steps
 
 
-def _step(model: nn.Module, scope: Scope, optimizer: torch.optim.Optimizer, ids: Tensor) -> Run:
-    def step() -> Tensor:
+def _step(model: Any, scope: Scope, optimizer: torch.optim.Optimizer, scenario: Scenario) -> Step:
+    device_type = model.device.type
+
+    def step(**inputs: Any) -> Tensor:
         try:
-            with scope():
-                loss = model(input_ids=ids, labels=ids).loss
-            loss.backward()
+            with scope():  # backward too, since checkpointing runs forward again there
+                for _ in range(scenario.accumulation):
+                    with torch.autocast(device_type, torch.bfloat16, enabled=scenario.lora_rank > 0):
+                        loss = model(**inputs).loss
+                    (loss / scenario.accumulation if scenario.accumulation > 1 else loss).backward()
             optimizer.step()
         finally:  # a rival that runs out of memory must leave the next one no gradients
             optimizer.zero_grad()
@@ -66,33 +99,12 @@ def _step(model: nn.Module, scope: Scope, optimizer: torch.optim.Optimizer, ids:
     return step
 
 
-def _as_it_is(model: nn.Module) -> Scope:
-    return contextlib.nullcontext
-
-
-def _with_tigon(model: nn.Module) -> Scope:
-    patch(model)
-    return contextlib.nullcontext
-
-
-def _compiled(model: Any) -> Scope:
-    """Layer by layer, plus the loss: the usual recipe, and the quickest to compile."""
-    for layer in model.model.layers:
-        layer.compile()
-    model.loss_function = torch.compile(model.loss_function)
-    return contextlib.nullcontext
-
-
-def _with_liger(model: nn.Module) -> Scope:
-    """Liger also replaces names in the model's Python module. Those hold only during its own turn."""
-    from liger_kernel.transformers import _apply_liger_kernel_to_instance
-
-    module = sys.modules[type(model).__module__]
-    before = dict(vars(module))
-    _apply_liger_kernel_to_instance(model=model)
-    replaced = {name: value for name, value in vars(module).items() if before.get(name, value) is not value}
-    vars(module).update(before)
-    return lambda: mock.patch.multiple(module, **replaced)
+def _time_graphs(meter: Meter, runs: dict[str, Run]) -> dict[str, Figure]:
+    """A rival's memory is what all share, the weights and the optimizer's state, and its own graph's pool."""
+    graphs = {name: Graph(run, meter.device) for name, run in runs.items()}
+    shared = torch.accelerator.memory_allocated()
+    figures = meter.compare(graphs, calls=_BATCHES, before=torch.accelerator.synchronize)
+    return {name: Figure(figures[name].milliseconds, shared + graph.pool_bytes) for name, graph in graphs.items()}
 
 
 def _floor(eager_step: Run) -> float:

@@ -1,17 +1,21 @@
 """`tigon bench`: each op and a whole training step, beside the floor and the rivals."""
 
 import enum
+import functools
 import importlib.util
 from typing import Annotated
 
+import torch
 import typer
 from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
+from tigon.bench import longest
 from tigon.bench.measure import FLOOR, Figure, Meter
 from tigon.bench.ops import rivals_of, time_workload
-from tigon.bench.step import BATCH, STEP_MODELS, time_step
+from tigon.bench.scenarios import SCENARIOS
+from tigon.bench.step import time_step
 from tigon.ops.spec import all_specs
 from tigon.runtime import gate
 from tigon.runtime.device import default_device
@@ -24,29 +28,44 @@ class Rival(enum.StrEnum):
     LIGER = "liger"
 
 
+class Confirmation(enum.StrEnum):
+    FOLDED = "folded"
+    WHOLE = "whole"
+
+
+_NAMES_HELP = (
+    f"Only these: ops; {', '.join(SCENARIOS)}, or 'step' for all of those; 'longest' for the longest sequence."
+)
+_CONFIRM_HELP = "Run each longest sequence: folded into rows, or also the longest of all in one piece (minutes)."
+
+
 def bench(
-    names: Annotated[
-        list[str] | None, typer.Argument(metavar="NAME", help="Time only these: ops, models, or 'step' for all models.")
-    ] = None,
+    names: Annotated[list[str] | None, typer.Argument(metavar="NAME", help=_NAMES_HELP)] = None,
     without: Annotated[list[Rival] | None, typer.Option(help="Leave this rival out.", case_sensitive=False)] = None,
     rounds: Annotated[int, typer.Option(min=1, metavar="N", help="Turns for each rival.")] = 15,
+    confirm: Annotated[Confirmation | None, typer.Option(help=_CONFIRM_HELP)] = None,
 ) -> None:
     """Time forward plus backward in bf16, beside PyTorch eager, torch.compile and Liger if it is installed."""
     specs = {name: spec for name, spec in all_specs().items() if spec.workloads}
-    known = [*specs, "step", *STEP_MODELS]
+    known = [*specs, "step", *SCENARIOS, "longest"]
     for name in names or ():
         if name not in known:
             raise typer.BadParameter(f"{name!r} is not one of {', '.join(known)}", param_hint="NAME")
     chosen = names or known
-    models = [name for name in STEP_MODELS if name in chosen or "step" in chosen]
+    if confirm and "longest" not in chosen:
+        raise typer.BadParameter("it applies only to 'longest'", param_hint="--confirm")
     device = default_device()
     if device.type not in ("cuda", "xpu") or not gate.HAS_TRITON or gate.INTERPRETED:
         _fail("tigon bench times the kernels, so it needs a GPU and Triton, with TRITON_INTERPRET unset.")
-    if models and importlib.util.find_spec("transformers") is None:
-        if names:
-            _fail("The training steps need transformers, which is not installed.")
-        typer.echo("Leaving out the training steps: transformers is not installed.", err=True)
-        models = []
+    steps = []
+    for name in (*SCENARIOS, "longest"):
+        if name in chosen or (name in SCENARIOS and "step" in chosen):
+            if (lacking := _lacking(name, device)) is None:
+                steps.append(name)
+            elif names and (name in names or lacking == "transformers"):
+                _fail(f"{name} needs {lacking}, which this machine lacks.")
+            else:
+                typer.echo(f"Leaving out {name}: it needs {lacking}.", err=True)
 
     console, meter = Console(markup=False, highlight=False), Meter(device, rounds)
     console.print(heading(describe_environment()), soft_wrap=True)
@@ -56,11 +75,45 @@ def bench(
             with console.status(title):
                 figures = time_workload(meter, workload, rivals_of(spec, without or ()))
             console.print("", table(title, figures))
-    for model in models:
-        title = f"training step: {model}, {BATCH[0]} x {BATCH[1]} tokens"
+    for scenario in (SCENARIOS[name] for name in steps if name in SCENARIOS):
+        title = f"training step: {scenario}"
         with console.status(title):
-            figures = time_step(meter, model, without or ())
+            figures = time_step(meter, scenario, without or ())
         console.print("", table(title, figures))
+    if "longest" in steps:
+        print_longest(console, longest.LongSteps(device, without or ()), confirm)
+
+
+def _lacking(name: str, device: torch.device) -> str | None:
+    scenario = SCENARIOS.get(name)
+    if importlib.util.find_spec("transformers") is None:
+        return "transformers"
+    if scenario and scenario.lora_rank and importlib.util.find_spec("peft") is None:
+        return "peft"
+    return "CUDA" if scenario and scenario.graph and device.type != "cuda" else None
+
+
+def print_longest(console: Console, long_steps: longest.LongSteps, confirm: Confirmation | None) -> None:
+    title = f"longest sequence: {longest.ARCHITECTURE}, checkpointing, in {long_steps.capacity / 1e9:.1f} GB"
+    peaks = {rival: functools.partial(long_steps.peak, rival) for rival in long_steps.steps}
+    with console.status(title):
+        reaches = {rival: longest.estimate(peak_at, long_steps.capacity) for rival, peak_at in peaks.items()}
+    estimates = _table(title, "tokens, estimated", "KB a token", "measured to")
+    for rival, reach in reaches.items():
+        growth = f"{reach.bytes_per_token / 1e3:.0f}" if reach.bytes_per_token else ""
+        estimates.add_row(rival, str(reach.tokens), growth, str(reach.measured_to or ""))
+    console.print("", estimates)
+    if not confirm:
+        return
+    lengths = {}
+    for rival, reach in reaches.items():  # a line at a time, because each takes long
+        lengths[rival] = longest.confirm(peaks[rival], reach.tokens)
+        console.print(f"{rival} trained on {lengths[rival]} tokens, folded into rows of {longest.ROW}.")
+    if confirm is Confirmation.WHOLE:
+        rival = max(lengths, key=lengths.__getitem__)
+        peak = long_steps.peak(rival, lengths[rival], folded=False)
+        outcome = "out of memory" if peak is None else f"trained, in {peak / 1e9:.1f} GB"
+        console.print(f"{rival} on {lengths[rival]} tokens in one sequence: {outcome}.")
 
 
 def heading(environment: dict[str, object]) -> str:
@@ -68,9 +121,7 @@ def heading(environment: dict[str, object]) -> str:
 
 
 def table(title: str, figures: dict[str, Figure]) -> Table:
-    numbers = (Column(name, justify="right") for name in ("ms", "over the floor", "peak MB"))
-    result = Table(Column("", min_width=24), *numbers, title=title, title_justify="left", box=box.SIMPLE_HEAD)
-    result.show_edge = False
+    result = _table(title, "ms", "over the floor", "peak MB")
     floor = figures.get(FLOOR, Figure(None)).milliseconds
     for name, figure in figures.items():
         if figure.milliseconds is None:
@@ -80,6 +131,11 @@ def table(title: str, figures: dict[str, Figure]) -> Table:
         peak = "" if figure.peak_bytes is None else f"{figure.peak_bytes / 1e6:.0f}"
         result.add_row(name, f"{figure.milliseconds:.3f}", ratio, peak)
     return result
+
+
+def _table(title: str, *numbers: str) -> Table:
+    columns = Column("", min_width=24), *(Column(name, justify="right") for name in numbers)
+    return Table(*columns, title=title, title_justify="left", box=box.SIMPLE_HEAD, show_edge=False)
 
 
 def _fail(message: str) -> None:

@@ -1,0 +1,54 @@
+"""The ways of speeding up a model. Each changes it in place, and returns a scope that its steps must run in."""
+
+import contextlib
+import sys
+from collections.abc import Callable
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import nn
+
+from tigon.bench.measure import TIGON
+from tigon.patching import patch
+
+Scope = Callable[[], contextlib.AbstractContextManager[Any]]
+SetUp = Callable[[nn.Module], Scope]
+
+
+def as_it_is(model: nn.Module) -> Scope:
+    return contextlib.nullcontext
+
+
+def with_tigon(model: nn.Module, **options: Any) -> Scope:
+    patch(model, **options)
+    return contextlib.nullcontext
+
+
+def compiled(model: nn.Module) -> Scope:
+    """Layer by layer, plus the loss: the usual recipe, and the quickest to compile."""
+    inner = _without_peft(model)
+    for layer in inner.model.layers:
+        layer.compile()
+    inner.loss_function = torch.compile(inner.loss_function)
+    return contextlib.nullcontext
+
+
+def with_liger(model: nn.Module) -> Scope:
+    """Liger also replaces names in the model's Python module. Those hold only during its own turn."""
+    from liger_kernel.transformers import _apply_liger_kernel_to_instance
+
+    inner = _without_peft(model)
+    module = sys.modules[type(inner).__module__]
+    before = dict(vars(module))
+    _apply_liger_kernel_to_instance(model=inner)
+    replaced = {name: value for name, value in vars(module).items() if before.get(name, value) is not value}
+    vars(module).update(before)
+    return lambda: mock.patch.multiple(module, **replaced)
+
+
+RIVALS: dict[str, SetUp] = {TIGON: with_tigon, "eager": as_it_is, "compile": compiled, "Liger": with_liger}
+
+
+def _without_peft(model: Any) -> Any:
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
