@@ -61,7 +61,9 @@ class TigonCalls(TorchDispatchMode):
         return result
 
     def elements_written(self):
-        return sum(x.numel() for _, _, result in self.calls + self.products for x in tree_leaves(result) if x is not None)
+        return sum(
+            x.numel() for _, _, result in self.calls + self.products for x in tree_leaves(result) if x is not None
+        )
 
 
 def test_every_public_op_has_a_spec():

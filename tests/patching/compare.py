@@ -9,13 +9,20 @@ import torch
 from tiny_models import tiny_batch
 
 import tigon
-from tigon.ops.gated.op import geglu, swiglu
-from tigon.ops.linear_loss.op import linear_cross_entropy
-from tigon.ops.norm.op import rms_norm
-from tigon.ops.rope.op import rope
 from tigon.testing.perturbation import NOISE
 
-_FEATURES = {linear_cross_entropy: "loss", rms_norm: "norms", swiglu: "mlp", geglu: "mlp", rope: "rope"}
+LAYERS = "loss", "norms", "mlp", "rope"
+# What a call from outside into a family of ops stands for, and the functions that stand for more.
+_FEATURES = {
+    "linear_loss": ["loss"],
+    "norm": ["norms"],
+    "gated": ["mlp"],
+    "rope": ["rope"],
+    "norm_rope": ["qk_norms", "norms", "norms", "rope"],
+    "projection": ["projections"],
+    "embedding": ["embedding"],
+}
+_ALSO = {"add_rms_norm": ["residuals"], "rms_norm_and_input": ["residuals"], "gated_mlp": ["mlp"]}
 
 
 def patched_copy(model, **options):
@@ -59,12 +66,13 @@ def assert_trains_alike(patched, plain, autocast=None, **inputs):
 @contextlib.contextmanager
 def fused_calls():
     """Counts the calls of Tigon's ops, by feature."""
-    features = {op.__code__: feature for op, feature in _FEATURES.items()}
     counts = collections.Counter()
 
     def count(frame, event, _):
-        if event == "call" and frame.f_code in features:
-            counts[features[frame.f_code]] += 1
+        if event == "call" and frame.f_back and frame.f_back.f_globals.get("__name__", "").startswith("tigon.patching"):
+            match frame.f_globals.get("__name__", "").split("."):
+                case ["tigon", "ops", family, "op"]:
+                    counts.update(_FEATURES.get(family, []) + _ALSO.get(frame.f_code.co_name, []))
 
     before = sys.getprofile()
     sys.setprofile(count)
@@ -74,8 +82,8 @@ def fused_calls():
         sys.setprofile(before)
 
 
-def assert_runs_fused(model, features=("loss", "norms", "mlp", "rope"), **inputs):
+def assert_runs_fused(model, features=LAYERS, **inputs):
     """A training call reaches the ops of these features, and no others."""
     with fused_calls() as calls:
         model(**tiny_batch() | inputs)
-    assert set(calls) == set(features)
+    assert set(calls).intersection(LAYERS) == set(features)

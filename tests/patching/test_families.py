@@ -13,15 +13,25 @@ def test_everything_is_fused_and_the_report_is_true(family, pytorch_path):
     model = tiny_model(family)
     report = tigon.patch(model)
     assert report.skipped == {}
+    attention = ["model.layers.0.self_attn", "model.layers.1.self_attn"]
     assert report.fused == {
         "loss": ["lm_head"],
         "norms": [name for name, _ in model.named_modules() if name.endswith("norm")],
         "mlp": ["model.layers.0.mlp", "model.layers.1.mlp"],
-        "rope": ["model.layers.0.self_attn", "model.layers.1.self_attn"],
+        "rope": attention,
+        "residuals": ["model.layers.0", "model.layers.1"],
+        "qk_norms": attention if hasattr(model.model.layers[0].self_attn, "q_norm") else [],
+        "projections": [
+            f"model.layers.{layer}.{name}"
+            for layer in (0, 1)
+            for name in ("self_attn", "mlp")
+            if name == "mlp" or hasattr(model.model.layers[0].self_attn, "k_proj")
+        ],
     }
     with fused_calls() as calls:
         assert model(**tiny_batch()).logits is None
-    assert calls == {feature: len(names) for feature, names in report.fused.items()}
+    calls["residuals"] //= 2  # a layer has two
+    assert +calls == {feature: len(names) for feature, names in report.fused.items() if names}
 
 
 @pytest.mark.parametrize("family", FULLY_FUSED)

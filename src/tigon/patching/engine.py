@@ -9,9 +9,10 @@ from tigon.patching import loss as fused_loss
 from tigon.patching import mlp as fused_mlp
 from tigon.patching import norms as fused_norms
 from tigon.patching import rope as fused_rope
+from tigon.patching.blocks import rewriting, whole_mlp
 from tigon.patching.probe import Unrecognised, probing
 from tigon.patching.report import PatchReport
-from tigon.patching.swap import Fusion, fuse, runs_class_forward, unfuse
+from tigon.patching.swap import Fusion, fuse, fusion_of, runs_class_forward, unfuse
 
 # Each has three functions of a module: `is_candidate`; `recognise`, which returns a `Fusion` or raises
 # `Unrecognised`; and `fingerprint`, which is equal for modules that `recognise` cannot tell apart.
@@ -25,6 +26,11 @@ def patch(
     norms: bool = True,
     mlp: bool = True,
     rope: bool = True,
+    residuals: bool = True,
+    qk_norms: bool = True,
+    projections: bool = True,
+    recompute: bool = True,
+    mlp_tile: int | None = None,
     memory_budget: int | None = None,
 ) -> PatchReport:
     """Make this one model run on Tigon's kernels, in place, with the same parameters, loss and gradients.
@@ -38,15 +44,26 @@ def patch(
         norms: Fuse RMS norms.
         mlp: Fuse the activation of SwiGLU and GeGLU blocks.
         rope: Fuse rotary position embeddings.
+        residuals: Fuse a fused RMS norm with the residual add before it, and with the branch around it.
+        qk_norms: Fuse the fused RMS norms of q and k with the fused rotation after them.
+        projections: Run linear layers that share an input, and their LoRA adapters, as one operation.
+        recompute: Do not save what backward can make again: a gated activation, and the input of such projections.
+        mlp_tile: Run gated MLPs on this many tokens at a time, and again in backward. For very long sequences.
         memory_budget: As in `linear_cross_entropy`.
     """
     features = {"loss": loss, "norms": norms, "mlp": mlp, "rope": rope}
-    _check_options(features, memory_budget)
+    features |= {"residuals": residuals, "qk_norms": qk_norms, "projections": projections}
+    _check_switches(features | {"recompute": recompute})
+    _check_count("memory_budget", memory_budget, "bytes", least=0)
+    _check_count("mlp_tile", mlp_tile, "tokens", least=1)
+    if mlp_tile is not None and not (mlp and projections):
+        raise ValueError(f"mlp_tile is {mlp_tile}, which needs mlp=True and projections=True")
     unpatch(model)
     report = PatchReport(fused={feature: [] for feature in features}, skipped={})
     for feature, recogniser in RECOGNISERS.items():
         if features[feature]:
             _patch_layers(model, recogniser, report.fused[feature], report.skipped)
+    _patch_blocks(model, features, recompute, mlp_tile, report)
     if loss:
         _patch_heads(model, memory_budget, report.fused["loss"], report.skipped)
     if not any(report.fused.values()):
@@ -63,16 +80,19 @@ def unpatch(model: nn.Module) -> None:
         unfuse(module)
 
 
-def _check_options(features: dict[str, bool], memory_budget: int | None) -> None:
-    for feature, wanted in features.items():
+def _check_switches(switches: dict[str, bool]) -> None:
+    for name, wanted in switches.items():
         if not isinstance(wanted, bool):
-            raise TypeError(f"{feature} must be True or False, got {wanted!r}")
-    if memory_budget is None:
+            raise TypeError(f"{name} must be True or False, got {wanted!r}")
+
+
+def _check_count(name: str, value: int | None, unit: str, least: int) -> None:
+    if value is None:
         return
-    if type(memory_budget) is not int:
-        raise TypeError(f"memory_budget must be a whole number of bytes or None, got {memory_budget!r}")
-    if memory_budget < 0:
-        raise ValueError(f"memory_budget must be at least 0, got {memory_budget}")
+    if type(value) is not int:
+        raise TypeError(f"{name} must be a whole number of {unit} or None, got {value!r}")
+    if value < least:
+        raise ValueError(f"{name} must be at least {least}, got {value}")
 
 
 def _patch_layers(model: nn.Module, recogniser: ModuleType, fused: list[str], skipped: dict[str, str]) -> None:
@@ -102,6 +122,28 @@ def _judge(module: nn.Module, recogniser: ModuleType) -> Fusion | str:
         return str(reason)
     except Exception as error:  # a probe runs foreign code on made-up input, so anything can go wrong
         return f"the probe failed with {type(error).__name__}: {error}".splitlines()[0]
+
+
+def _patch_blocks(
+    model: nn.Module, features: dict[str, bool], recompute: bool, mlp_tile: int | None, report: PatchReport
+) -> None:
+    """These build on the fusions of single layers."""
+    wanted = tuple(feature for feature in rewriting.FEATURES if features[feature])
+    for name, module in model.named_modules():
+        if isinstance(fusion := fusion_of(module), fused_mlp.GatedMLP):
+            if features["projections"] and (whole := whole_mlp.extend(fusion, recompute, mlp_tile)):
+                fuse(module, whole)
+                report.fused["projections"] += [name] if whole.order else []
+        elif wanted and runs_class_forward(module):
+            try:
+                rewritten = rewriting.recognise(module, wanted, recompute)
+            except Unrecognised as reason:
+                report.skipped.setdefault(name, f"its calls are not fused with each other: {reason}")
+                continue
+            if rewritten is not None:
+                fuse(module, rewritten)
+                for feature in rewritten.features:
+                    report.fused[feature].append(name)
 
 
 def _patch_heads(model: nn.Module, memory_budget: int | None, fused: list[str], skipped: dict[str, str]) -> None:

@@ -68,7 +68,9 @@ def new_sums(ctx: Any, position: int, projection: Projection, wide: bool = False
     at = position * FIELDS
     parts = zip(projection[:4], ctx.needs_input_grad[LEADING + at :], ctx.dtypes[1 + at :], strict=False)
     return Sums._make(
-        x.new_empty(x.shape, dtype=_sum_dtype(torch.float32 if wide else dtype, x)) if wanted else None
+        x.new_empty(x.shape, dtype=_sum_dtype(torch.float32 if wide else dtype, x))
+        if wanted and x is not None
+        else None
         for x, wanted, dtype in parts
     )
 

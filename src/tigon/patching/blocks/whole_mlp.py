@@ -1,0 +1,67 @@
+"""Runs a recognised gated MLP's products too, so that it saves less, or takes its tokens in tiles."""
+
+import functools
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from tigon.ops.gated.op import gated
+from tigon.ops.projection.op import gated_mlp, project
+from tigon.patching.blocks.calls import projections_of, recipe_of
+from tigon.patching.mlp import GatedMLP, _is_as_probed
+from tigon.patching.swap import hooks_of
+
+
+@dataclass(frozen=True)
+class WholeMLP:
+    mlp: GatedMLP
+    order: tuple[str, ...]  # the gate, up and down, or a packed one and down; empty if the MLP does more than that
+    recompute: bool
+    tile: int | None
+
+    def members(self, base: type[nn.Module]) -> dict[str, Any]:
+        mlp, order, recompute, tile = self.mlp, self.order, self.recompute, self.tile
+        activation, interleaved = mlp.activation, mlp.interleaved
+
+        def forward(self: Any, *args: Any, **kwargs: Any) -> Tensor:
+            if len(args) != 1 or kwargs or torch.compiler.is_compiling():
+                return base.forward(self, *args, **kwargs)
+            children, x, projections = self._modules, args[0], None
+            if order and _is_as_probed(children, mlp.bypassed, mlp.same_dtype, x):
+                projections = projections_of([children[name] for name in order], x)
+            if projections is None:
+                call = functools.partial(base.forward, self)
+                return call(x) if tile is None else _call_in_tiles(self, call, x, tile)
+            if recompute or tile:
+                return gated_mlp(x, projections, activation, interleaved, tile, recipe_of(x))
+            gate, *up = project(x, projections[:-1])
+            return project(gated(gate, up[0] if up else None, activation, interleaved), projections[-1:])[0]
+
+        return {"forward": forward}
+
+
+def extend(mlp: GatedMLP, recompute: bool, tile: int | None) -> WholeMLP | None:
+    order: tuple[str, ...] = ()
+    if mlp.is_plain and mlp.output and (mlp.gate_first or len(mlp.inputs) == 2):
+        order = (*(mlp.inputs if mlp.gate_first else mlp.inputs[::-1]), mlp.output)
+    return WholeMLP(mlp, order, recompute, tile) if order or tile else None
+
+
+def _call_in_tiles(module: nn.Module, call: Callable[[Tensor], Tensor], x: Tensor, tile: int) -> Tensor:
+    """For projections that must be called, such as quantised ones. Autograd sums the tiles' gradients."""
+    if type(x) is not Tensor or x.shape[:-1].numel() <= tile:
+        return call(x)
+    if any(p.requires_grad and p.element_size() < 4 for p in module.parameters()):
+        reason = "its projections must be called, and their gradients would then be summed in 16 bits"
+    elif any(hooks_of(part) for child in module.children() for part in child.modules()):
+        reason = "a hook on one of its projections expects all tokens at once"
+    else:
+        tiles = [checkpoint(call, rows[None], use_reentrant=False)[0] for rows in x.flatten(0, -2).split(tile)]
+        return torch.cat(tiles).unflatten(0, x.shape[:-1])
+    warnings.warn(f"Tigon ignores mlp_tile in a {type(module).__name__}, because {reason}.", stacklevel=1)
+    return call(x)

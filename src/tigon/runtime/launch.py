@@ -1,0 +1,55 @@
+"""Launches kernels with less work for the host, which is what decides small models.
+
+Triton works out at every launch which compiled variant the arguments need, and asks the driver about every pointer.
+A launch with the same numbers, dtypes and alignments as an earlier one needs the same variant, so it skips all that.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import triton
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from tigon.runtime.gate import INTERPRETED
+
+_REMEMBERED = 4096  # launches a kernel; each new token count adds some
+
+
+def kernel(**jit_options: Any) -> Callable[[Callable[..., None]], Any]:
+    """`triton.jit`, for a function that is launched as `function[grid](*positional, **launch_options)`."""
+
+    return triton.jit(**jit_options) if INTERPRETED else functools.partial(_Kernel, **jit_options)
+
+
+class _Kernel(triton.JITFunction):
+    def __init__(self, function: Callable[..., None], **jit_options: Any) -> None:
+        super().__init__(function, **jit_options)
+        self._variants: dict[tuple[Any, ...], Any] = {}
+
+    def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., None]:
+        return functools.partial(self._launch, grid)
+
+    def _launch(self, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
+        values, traits = list(args), [*args, *map(type, args), *options.items()]
+        for position, arg in enumerate(args):
+            if isinstance(arg, Tensor):
+                values[position] = address = arg.data_ptr()
+                traits[position] = arg.dtype, address % 16, arg.get_device()
+            elif isinstance(arg, TensorDescriptor):
+                traits[position] = arg.base.dtype, *arg.block_shape, arg.base.get_device()
+        driver = triton.runtime.driver.active
+        device = driver.get_current_device()
+        compiled = self._variants.get(key := (device, *traits))
+        if compiled is None or triton.knobs.runtime.launch_enter_hook.calls:  # profilers hook into the usual way
+            compiled = self.run(*args, grid=grid, warmup=False, **options)
+            if len(self._variants) >= _REMEMBERED:
+                self._variants.clear()
+            # AMD's back end also specialises on the size of each tensor's storage.
+            if compiled is not None and compiled.metadata.target.backend == "cuda":
+                self._variants[key] = compiled
+            return
+        x, y, z = (*grid, 1, 1)[:3]
+        stream = driver.get_current_stream(device)
+        compiled.run(x, y, z, stream, compiled.function, compiled.packed_metadata, None, None, None, *values)
