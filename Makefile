@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test test-convergence lint
+.PHONY: demo test test-convergence sweep lint
 
 demo: $(INSTALLED)
 	$(BIN)/tigon demo $(ARGS)
@@ -12,6 +12,9 @@ test: $(INSTALLED)
 
 test-convergence: $(INSTALLED)
 	$(BIN)/pytest tests/convergence --convergence-seeds 1 -n auto --maxprocesses 8 $(ARGS)
+
+sweep: $(INSTALLED)
+	PYTHONPATH=tests $(BIN)/python -m sweep $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
