@@ -20,8 +20,9 @@ from tigon.patching.swap import fuse, fusion_of, hooks_of, runs_class_forward
 from tigon.runtime.precision import product_dtype
 
 HOOKED = "a hook expects to see the head's logits"
-# Hooks from these packages only move weights and inputs into place, which the fused loss needs too.
-_PLACEMENT_PACKAGES = ("torch.distributed.fsdp", "deepspeed.runtime.zero", "accelerate.hooks")
+# Hooks from these packages only move weights and inputs into place, which the fused loss needs too. One of ZeRO-3's
+# is wrapped for profiling, and goes by the wrapper's module.
+_PLACEMENT_PACKAGES = ("torch.distributed.fsdp", "deepspeed.runtime.zero", "deepspeed.utils.nvtx", "accelerate.hooks")
 
 LowRank = tuple[tuple[Tensor, Tensor], ...]  # adds `low @ up` to the logits, for each [tokens, rank], [rank, classes]
 Keep = Callable[[Any], Any]  # see `call_for_loss`
