@@ -188,7 +188,6 @@ def test_rotary_is_fused_under_its_decorators_and_only_for_calls_that_fit():
     assert_same_call(patched, plain, q, k, cos, sin)
     assert_same_call(patched, plain, q, k, cos[:, :1], sin[:, :1], fused=False)  # broadcast over tokens
     assert_same_call(patched, plain, q, k[:1], cos, sin, fused=False)
-    assert_same_call(patched, plain, q.double(), k, cos, sin, fused=False)
     assert_same_call(patched, plain, q.as_subclass(type("Wrapped", (torch.Tensor,), {})), k, cos, sin, fused=False)
 
 
@@ -200,6 +199,12 @@ def test_wider_tables_give_the_dtype_that_the_function_would(form, dtype):
     actual, expected = (module(q.bfloat16(), k.bfloat16(), cos, sin) for module in (patched, plain))
     torch.testing.assert_close(actual, expected)
     assert {y.dtype for y in actual} == {dtype}
+
+
+@pytest.mark.parametrize(("form", "fused"), [("partial", True), ("interleaved", False)], indirect=["form"])
+def test_keys_in_another_dtype_are_fused_unless_the_function_casts_them(form, fused):
+    patched, plain, (q, k, cos, sin) = form
+    assert_same_call(patched, plain, q.double(), k, cos.detach(), sin.detach(), fused=fused)
 
 
 @pytest.mark.parametrize("form", ["complex, vision"], indirect=True)

@@ -7,7 +7,7 @@ An attention module applies them through a function, in the middle of its `forwa
 import inspect
 import re
 from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
 
@@ -50,7 +50,7 @@ class Attention:
     def half_split(self, name: str) -> Rotation | None:
         """The rotation, if forward's global `name` takes `(q, k, cos, sin)` and computes what `rope` does of them."""
         rotations = (rotation for each in self.functions if each.name == name for _, rotation in each.rotations)
-        return next((each for each in rotations if replace(each, partial=False, keeps_dtype=False) == Rotation()), None)
+        return next((rotation for rotation in rotations if rotation.is_half_split()), None)
 
 
 fingerprint = type  # only code is probed, and no setting of the instance

@@ -5,7 +5,7 @@ their arguments, of their axes and of their channels, and a `Rotation` holds tho
 """
 
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -31,6 +31,10 @@ class Rotation:
     returns_tuple: bool = True
     partial: bool = False  # it takes tables narrower than the head, and passes the other channels through
     keeps_dtype: bool = False  # with wider tables, its results still have the dtype of q
+    mixes_dtypes: bool = False  # the dtype of q has no say in that of k's result
+
+    def is_half_split(self) -> bool:
+        return replace(self, partial=False, keeps_dtype=False, mixes_dtypes=False) == Rotation()
 
     def apply(self, values: tuple[Any, ...]) -> Any:
         """The function's result, or None if these arguments are not for the kernel."""
@@ -41,9 +45,11 @@ class Rotation:
             q, k, v = (_to_kernel_axes(x, axes) for x in (q, k, v))
         if cos is None or not (self._fits(q, cos, sin) and _alike(q, k) and _alike(q, v)):
             return None
-        if not (cos.dtype == q.dtype or self.keeps_dtype or _under_autocast(q)):
-            promoted = torch.promote_types(q.dtype, cos.dtype)
-            q, k, v = (None if x is None else x.to(promoted) for x in (q, k, v))
+        mixed = (k is not None and k.dtype != q.dtype) or (v is not None and v.dtype != q.dtype)
+        if mixed and not self.mixes_dtypes:
+            return None
+        if not self.keeps_dtype and (mixed or not (cos.dtype == q.dtype or _under_autocast(q))):
+            q, k, v = (None if x is None else x.to(torch.promote_types(x.dtype, cos.dtype)) for x in (q, k, v))
         token_major = axes != "bht" or bool(q.stride(1) < q.stride(2))
         if k is not None and axes == "bht" and self.layout == HALVES:
             turned: tuple[Any, ...] = rope(q, k, cos, sin)
@@ -127,12 +133,12 @@ def _from_kernel_axes(y: Tensor | None, axes: str) -> Tensor | None:
 
 
 def _alike(q: Tensor, x: Tensor | None) -> bool:
-    """Whether `x` is absent, or differs from `q` only in its number of heads."""
+    """Whether `x` is absent, or differs from `q` only in its number of heads and its precision."""
     if x is None:
         return True
     (batch, _, tokens, channels), (x_batch, _, x_tokens, x_channels) = q.shape, x.shape
     same_sizes = x_batch == batch and x_tokens == tokens and x_channels == channels
-    return same_sizes and x.dtype == q.dtype and x.device == q.device
+    return same_sizes and x.dtype in FLOATS and x.device == q.device
 
 
 def _under_autocast(q: Tensor) -> bool:

@@ -19,6 +19,12 @@ from tigon.runtime.gate import kernels_on_cpu
 
 _OPS = "add", "mul", "neg", "sub", "view_as_complex", "view_as_real"
 _CHANNELS = 24
+_NARROW, _WIDE = torch.bfloat16, torch.float32
+# Of q, k and the tables. In the last two, q and k differ.
+_DTYPES = (
+    (_NARROW, _NARROW, _WIDE), (_NARROW, _NARROW, _NARROW), (_WIDE, _WIDE, _NARROW),
+    (_NARROW, _WIDE, _NARROW), (_WIDE, _NARROW, _WIDE),
+)  # fmt: skip
 _ROLES = (
     ("q", "k", "cos", "sin"),
     ("q", "k", "sin", "cos"),
@@ -43,7 +49,8 @@ def rotations_of(function: Callable[..., Any], site: Site) -> dict[Hashable, Rot
     probe = _Probe(function, site)
     found: dict[Hashable, Rotation] = {}
     with kernels_on_cpu(False):
-        if (guess := next(probe.guesses(), None)) is None:
+        guess = next(probe.guesses(), None)
+        if guess is None or (guess := probe.with_dtypes(guess)) is None:
             return found
         for axes, table_axes in _AXES:  # the source does not say which ranks a model passes
             rotation = replace(guess, axes=axes, table_axes=table_axes)
@@ -73,16 +80,20 @@ class _Probe:
                     yield guess
 
     def confirmed(self, rotation: Rotation) -> Rotation | None:
-        """The rotation with all that the function was seen to allow, if gradients and dtypes agree as well."""
+        """The rotation if its gradients agree as well, and as a partial one if the function takes narrower tables."""
         if not self.agrees(rotation, _CHANNELS):
             return None
         wider = (replace(rotation, partial=True, layout=rotation.layout._replace(trailing=x)) for x in (False, True))
-        rotation = next((each for each in wider if self.agrees(each, _CHANNELS // 3)), rotation)
-        dtypes = (torch.bfloat16, torch.float32), (torch.bfloat16, torch.bfloat16), (torch.float32, torch.bfloat16)
-        calls = [self.arguments(rotation, _columns(rotation, _CHANNELS), *pair) for pair in dtypes]
+        return next((each for each in wider if self.agrees(each, _CHANNELS // 3)), rotation)
+
+    def with_dtypes(self, rotation: Rotation) -> Rotation | None:
+        """The rotation that keeps or promotes dtypes as the function does."""
+        calls = [self.arguments(rotation, _columns(rotation, _CHANNELS), dtypes) for dtypes in _DTYPES]
         results = [(self.call(values), values) for values in calls]
-        for each in (rotation, replace(rotation, keeps_dtype=True)):
-            if all(_each(actual, each.apply(values), lambda a, b: a.dtype == b.dtype) for actual, values in results):
+        for mixes, keeps in itertools.product((True, False), (False, True)):
+            each = replace(rotation, keeps_dtype=keeps, mixes_dtypes=mixes)
+            served = results if mixes else results[:-2]
+            if all(_each(actual, each.apply(values), lambda a, b: a.dtype == b.dtype) for actual, values in served):
                 return each
         return None
 
@@ -100,15 +111,14 @@ class _Probe:
             return None
 
     def arguments(
-        self,
-        rotation: Rotation,
-        columns: int,
-        dtype: torch.dtype = torch.float32,
-        table_dtype: torch.dtype = torch.float32,
+        self, rotation: Rotation, columns: int, dtypes: tuple[torch.dtype, ...] = (_WIDE,) * 3
     ) -> tuple[Any, ...]:
+        q_dtype, k_dtype, table_dtype = dtypes
+
         def argument(seed: int, role: str) -> Any:
             sizes = {"b": 2, "h": 6 if role == "q" else 3, "t": 5, "1": 1}
             if role in ("q", "k", "v"):
+                dtype = q_dtype if role == "q" else k_dtype
                 return sample(*(sizes[axis] for axis in rotation.axes), _CHANNELS, seed=seed, dtype=dtype)
             if role == "sections":
                 return [1, 2, columns // 2 - 3]
