@@ -5,6 +5,7 @@
 The transpose is the same map with (sin_a, sin_b) replaced by (-sin_b, -sin_a), from the output's layout to the input's.
 """
 
+import functools
 from collections.abc import Sequence
 
 import triton
@@ -12,11 +13,11 @@ import triton.language as tl
 from torch import Tensor
 
 from tigon.runtime.device import Limits, limits
-from tigon.runtime.layout import dense_last_axis
 from tigon.runtime.pieces import load_tile, span, store_tile
 from tigon.runtime.sizes import power_of_two_above, row_tile, warps_for
 
 
+@functools.cache
 def settings(heads: int, pairs: int, device: Limits) -> tuple[int, int, int]:
     """Heads, pairs and warps of the tile in which a program walks one token."""
     elements = min(device.max_block, 1024)
@@ -78,8 +79,9 @@ def _strided(x: Tensor | None) -> tuple[Tensor | None, int, int, int]:
     """A tensor with its batch, head and token strides."""
     if x is None:
         return None, 0, 0, 0
-    x = dense_last_axis(x)
-    batch_stride, head_stride, token_stride, _ = x.stride()
+    batch_stride, head_stride, token_stride, channel_stride = x.stride()
+    if channel_stride != 1 and x.shape[3] != 1:
+        return _strided(x.contiguous())
     return x, batch_stride, head_stride, token_stride
 
 
