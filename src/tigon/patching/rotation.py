@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tigon.ops.rope.op import rope, rotate
+from tigon.ops.rope.op import rotate
 from tigon.ops.rope.reference import HALVES, Layout
 from tigon.patching.call_sites import CONSTANTS
 from tigon.patching.probe import FLOATS
@@ -51,10 +51,7 @@ class Rotation:
         if not self.keeps_dtype and (mixed or not (cos.dtype == q.dtype or _under_autocast(q))):
             q, k, v = (None if x is None else x.to(torch.promote_types(x.dtype, cos.dtype)) for x in (q, k, v))
         token_major = axes != "bht" or bool(q.stride(1) < q.stride(2))
-        if k is not None and axes == "bht" and self.layout == HALVES:
-            turned: tuple[Any, ...] = rope(q, k, cos, sin)
-        else:
-            turned = rotate(q, k, cos, sin, self.layout, token_major)
+        turned = rotate(q, k, cos, sin, self.layout, token_major)
         if v is not None:
             turned += rotate(v, None, cos, sin, self.layout, token_major)[:1]
         if axes != "bht":
