@@ -115,11 +115,6 @@ def _load_scales(weight, offset, HALF: tl.constexpr, ROWS: tl.constexpr, COLUMNS
     return a, b
 
 
-@triton.jit
-def _rounded_as(values, x):
-    return values.to(x.dtype.element_ty).to(tl.float32)
-
-
 @triton.jit(do_not_specialize=["q_rows", "k_rows", "table_batch", "tokens"])
 def _forward(
     q, q_batch, q_head, q_token, q_weight, new_q, q_rows, q_eps,
@@ -157,8 +152,8 @@ def _forward_block(
     inverse = tl.rsqrt(tl.sum(a * a + b * b, 1) / (2 * HALF) + eps)[:, None]
     a, b = a * inverse, b * inverse
     if EARLY:
-        a, b = _rounded_as(a, x), _rounded_as(b, x)
-    a, b = _rounded_as(a * scale_a, y), _rounded_as(b * scale_b, y)
+        a, b = a.to(x.dtype.element_ty).to(tl.float32), b.to(x.dtype.element_ty).to(tl.float32)
+    a, b = a * scale_a, b * scale_b
     _store_halves(y, place * (2 * HALF), a * cos_a - b * sin_a, b * cos_b + a * sin_b, mask, HALF, COLUMNS)
 
 
@@ -191,7 +186,7 @@ def _walk_back(
     column = tl.arange(0, COLUMNS)
     scale_a, scale_b = _load_scales(weight, offset, HALF, ROWS, COLUMNS)
     d_weight_a, d_weight_b = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
-    # No loads run ahead: they would stage a copy of the tables for every head. Warps out of step hide the latency.
+    # No loads run ahead, since they would stage the tables once for every head. Warps out of step hide the latency.
     for block in tl.range(tl.program_id(0), tl.cdiv(rows, ROWS), tl.num_programs(0), num_stages=1):
         row = span(block, ROWS)
         mask = (row < rows)[:, None] & (column < HALF)
@@ -201,10 +196,10 @@ def _walk_back(
         cos_a, cos_b = _load_halves(cos, (batch * table_batch + token) * (2 * HALF), mask, HALF, COLUMNS)
         sin_a, sin_b = _load_halves(sin, (batch * table_batch + token) * (2 * HALF), mask, HALF, COLUMNS)
 
-        d_a, d_b = d_a * cos_a + d_b * sin_b, d_b * cos_b - d_a * sin_a
         inverse = tl.rsqrt(tl.sum(a * a + b * b, 1) / (2 * HALF) + eps)
         inverse = tl.where(row < rows, inverse, 0.0)[:, None]  # with no eps, a row past the end would add NaN
         a, b = a * inverse, b * inverse
+        d_a, d_b = d_a * cos_a + d_b * sin_b, d_b * cos_b - d_a * sin_a
         if weight_sums is not None:
             d_weight_a += d_a * a
             d_weight_b += d_b * b
