@@ -1,114 +1,110 @@
-"""Recognises RMS norms: where they keep eps, whether the scale is offset, and when they round."""
+"""Recognises norms: RMS or layer norms, with a gate, groups or a bias, and with each module's own dtypes."""
 
-import itertools
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from tigon.ops.norm import reference
-from tigon.ops.norm.op import rms_norm
-from tigon.patching.probe import (
-    FLOATS,
-    OnlyOps,
-    Unrecognised,
-    agree,
-    describe,
-    run_forward,
-    sample,
-    settings,
-    stand_in,
-    takes_one_input,
-)
+from tigon.ops.norm.op import Cast, normalize, rms_norm
+from tigon.ops.norm.reference import autocast_widens, cast_dtypes
+from tigon.patching.norm_probe import Formula, Trial, eps_names, find_formula, parameter_shapes, run_in_all_dtypes
+from tigon.patching.probe import FLOATS, describe
 
-_OPS = "add", "add_", "div", "mean", "mul", "pow", "reciprocal", "rsqrt", "sqrt", "_fused_rms_norm"
-_PROBE_EPS = 0.03  # large enough to show in the result, which proves that the module reads it from that attribute
-_PRIME_WIDTH = 67  # for a norm that takes any width: no norm over groups of channels can pass for a whole one
-_OTHER_ROUNDING = 0.02  # the share of bf16 results that another order of fp32 operations may flip
+_PLAIN = nn.Parameter, Tensor  # a subclass, such as DTensor, is left to the module's own code
 
 
 @dataclass(frozen=True)
 class RMSNorm:
+    """A module that is `rms_norm` with these options, in every dtype and under autocast."""
+
     weight_name: str | None
     eps_name: str
     offset: float
-    cast: Literal["early", "late"]
+    cast: Cast
 
     def members(self, base: type[nn.Module]) -> dict[str, Any]:
         weight_name, eps_name, offset, cast = self.weight_name, self.eps_name, self.offset, self.cast
 
         def forward(self: Any, *args: Any, **kwargs: Any) -> Tensor:
             if len(args) == 1 and not kwargs and type(x := args[0]) is Tensor and x.dtype in FLOATS:
-                weight = self._parameters.get(weight_name)  # several times quicker than `nn.Module.__getattr__`
-                if weight is None and weight_name:
-                    weight = getattr(self, weight_name)
-                if weight is None or weight.shape == x.shape[-1:]:
+                weight = _parameter(self, weight_name)
+                if weight is None or (type(weight) in _PLAIN and weight.shape == x.shape[-1:]):
                     return rms_norm(x, weight, eps=getattr(self, eps_name), offset=offset, cast=cast)
             return base.forward(self, *args, **kwargs)
 
         return {"forward": forward}
 
-    def expected(self, x: Tensor, weight: Tensor | None) -> Tensor:
-        return reference.rms_norm(x, weight, eps=_PROBE_EPS, offset=self.offset, cast=self.cast)
+
+@dataclass(frozen=True)
+class Norm:
+    """Any other norm. A call whose dtypes are not in the table runs the module's own code."""
+
+    formula: Formula
+    table: tuple[tuple[torch.dtype | None, ...], ...]  # rows of a call's `Dtypes`, then a form's dtype and rounding
+
+    def members(self, base: type[nn.Module]) -> dict[str, Any]:
+        formula, shape, inputs = self.formula, self.formula.shape, 1 if self.formula.join == "none" else 2
+        in_fp16 = [tuple(torch.float16 if dtype == torch.bfloat16 else dtype for dtype in row) for row in self.table]
+        table: dict[Any, Any] = {row[:4]: row[4:] for row in (*self.table, *in_fp16)}
+
+        def fused(module: Any, x: Any, gate: Any = None) -> Tensor | None:
+            weight, bias = _parameter(module, formula.weight_name), _parameter(module, formula.bias_name)
+            if type(x) is not Tensor or x.is_nested or x.ndim == 0 or (shape and x.shape[-len(shape) :] != shape):
+                return None
+            if not (_fits(gate, x.shape, x) and _fits(weight, shape, x) and _fits(bias, shape, x)):
+                return None
+            autocast = torch.get_autocast_dtype(x.device.type) if autocast_widens(x) else None
+            dtypes = table.get((x.dtype, _dtype(gate), _dtype(weight), autocast))
+            eps = getattr(module, formula.eps) if isinstance(formula.eps, str) else formula.eps
+            if dtypes is None or eps is None or (bias is not None and bias.dtype != _dtype(weight)):
+                return None
+            form = formula.form(float(eps), *dtypes)
+            if shape is None or len(shape) == 1:
+                return normalize(x, gate, weight, bias, form)
+            flat: Any = [None if t is None else t.flatten(-len(shape)) for t in (x, gate, weight, bias)]
+            return normalize(flat[0], flat[1], flat[2], flat[3], form).view(x.shape)
+
+        def forward(self: Any, *args: Any, **kwargs: Any) -> Tensor:
+            y = fused(self, *args) if len(args) == inputs and not kwargs else None
+            return base.forward(self, *args, **kwargs) if y is None else y
+
+        return {"forward": forward}
 
 
-fingerprint = describe
+def fingerprint(module: nn.Module) -> object:
+    return describe(module), tuple(parameter_shapes(module).values())
 
 
 def is_candidate(module: nn.Module) -> bool:
-    return not module._modules and ("Norm" in type(module).__name__ or bool(_eps_names(module)))
+    return not module._modules and ("Norm" in type(module).__name__ or bool(eps_names(module)))
 
 
-def recognise(module: nn.Module) -> RMSNorm:
-    weights = dict(module.named_parameters(recurse=False))
-    if not takes_one_input(module):
-        raise Unrecognised("it takes more than one input")
-    if len(weights) > 1 or any(weight.ndim != 1 for weight in weights.values()):
-        raise Unrecognised("it has a bias, or other parameters than one scale per channel")
-    if len(eps_names := _eps_names(module)) != 1:
-        raise Unrecognised("it does not have exactly one float attribute for eps")
-
-    casts: tuple[Literal["early", "late"], ...] = "late", "early"
-    guesses = [RMSNorm(next(iter(weights), None), eps_names[0], *how) for how in itertools.product((0.0, 1.0), casts)]
-    for training in (True, False):
-        x, weight, y = _run(module, guesses[0], training, torch.float32, torch.float32)
-        inputs = [x] if weight is None else [x, weight]
-        guesses = [guess for guess in guesses if agree(y, guess.expected(x, weight), inputs)]
-        if not guesses:
-            raise Unrecognised("its values or gradients are not those of an RMS norm")
-
-    bf16, fp32 = torch.bfloat16, torch.float32
-    for dtypes in ((bf16, bf16), (bf16, fp32), (fp32, bf16)):  # the mixed pairs arise under autocast
-        x, weight, y = _run(module, guesses[0], True, *dtypes)
-        guesses = [guess for guess in guesses if _rounds_alike(y, guess.expected(x, weight))]
-        if not guesses:
-            raise Unrecognised("it rounds in an order that the kernel does not have")
-    return guesses[0]
+def recognise(module: nn.Module) -> RMSNorm | Norm:
+    formula, trials = find_formula(module), run_in_all_dtypes(module)
+    simple = formula.join == "none" and formula.groups == 1 and not formula.centred and formula.bias_name is None
+    if simple and isinstance(formula.eps, str) and len(formula.shape or [1]) == 1:
+        casts: tuple[Cast, ...] = "late", "early"
+        for cast in casts:
+            if all(_casts_as(trial, formula, cast) for trial in trials):
+                return RMSNorm(formula.weight_name, formula.eps, formula.offset, cast)
+    return Norm(formula, tuple((*trial.dtypes, trial.y.dtype, trial.rounding(formula)) for trial in trials))
 
 
-def _eps_names(module: nn.Module) -> list[str]:
-    return [name for name, value in settings(module).items() if "eps" in name and type(value) is float]
+def _casts_as(trial: Trial, formula: Formula, cast: Cast) -> bool:
+    return trial.rounds_as(formula, *cast_dtypes(trial.x.dtype, trial.parameters.get(formula.weight_name), cast))
 
 
-def _run(
-    module: nn.Module, names: RMSNorm, training: bool, x_dtype: torch.dtype, weight_dtype: torch.dtype
-) -> tuple[Tensor, Tensor | None, Tensor]:
-    """A made-up input and weight, and the module's result for them."""
-    double = stand_in(module, training=training)
-    setattr(double, names.eps_name, _PROBE_EPS)
-    if names.weight_name is None:
-        width, weight = (getattr(module, "normalized_shape", None) or [_PRIME_WIDTH])[-1], None
-    else:
-        width = len(getattr(module, names.weight_name))
-        weight = double._parameters[names.weight_name] = sample(width, seed=1, dtype=weight_dtype).requires_grad_()
-    # Rows below, near and far above eps, with a mean that a centring norm would remove.
-    scales = torch.tensor([0.01, 1.0, 300.0], dtype=torch.float32).view(3, 1, 1)
-    x = ((sample(3, max(2, 512 // width), width, seed=2) + 0.3) * scales).to(x_dtype).requires_grad_()
-    return x, weight, run_forward(double, x, OnlyOps(*_OPS))
+def _parameter(module: Any, name: str | None) -> Any:
+    if name is None:
+        return None
+    found = module._parameters.get(name)  # several times quicker than `nn.Module.__getattr__`
+    return getattr(module, name) if found is None else found
 
 
-def _rounds_alike(actual: Tensor, expected: Tensor) -> bool:
-    if actual.dtype != expected.dtype:
-        return False
-    return bool((actual.bfloat16() != expected.bfloat16()).float().mean() <= _OTHER_ROUNDING)
+def _fits(value: Any, shape: object, x: Tensor) -> bool:
+    return value is None or (type(value) in _PLAIN and value.shape == shape and value.device == x.device)
+
+
+def _dtype(value: Tensor | None) -> torch.dtype | None:
+    return None if value is None else value.dtype
