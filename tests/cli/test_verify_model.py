@@ -1,17 +1,19 @@
 """`tigon verify --model`, on tiny saved models."""
 
+import contextlib
 import json
 import sys
 
 import huggingface_hub.constants
 import pytest
+import tokenizers
 import torch
 import transformers
-from tiny_models import tiny_batch, tiny_model
+from tiny_models import IMAGE, VOCAB, tiny_batch, tiny_model
 from typer.testing import CliRunner
 
+import tigon
 from tigon.cli import app
-from tigon.ops.norm import reference as norm_reference
 from tigon.patching import swap
 from tigon.testing import pretrained, steps
 from tigon.testing.choices import SameChoices
@@ -39,18 +41,21 @@ def verdicts(run):
     return {row[0]: row[-1] for row in rows if len(row) == 4 and row[-1] in ("pass", "FAIL")}
 
 
-def plant(monkeypatch, change_gradient):
-    """The norms' outputs stay right, and their weights' gradients go through `change_gradient`."""
-    forward = torch.nn.Module.__call__
+def plant(monkeypatch, spoil):
+    """While a model is patched, its loss stays right, and its norms' weights get the gradient `spoil(gradient)`."""
+    hooks = contextlib.ExitStack()
 
-    def call(module, *args, **kwargs):
-        if swap.fusion_of(module) is not None and type(module).__name__.endswith("RMSNorm"):
-            weight = module.weight.clone()
-            change_gradient(weight)
-            return norm_reference.rms_norm(*args, weight, eps=module.variance_epsilon, offset=0.0, cast="early")
-        return forward(module, *args, **kwargs)
+    def hook(weight):
+        weight.grad = spoil(weight.grad)
 
-    monkeypatch.setattr(torch.nn.Module, "__call__", call)
+    def patch(model):
+        for name, weight in model.named_parameters():
+            if "norm" in name:
+                hooks.enter_context(weight.register_post_accumulate_grad_hook(hook))
+        return tigon.patch(model)
+
+    monkeypatch.setattr(steps, "patch", patch)
+    monkeypatch.setattr(steps, "unpatch", lambda model: (hooks.close(), tigon.unpatch(model)))
 
 
 def test_a_saved_model_passes_on_the_kernels_in_its_own_dtype(saved, monkeypatch):
@@ -62,16 +67,36 @@ def test_a_saved_model_passes_on_the_kernels_in_its_own_dtype(saved, monkeypatch
     assert list(verdicts(run).values()) == ["pass"] * 13
 
 
-def test_a_multimodal_model_names_what_text_does_not_reach(saved, pytorch_path):
+def test_a_multimodal_model_with_no_processor_names_what_text_does_not_reach(saved, pytorch_path):
     run = verify(saved(tiny_model("qwen2_vl")), "--dtype", "float32")
     assert run.exit_code == 0
     assert "Qwen2VLForConditionalGeneration in float32" in run.stdout
-    assert "Not checked" in run.stdout and "model.visual" in run.stdout
+    assert "Using text alone" in run.stdout and "Not checked" in run.stdout and "model.visual" in run.stdout
+
+
+def test_a_multimodal_models_processor_brings_its_vision_tower_in(saved, pytorch_path):
+    words = {"<image>" if token == IMAGE else f"w{token}": token for token in range(VOCAB)}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, unk_token="w0"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    processor = transformers.LlavaProcessor(
+        transformers.CLIPImageProcessorPil(size={"shortest_edge": 8}, crop_size=8),
+        transformers.TokenizersBackend(tokenizer_object=tokenizer, extra_special_tokens={"image_token": "<image>"}),
+        patch_size=4,
+        chat_template="{% for turn in messages %}{{ turn.content[0].text or '<image>' }} {% endfor %}",
+    )
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
+    vision = transformers.CLIPVisionConfig(**sizes, image_size=8, patch_size=4)
+    config = transformers.LlavaConfig(vision_config=vision, text_config=tiny_model().config, image_token_index=IMAGE)
+    folder = saved(transformers.LlavaForConditionalGeneration(config))
+    processor.save_pretrained(folder)
+    run = verify(folder, "--dtype", "bfloat16")
+    assert run.exit_code == 0 and "Using text alone" not in run.stdout
+    assert verdicts(run)["model.vision_tower.embeddings.patch_embedding.weight"] == "pass"
 
 
 @pytest.mark.parametrize(("dtype", "factor"), [("float32", 1.0001), ("bfloat16", 1.2), ("float32", torch.nan)])
 def test_a_wrong_gradient_fails_and_is_named(dtype, factor, saved, monkeypatch, pytorch_path):
-    plant(monkeypatch, lambda weight: weight.register_hook(lambda gradient: factor * gradient))
+    plant(monkeypatch, lambda gradient: factor * gradient)
     run = verify(saved(tiny_model(num_hidden_layers=1)), "--dtype", dtype)
     assert run.exit_code == 1
     assert f"FAIL: 3 of 13 tensors are less accurate with the patch, over {BATCHES} batches" in run.stdout
@@ -79,7 +104,7 @@ def test_a_wrong_gradient_fails_and_is_named(dtype, factor, saved, monkeypatch, 
 
 
 def test_a_missing_gradient_fails(monkeypatch, pytorch_path):
-    plant(monkeypatch, lambda weight: weight.detach_())
+    plant(monkeypatch, lambda gradient: None)
     monkeypatch.setattr(steps, "BATCHES", 1)
     comparison = compare_steps(tiny_model(), lambda seed: tiny_batch(seed=seed))
     assert set(comparison.failures) == {name for name in comparison.gaps if "norm" in name} != set()

@@ -4,7 +4,7 @@ import functools
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NoReturn
 
 import torch
@@ -17,8 +17,8 @@ from rich.text import Text
 from tigon.runtime import gate
 from tigon.runtime.device import default_device
 from tigon.runtime.environment import describe_environment
-from tigon.testing.pretrained import CannotLoad, load_model, text_batch
-from tigon.testing.steps import Comparison, Gap, NoReference, compare_steps, wider_dtype
+from tigon.testing.pretrained import CannotLoad, image_batch, load_model, load_processor, text_batch
+from tigon.testing.steps import Comparison, Gap, Inputs, NoReference, compare_steps, wider_dtype
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
@@ -34,11 +34,18 @@ def verify_model(name: str, dtype: str | None, seed: int, trust_remote_code: boo
     device = default_device()
     device = device if device.type in ("cuda", "xpu") else torch.device("cpu")
     console = Console(markup=False, emoji=False, highlight=False)
-    console.print(f"Checking {type(model).__name__} in {_name(model.dtype)} on {_place(device)}.", soft_wrap=True)
+    say = functools.partial(console.print, soft_wrap=True)
+    say(f"Checking {type(model).__name__} in {_name(model.dtype)} on {_place(device)}.")
+    draw: Callable[..., Inputs] = text_batch
+    try:
+        if processor := load_processor(name, model, trust_remote_code):
+            draw = functools.partial(image_batch, processor=processor)
+    except CannotLoad as reason:
+        say(f"Using text alone, because its processor cannot prepare an image: {reason}")
     torch.manual_seed(seed)
     try:
         with Console(stderr=True).status("Running a wide, a plain and a patched step"):
-            comparison = compare_steps(model.to(device), lambda batch: text_batch(model, seed + batch))
+            comparison = compare_steps(model.to(device), lambda batch: draw(model, seed + batch))
     except NoReference as reason:
         _give_up(f"The model does not train even without the patch: {reason}")
     except torch.OutOfMemoryError:
@@ -46,9 +53,8 @@ def verify_model(name: str, dtype: str | None, seed: int, trust_remote_code: boo
         _give_up(f"Out of memory. The check needs a little over {needed / 1e9:.1f} GB on the device.")
 
     console.print("", comparison.report, "", _table(comparison, wider_dtype(model.dtype)), "")
-    say = functools.partial(console.print, soft_wrap=True)
     if unused := [name for name, _ in model.named_parameters() if name not in comparison.gaps]:
-        say(f"Not checked, because a batch of text gives them no gradient: {len(unused)} parameters, as {unused[0]}.")
+        say(f"Not checked, because the batch gives them no gradient: {len(unused)} parameters, as {unused[0]}.")
     if failures := comparison.failures:
         count = f"{len(failures)} of {len(comparison.gaps)} tensors"
         say(f"FAIL: {count} are less accurate with the patch, over {comparison.batches} batches.", style="bold red")

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 BATCH = (2, 64)
+_IMAGE_SIDE = 224
 _IGNORED = 5  # labels at the start of the first row, as under a prompt
 
 
@@ -53,6 +54,38 @@ def text_batch(model: Any, seed: int) -> dict[str, Tensor]:
     labels = ids.clone()
     labels[0, :_IGNORED] = -100
     return {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": labels}
+
+
+def load_processor(name: str, model: Any, trust_remote_code: bool) -> Any:
+    """What prepares this model's images, seen to work; or None if the model takes none."""
+    import transformers
+
+    if "image" not in getattr(model, "input_modalities", ()):
+        return None
+    try:
+        processor = transformers.AutoProcessor.from_pretrained(name, trust_remote_code=trust_remote_code)
+        image_batch(model, 0, processor)
+    except Exception as error:  # it may be absent, lack a chat template, or need a package
+        raise CannotLoad(" ".join(str(error).split()).partition(". ")[0]) from error
+    return processor
+
+
+def image_batch(model: Any, seed: int, processor: Any) -> dict[str, Any]:
+    """One chat about an image of noise, answered with random tokens."""
+    from PIL import Image
+
+    shape = _IMAGE_SIDE, _IMAGE_SIDE, 3
+    pixels = torch.randint(256, shape, dtype=torch.uint8, generator=torch.Generator().manual_seed(seed))
+    answer = processor.decode(text_batch(model, seed)["input_ids"][0], skip_special_tokens=True)
+    chat = [
+        {"role": "user", "content": [{"type": "image", "image": Image.fromarray(pixels.numpy())}]},
+        {"role": "assistant", "content": [{"type": "text", "text": answer}]},
+    ]
+    inputs = processor.apply_chat_template(chat, tokenize=True, return_dict=True, return_tensors="pt")
+    inputs = inputs.to(model.device, model.dtype)
+    ids = inputs["input_ids"]
+    special = torch.isin(ids, ids.new_tensor(_special_tokens(model.config.to_dict())))
+    return {**inputs, "labels": ids.masked_fill(special, -100)}
 
 
 def _check_name(name: str) -> None:
