@@ -18,7 +18,7 @@ _DEPTH = r"num_hidden_layers|n_layers?|num_layers|depth|(num_)?(en|de)coder_laye
 _WIDTH = (
     r"hidden_size|d_model|n_embd|(emb|embed|embedding|hidden|projection|(vision_)?output|word_embed_proj)_dim|dim"
     r"|embedding_size|lru_width|attention_hidden_size|projector_(in|out)put_dim|output_proj_dims"
-    r"|hidden_size_global|codebook_dim|(mm|shape|pronunciation)_embed_dim|adapter_(in_dim|out_dim|input_size)"
+    r"|hidden_size_global|(mm|shape|pronunciation)_embed_dim|adapter_(in_dim|out_dim|input_size)"
     r"|(out|output|text|vision|encoder|projector|projection|cross_attention|input)"
     r"_(hidden_size|embedding_size|embed_dim)"
 )
@@ -31,8 +31,9 @@ _TOP_K = r"num_experts_per_tok(en)?|moe_k|moe_top_?k|top_k_experts|experts_per_t
 _CAPS = {
     r"(q|kv|o)_lora_rank|hidden_size_per_layer_input|laurel_rank|adapter_rank": 16,
     r"mamba_d_state|(ssm_)?state_size|(mamba_)?chunk_size|linear_(key_|value_)?head_dim": 16,
-    rf"linear_num_(key_|value_)?heads|index_n_heads|o_groups|{_TOP_K}": 2,
-    r"n_groups?|num_group|topk_group|mamba_n_groups|first_k_dense_replace|num_dense_layers|moe_layer_start_index": 1,
+    rf"linear_num_(key_|value_)?heads|index_n(um)?_heads|o_groups|{_TOP_K}": 2,
+    r"n_groups?|num_expert_group|topk_group|mamba_n_groups": 1,
+    r"first_k_dense_replace|num_dense_layers|moe_layer_start_index": 1,
     r"num_kv_shared_layers|num_nextn_predict_layers|num_mtp_layers": 0,
     r"max_position_embeddings|n_positions|max_seq_len|position_embedding_size|shape_vocab_size|.*_group_vocab": 1024,
     r"mm_tokens_per_image|num_query_tokens|image_seq_length": PATCHES,

@@ -21,6 +21,7 @@ REQUIRED: dict[str, dict[str, Any]] = {
 CORRECTIONS: dict[str, Any] = {
     "aria": {"projector_patch_to_query_dict": {16: 4}},
     "bamba": {"attn_layer_indices": [1]},
+    "blt": {"use_cache": False},
     "chameleon": {"vocabulary_map": _IMAGE_CODES},
     "cohere_compass_text": lambda fields: {"rope_parameters": dict.fromkeys(fields["layer_types"], _MROPE)},
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0},
@@ -54,7 +55,8 @@ CORRECTIONS: dict[str, Any] = {
     "qwen4_exp_text": {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16, "indexer_budget": 8,
                        "indexer_compress_ratio": 2},
     "recurrent_gemma": {"num_hidden_layers": 3},
-    "reformer": {"attn_layers": ["local"] * 2, "axial_pos_embds": False, "local_attn_chunk_length": 7},
+    "reformer": {"attn_layers": ["local"] * 2, "axial_pos_embds": False, "local_attn_chunk_length": 7,
+                 "hidden_dropout_prob": 0.0, "local_attention_probs_dropout_prob": 0.0},  # backward draws them again
     "step3p5": {"sliding_window": 8},
     "unlimited_ocr_sam_vision_model": _NARROWING,
     "vipllava": {"vision_feature_layers": [-2, -1]},
