@@ -5,11 +5,12 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from tigon.ops.cross_entropy import objective, reference
+from tigon.ops.cross_entropy import exchange, objective, reference
 from tigon.ops.cross_entropy.reference import CrossEntropyStats
 from tigon.runtime.checks import check_floats
 from tigon.runtime.gate import runs_kernels
-from tigon.runtime.operator import Values, kernel_operator
+from tigon.runtime.operator import Values, kernel_operator, refuse_second_order
+from tigon.runtime.sharding import any_dtensor
 
 Reduction = Literal["mean", "sum", "none"]
 
@@ -65,12 +66,34 @@ def _compute(
         raise ValueError(f"logits has shape {list(logits.shape)}; expected at least one class on the last axis")
     objective.check_target(target, logits, ignore_index, softcap)
     objective.check_options(logits, classes, weight, reduction, label_smoothing, z_loss)
+    options: Values = (ignore_index, label_smoothing, z_loss, softcap, with_stats)
+    if not any_dtensor(logits, target, weight):
+        return _run(logits, target, weight, reduction, None, *options)
+    from tigon.ops.cross_entropy import sharded
+
+    return sharded.cross_entropy(lambda *parts: _run(*parts, *options), logits, target, weight, ignore_index, reduction)
+
+
+def _run(
+    logits: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    reduction: str,
+    shard: exchange.ClassShard | None,
+    ignore_index: int,
+    label_smoothing: float,
+    z_loss: float,
+    softcap: float | None,
+    with_stats: bool,
+) -> Any:
+    """On plain tensors. With a `shard`, the logits are those of this rank's classes."""
     if not runs_kernels(logits):
         return (reference.cross_entropy_stats if with_stats else reference.cross_entropy)(
             logits, target, weight=weight, ignore_index=ignore_index, reduction=reduction,
             label_smoothing=label_smoothing, z_loss=z_loss, softcap=softcap,
         )  # fmt: skip
 
+    classes = logits.shape[-1] if shard is None else shard.classes
     indices = objective.class_indices(target, classes, ignore_index)
     weight = None if weight is None else weight.float().contiguous()
     coefficients = objective.coefficients_for(
@@ -78,8 +101,9 @@ def _compute(
     )
     cap = None if softcap is None else float(softcap)
     summed = reduction != "none"
-    loss, sums, predicted = _forward(
-        logits, indices, coefficients, weight, label_smoothing > 0, cap, summed, with_stats
+    inputs = (logits, indices, coefficients, weight, label_smoothing > 0, cap, summed, with_stats)
+    loss, sums, predicted = (
+        _forward(*inputs) if shard is None else _OverClasses.apply(shard.groups, shard.offset, *inputs)
     )
     return objective.result(loss, sums, predicted, coefficients, indices, target.shape, summed)
 
@@ -124,3 +148,46 @@ def _gradients(ctx: Any, d_loss: Tensor, *_: None) -> Values:
 
 
 _forward.differentiate(_save, _gradients)
+
+
+class _OverClasses(torch.autograd.Function):
+    """`_forward` on this rank's classes, joined with the other ranks'. Backward needs nothing from them."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        groups: str,
+        offset: int,
+        logits: Tensor,
+        target: Tensor,
+        coefficients: Tensor,
+        weight: Tensor | None,
+        smoothed: bool,
+        softcap: float | None,
+        summed: bool,
+        predict: bool,
+    ) -> Values:
+        width = logits.shape[-1]
+        weight = None if weight is None else weight[offset : offset + width].clone()  # a view might not be aligned
+        own_target = exchange.local_target(target, offset, width, elsewhere=width)
+        # The kernel needs a target to read. Where it is another rank's, the last class stands in and is then put back.
+        _, sums, predicted = _forward(
+            logits, own_target.clamp(max=width - 1), coefficients, weight, smoothed, softcap, summed, predict
+        )
+        elsewhere = own_target == width
+        sums[:, 2] += (sums[:, 0] - sums[:, 1]).exp().where(elsewhere, 0)
+        sums[:, 0] = exchange.all_reduce(sums[:, 0].masked_fill(elsewhere, 0), "sum", groups)
+        best = None
+        if predicted is not None:
+            best = logits.gather(-1, predicted.view(*logits.shape[:-1], 1)).flatten().float()
+            best = reference.cap(best, softcap)
+        exchange.join(sums, best, predicted, groups, offset)
+        ctx.options = (smoothed, softcap)
+        ctx.mark_non_differentiable(sums)
+        ctx.save_for_backward(logits, own_target, coefficients, weight, sums)
+        return objective.loss_from(sums, coefficients, target, summed), sums, predicted
+
+    @staticmethod
+    def backward(ctx: Any, d_loss: Tensor, *_: Any) -> Values:
+        refuse_second_order("cross_entropy")
+        return None, None, _backward(d_loss.clone(), *ctx.saved_tensors, *ctx.options), *[None] * 7

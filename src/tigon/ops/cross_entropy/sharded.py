@@ -1,0 +1,123 @@
+"""Cross entropy on DTensors. Each axis of the mesh splits the tokens, the classes or nothing."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Replicate
+
+from tigon.ops.cross_entropy import exchange
+from tigon.ops.cross_entropy.exchange import ClassShard
+from tigon.ops.cross_entropy.reference import CrossEntropyStats
+from tigon.runtime import dtensors
+from tigon.runtime.dtensors import Layout
+from tigon.runtime.gate import runs_kernels
+from tigon.runtime.precision import widen
+from tigon.runtime.sizes import ceil_div
+
+
+class Split(NamedTuple):
+    """How a loss is spread over a mesh."""
+
+    mesh: DeviceMesh
+    tokens: Layout
+    shard: ClassShard | None
+
+    @staticmethod
+    def of(mesh: DeviceMesh, scores: Tensor, by_class: Layout, classes: int) -> "Split":
+        """`scores` are the logits or the hidden states. Ranks that split the classes need the same tokens."""
+        tokens = list(dtensors.shards_of(scores, mesh, range(scores.ndim - 1)))
+        groups, offset, own, widest = [], 0, classes, classes
+        for axis, placement in enumerate(by_class):
+            if placement.is_shard():  # as `torch.chunk` cuts
+                step, widest = ceil_div(own, mesh.size(axis)), ceil_div(widest, mesh.size(axis))
+                before = min(step * mesh.get_local_rank(axis), own)
+                offset, own, tokens[axis] = offset + before, min(step, own - before), Replicate()
+                groups.append(mesh.get_group(axis).group_name)
+        return Split(mesh, tuple(tokens), ClassShard(",".join(groups), classes, offset, widest) if groups else None)
+
+
+def cross_entropy(
+    on_shards: Callable[..., Any],
+    logits: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    ignore_index: int,
+    reduction: str,
+) -> Any:
+    """Calls `on_shards(logits, target, weight, reduction, shard)` with this rank's parts."""
+    mesh, classes = dtensors.common_mesh(logits, target, weight), logits.shape[-1]
+    by_class = dtensors.shards_of(logits, mesh, range(logits.ndim - 1, logits.ndim))
+    ranks = math.prod([mesh.size(axis) for axis, placement in enumerate(by_class) if placement.is_shard()])
+    if classes < ranks * ranks or not runs_kernels(logits):  # with so few classes, a shard may be empty
+        by_class = dtensors.replicated(mesh)
+    split = Split.of(mesh, logits, by_class, classes)
+    layout = tuple([p if p.is_shard() else q for p, q in zip(by_class, split.tokens, strict=True)])
+    own_logits = dtensors.local(logits, mesh, layout)
+
+    def local_loss(target: Tensor, weight: Tensor | None, reduction: str) -> Any:
+        return on_shards(own_logits, target, weight, reduction, split.shard)
+
+    return over_tokens(local_loss, split, logits, target, weight, ignore_index, reduction)
+
+
+def over_tokens(
+    local_loss: Callable[[Tensor, Tensor | None, str], Any],
+    split: Split,
+    scores: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    ignore_index: int,
+    reduction: str,
+) -> Any:
+    """Puts together `local_loss(target, weight, reduction)` of each rank's tokens. It is a DTensor if `scores` are."""
+    mesh, tokens, shard = split
+    own_target = dtensors.local(target, mesh, tokens)
+    weight = dtensors.local(weight, mesh, dtensors.replicated(mesh))
+    if shard is not None and not isinstance(target, DTensor) and not torch.compiler.is_compiling():
+        exchange.check_same_target(own_target, shard.groups)
+    if any(placement.is_shard() for placement in tokens):
+        found = _over_ranks(local_loss, split, own_target, weight, ignore_index, reduction)
+    else:
+        found = local_loss(own_target, weight, reduction)
+    if not isinstance(scores, DTensor):
+        return found
+
+    def distributed(x: Tensor) -> Tensor:
+        return dtensors.distributed(x, mesh, tokens if x.ndim else dtensors.replicated(mesh), target)
+
+    return distributed(found) if isinstance(found, Tensor) else CrossEntropyStats(*[distributed(x) for x in found])
+
+
+def _over_ranks(
+    local_loss: Callable[[Tensor, Tensor | None, str], Any],
+    split: Split,
+    target: Tensor,
+    weight: Tensor | None,
+    ignore_index: int,
+    reduction: str,
+) -> Any:
+    """Ranks score different numbers of tokens, so a mean is the sum over all of them, divided once."""
+    target = target.long()
+    scored = target != ignore_index
+
+    def total(part: Tensor) -> Tensor:
+        return dtensors.total(part, split.mesh, split.tokens)
+
+    def reduced(loss: Tensor) -> Tensor:
+        return loss if reduction == "none" else total(loss) if count is None else total(loss) / count
+
+    count = total(scored.sum()).clamp(min=1) if reduction == "mean" else None
+    if count is not None and weight is not None:  # the z-loss is divided by the count, and the rest by the mass
+        weight = widen(weight)
+        mass = total((weight[target.clamp(0, weight.shape[0] - 1)] * scored).sum())
+        weight = weight * (count / mass.masked_fill(mass == 0, 1))
+    found = local_loss(target, weight, "none" if reduction == "none" else "sum")
+    if isinstance(found, Tensor):
+        return reduced(found)
+    right, seen = total(torch.stack(((scored & (found.predicted == target)).sum(), scored.sum()))).unbind()
+    accuracy = right.to(found.loss.dtype) / seen.clamp(min=1)
+    return CrossEntropyStats(reduced(found.loss), reduced(found.z_loss), accuracy, found.predicted)

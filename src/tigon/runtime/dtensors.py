@@ -1,0 +1,75 @@
+"""Takes DTensors apart for the kernels, and puts the results together. DTensor itself moves whatever must move.
+
+A plain tensor among DTensors counts as replicated.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
+
+Layout = tuple[Placement, ...]  # one placement for each axis of the mesh
+
+
+def common_mesh(*tensors: Tensor | None) -> DeviceMesh:
+    mesh, *others = [x.device_mesh for x in tensors if isinstance(x, DTensor)]
+    for other in others:
+        if other != mesh:
+            raise ValueError(f"one argument is on {mesh} and another on {other}; expected one mesh for all")
+    return mesh
+
+
+def replicated(mesh: DeviceMesh) -> Layout:
+    return (Replicate(),) * mesh.ndim
+
+
+def shards_of(x: Tensor, mesh: DeviceMesh, axes: range) -> Layout:
+    """The layout in which `x` keeps its shards along these axes of its own, and is otherwise whole."""
+    if not isinstance(x, DTensor):
+        return replicated(mesh)
+    return tuple([p if type(p) is Shard and axes.start <= p.dim < axes.stop else Replicate() for p in x.placements])
+
+
+def broadcast(x: Tensor, lead: Tensor, layout: Layout) -> Layout:
+    """The layout of an operand that broadcasts against `lead`, which has `layout`."""
+    axes = [p.dim - lead.ndim if isinstance(p, Shard) else 0 for p in layout]  # from the end
+    return tuple([Shard(x.ndim + a) if 0 < -a <= x.ndim and x.shape[a] == lead.shape[a] else Replicate() for a in axes])
+
+
+def local(x: Any, mesh: DeviceMesh, layout: Layout, work: Layout | None = None) -> Any:
+    """This rank's part of `x` in `layout`. Where ranks share `x` but split the `work`, its gradient is partial."""
+    if x is None:
+        return None
+    gradient = [
+        Partial() if p.is_replicate() and w.is_shard() else p for p, w in zip(layout, work or layout, strict=True)
+    ]
+    if not isinstance(x, DTensor):
+        if all(p.is_replicate() for p in gradient):
+            return x
+        x = DTensor.from_local(x, mesh, replicated(mesh), run_check=False)
+    return (x if x.placements == layout else x.redistribute(mesh, layout)).to_local(grad_placements=gradient)
+
+
+def distributed(part: Tensor, mesh: DeviceMesh, layout: Layout, like: Any) -> Tensor:
+    """The DTensor of these parts. Shards may be uneven, so `like` gives the sizes of the sharded axes."""
+    shape = list(part.shape)
+    for placement in layout:
+        if isinstance(placement, Shard):
+            shape[placement.dim] = like.shape[placement.dim]
+    strides, step = [0] * part.ndim, 1
+    for axis in _inner_to_outer(part):
+        strides[axis], step = step, step * max(shape[axis], 1)
+    return DTensor.from_local(part, mesh, layout, run_check=False, shape=torch.Size(shape), stride=tuple(strides))
+
+
+def total(part: Tensor, mesh: DeviceMesh, work: Layout) -> Tensor:
+    """The sum of `part` over the ranks that split the `work`."""
+    terms = [Partial() if placement.is_shard() else Replicate() for placement in work]
+    return DTensor.from_local(part, mesh, terms, run_check=False).full_tensor()
+
+
+def _inner_to_outer(x: Tensor) -> list[int]:
+    axes = list(range(x.ndim - 1, -1, -1))
+    return axes if x.is_contiguous() else sorted(axes, key=lambda axis: x.stride()[axis])
