@@ -1,0 +1,32 @@
+"""The linear losses on DTensors. A head that is sharded by class stays so, and any other is made whole."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from tigon.ops.cross_entropy.sharded import Split, over_tokens
+from tigon.runtime import dtensors
+
+
+def linear_loss(
+    on_shards: Callable[..., Any],
+    hidden: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    bias: Tensor | None,
+    weight: Tensor | None,
+    ignore_index: int,
+    reduction: str,
+) -> Any:
+    """Calls `on_shards(hidden, linear_weight, target, bias, weight, reduction, shard)` with this rank's parts."""
+    mesh = dtensors.common_mesh(hidden, linear_weight, target, bias, weight)
+    by_class = dtensors.shards_of(linear_weight, mesh, range(1))
+    split = Split.of(mesh, hidden, by_class, linear_weight.shape[0])
+    own_hidden = dtensors.local(hidden, mesh, split.tokens)  # the engine adds up its gradient over the classes
+    own_weight, own_bias = [dtensors.local(x, mesh, by_class, split.tokens) for x in (linear_weight, bias)]
+
+    def local_loss(target: Tensor, weight: Tensor | None, reduction: str) -> Any:
+        return on_shards(own_hidden, own_weight, target, own_bias, weight, reduction, split.shard)
+
+    return over_tokens(local_loss, split, hidden, target, weight, ignore_index, reduction)
