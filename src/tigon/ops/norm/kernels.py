@@ -35,12 +35,13 @@ def forward_settings(width: int, device: Limits) -> Settings:
     return Settings(rows, columns, warps_for(rows * columns, 16, device))
 
 
-def backward_settings(width: int, bytes_read: int, device: Limits) -> Settings:
+def backward_settings(width: int, bytes_read: int, join: str, device: Limits) -> Settings:
     """`bytes_read` is for one element of every input together."""
     # Backward holds the input, its gradient, the scale and the running sum, so its blocks are half as wide.
     elements = device.max_block // 2
-    rows, columns = row_tile(width, elements, elements)
-    stage_bytes = elements * bytes_read + 8 * rows + 1024
+    # A gate before the norm adds itself and its slope. Only a row that needs the whole block then spills registers.
+    rows, columns = row_tile(width, elements // 2 if join == "gate_before" else elements, elements)
+    stage_bytes = rows * columns * bytes_read + 8 * rows + 1024
     stages = min(1 + (device.shared_memory - 4 * elements) // stage_bytes, 4)
     return Settings(rows, columns, warps_for(elements, 16, device), max(stages, 1))
 
@@ -82,7 +83,7 @@ def backward(
         bytes_read += other.element_size()
     groups, channels, device = inverse_rms.shape[-1], x.shape[-1], limits(x.device)
     rows, width = inverse_rms.numel() // groups, channels // groups
-    tile = backward_settings(width, bytes_read, device)
+    tile = backward_settings(width, bytes_read, join, device)
     row_blocks, column_blocks = ceil_div(rows, tile.rows), ceil_div(width, tile.columns) * groups
     inputs = (*_matrix(d_y), *_matrix(x), *_matrix(other), _vector(weight), mean, inverse_rms)
     switches = (join, activation, groups, tile.rows, tile.columns)

@@ -60,7 +60,8 @@ def add_rms_norm(
     cast: str = "late",
 ) -> tuple[Tensor, Tensor]:
     total = x + residual
-    return rms_norm(total, weight, eps=eps, offset=offset, cast=cast), total
+    # As with the kernel, a hook on the returned sum sees the caller's gradient, without the norm's.
+    return rms_norm(total, weight, eps=eps, offset=offset, cast=cast), total.view_as(total)
 
 
 def layer_norm(x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, *, eps: float = 1e-5) -> Tensor:

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 from tigon.ops.norm import op, reference
 from tigon.ops.spec import HALVES, Arguments, Case, Draw, Spec, Workload
@@ -62,6 +63,10 @@ def _liger_layer_norm() -> Callable[..., Any]:
     from liger_kernel.transformers.functional import liger_layer_norm
 
     return lambda x, weight, bias: liger_layer_norm(x, weight, bias, 1e-5)
+
+
+def _native_layer_norm() -> Callable[..., Any]:
+    return lambda x, weight, bias: F.layer_norm(x, x.shape[-1:], weight, bias)
 
 
 def _workload(name: str, build: Build, passes: int = 5) -> Workload:
@@ -142,7 +147,7 @@ SPECS = (
         sample=lambda draw, tokens: _biased(tokens, 144)(draw),
         bad_arguments=(*_REFUSED, ("bias", lambda given: given["bias"][None])),
         workloads=(_workload("32768 x 4096", _biased(32768, 4096)),),
-        peers={"Liger": _liger_layer_norm},
+        peers={"native": _native_layer_norm, "Liger": _liger_layer_norm},
     ),
     Spec(
         op.gated_rms_norm,
