@@ -81,9 +81,7 @@ BUGS = {
         Bug("one-wrong-row", "tables-for-each-sequence", "rope.kernels:_rotate",
             "% table_rows", "% (table_rows - 1)"),
         Bug("truncation", "grouped-heads", "rope.kernels:_rotate_heads",
-            "x_a * cos_a - x_b * sin_a, mask)\n            store_tile(y, y_stride, head, b, x_b * cos_b + x_a * sin_b",
-            TRUNCATED.format("x_a * cos_a - x_b * sin_a") + ", mask)\n            store_tile(y, y_stride, head, b, "
-            + TRUNCATED.format("x_b * cos_b + x_a * sin_b"), BF16_ONLY),
+            "y_a, y_b, HALF", f"{TRUNCATED.format('y_a')}, {TRUNCATED.format('y_b')}, HALF", BF16_ONLY),
     ),
     "cross_entropy": (
         Bug("dropped-tail", "per-token", "cross_entropy.kernels:_sums",

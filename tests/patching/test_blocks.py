@@ -42,9 +42,9 @@ def groups(monkeypatch):
     """The size of each group of projections that runs as one, and how many of them have an adapter."""
     seen, forward = [], group.forward
 
-    def recorded(x, projections, outputs):
+    def recorded(x, projections):
         seen.append((len(projections), sum(projection.a is not None for projection in projections)))
-        return forward(x, projections, outputs)
+        return forward(x, projections)
 
     monkeypatch.setattr(group, "forward", recorded)
     return seen

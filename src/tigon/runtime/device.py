@@ -18,6 +18,7 @@ class Limits:
     warp_size: int = 32
     shared_memory: int = 64 * 1024
     descriptors: bool = False  # tiles can be moved by a copy engine, through tensor descriptors
+    rivals_library: bool = False  # a Triton product with descriptors is as fast as the vendor's
     exact_product: str = "ieee"  # the fastest `input_precision` of `tl.dot` that is as accurate as fp32
     max_block: int = 16384  # elements of a row that one program holds at a time
     product_tile: tuple[int, int, int] = (128, 128, 64)  # rows, columns and depth of one 16-bit matrix step
@@ -60,6 +61,7 @@ def _read_limits(device: torch.device) -> Limits:
             processors=4,
             shared_memory=227 * 1024,
             descriptors=True,
+            rivals_library=True,
             exact_product="tf32x3",
             product_tile=(128, 256, 64),
         )
@@ -74,6 +76,7 @@ def _read_limits(device: torch.device) -> Limits:
         processors=found.multi_processor_count,
         shared_memory=shared_memory,
         descriptors=roomy,
+        rivals_library=roomy and found.major == 9,
         exact_product="tf32x3" if found.major >= 8 else "ieee",
         product_tile=(128, 256, 64) if roomy else (128, 128, 64),
     )

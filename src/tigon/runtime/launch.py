@@ -27,21 +27,23 @@ class _Kernel(triton.JITFunction):
     def __init__(self, function: Callable[..., None], **jit_options: Any) -> None:
         super().__init__(function, **jit_options)
         self._variants: dict[tuple[Any, ...], Any] = {}
+        self._positions: dict[tuple[type, ...], tuple[list[int], list[int]]] = {}  # of tensors, and of descriptors
 
     def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., None]:
         return functools.partial(self._launch, grid)
 
     def _launch(self, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
-        values, traits = list(args), [*args, *map(type, args), *options.items()]
-        for position, arg in enumerate(args):
-            if isinstance(arg, Tensor):
-                values[position] = address = arg.data_ptr()
-                traits[position] = arg.dtype, address % 16, arg.get_device()
-            elif isinstance(arg, TensorDescriptor):
-                traits[position] = arg.base.dtype, *arg.block_shape, arg.base.get_device()
+        types, values, traits = tuple(map(type, args)), list(args), list(args)
+        tensors, descriptors = self._positions.get(types) or self._find_positions(types)
+        for position in tensors:
+            tensor = args[position]
+            values[position] = address = tensor.data_ptr()
+            traits[position] = tensor.dtype, address % 16, tensor.is_cpu
+        for position in descriptors:
+            traits[position] = args[position].base.dtype, *args[position].block_shape
         driver = triton.runtime.driver.active
         device = driver.get_current_device()
-        compiled = self._variants.get(key := (device, *traits))
+        compiled = self._variants.get(key := (device, types, *traits, *options.items()))
         if compiled is None or triton.knobs.runtime.launch_enter_hook.calls:  # profilers hook into the usual way
             compiled = self.run(*args, grid=grid, warmup=False, **options)
             if len(self._variants) >= _REMEMBERED:
@@ -53,3 +55,9 @@ class _Kernel(triton.JITFunction):
         x, y, z = (*grid, 1, 1)[:3]
         stream = driver.get_current_stream(device)
         compiled.run(x, y, z, stream, compiled.function, compiled.packed_metadata, None, None, None, *values)
+
+    def _find_positions(self, types: tuple[type, ...]) -> tuple[list[int], list[int]]:
+        tensors = [at for at, kind in enumerate(types) if issubclass(kind, Tensor)]
+        return self._positions.setdefault(
+            types, (tensors, [at for at, kind in enumerate(types) if kind is TensorDescriptor])
+        )

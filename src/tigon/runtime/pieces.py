@@ -29,6 +29,15 @@ def tile_positions(rows, width, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
 
 
 @triton.jit
+def place_in_groups(tile, down, across, GROUP: tl.constexpr):
+    """A product tile's row and column. `GROUP` go down before the next across, so both operands stay in the cache."""
+    first = tile // (GROUP * across) * GROUP
+    height = tl.minimum(down - first, GROUP)
+    within = tile % (GROUP * across)
+    return first + within % height, within // height
+
+
+@triton.jit
 def load_tile(matrix, stride, row, column, mask):
     """Rows and columns of a matrix with dense rows, in fp32, and 0 outside the mask."""
     return tl.load(matrix + row[:, None] * stride + column[None, :], mask, 0.0).to(tl.float32)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from tigon.ops.cross_entropy.objective import loss_from
 from tigon.runtime.device import Limits, limits
+from tigon.runtime.launch import kernel
 from tigon.runtime.layout import as_rows
 from tigon.runtime.pieces import exp, load_tile, span, store_tile, tanh, tile_positions
 from tigon.runtime.sizes import ceil_div, row_tile, warps_for
@@ -165,7 +166,7 @@ def logit_slopes(sums, coefficients, row, live):
     return shift, (d_lse - d_logprob) / total, (d_logprob * rest + d_lse * own) / total, per_weight
 
 
-@triton.jit(do_not_specialize=["rows"])
+@kernel(do_not_specialize=["rows"])
 def _sums(
     scores, stride, target, class_weight, sums, predicted, rows, classes, inner, outer,
     SMOOTHED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
@@ -201,7 +202,7 @@ def _sums(
         tl.store(predicted + row, best_class, row < rows)
 
 
-@triton.jit(do_not_specialize=["upstream_stride", "rows", "first_class"], do_not_specialize_on_alignment=["upstream"])
+@kernel(do_not_specialize=["upstream_stride", "rows", "first_class"], do_not_specialize_on_alignment=["upstream"])
 def _gradient(
     scores, stride, gradient, gradient_stride, target, coefficients, sums, upstream, upstream_stride, class_weight,
     rows, width, first_class, inner, outer, SMOOTHED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,

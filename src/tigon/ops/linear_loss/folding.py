@@ -8,13 +8,13 @@ The price is one more rounding, of `factor * hidden`, which `restoring.py` makes
 from typing import NamedTuple
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 
 from tigon.ops.cross_entropy.kernels import LOWEST, first_largest, load_four, logit_slopes
 from tigon.ops.linear_loss.problem import Problem
 from tigon.ops.linear_loss.projection import TileSums, squash_of
+from tigon.runtime.launch import kernel
 from tigon.runtime.pieces import exp, load_tile, span, store_tile
 from tigon.runtime.sizes import ceil_div
 
@@ -49,7 +49,7 @@ def finish_tile(sums: Tensor, folding: Folding, first_class: int, tile: Tensor, 
     )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@kernel(do_not_specialize=["tokens"])
 def _start(sums, coefficients, target, factors, classes, entries, lacks, tokens, inner, outer, ROWS: tl.constexpr):
     row = span(tl.program_id(0), ROWS)
     live = row < tokens
@@ -70,7 +70,7 @@ def _start(sums, coefficients, target, factors, classes, entries, lacks, tokens,
     tl.store(entries + pair, entry[:, None], live[:, None])
 
 
-@triton.jit(do_not_specialize=["tokens", "width", "first_class"])
+@kernel(do_not_specialize=["tokens", "width", "first_class"])
 def _finish_tile(
     tile, stride, shifts, rests, pitch, sums, classes, entries, tokens, width, first_class,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, BLOCKS: tl.constexpr,

@@ -1,6 +1,5 @@
 """The small kernels around the gradients' products."""
 
-import triton
 import triton.language as tl
 from torch import Tensor
 
@@ -8,6 +7,7 @@ from tigon.ops.cross_entropy.kernels import write_gradient
 from tigon.ops.linear_loss.problem import Problem
 from tigon.ops.linear_loss.projection import squash_of
 from tigon.runtime.device import limits
+from tigon.runtime.launch import kernel
 from tigon.runtime.pieces import load_tile, span, store_tile, tile_positions
 from tigon.runtime.sizes import ceil_div, row_tile
 
@@ -37,14 +37,14 @@ def add_column_sums(tile: Tensor, factor: Tensor | None, out: Tensor) -> None:
     _add_column_sums[(ceil_div(width, 64),)](tile, tile.stride(0), factor, out, rows, width, 128, 64, num_warps=8)
 
 
-@triton.jit(do_not_specialize=["factor_stride", "rows"], do_not_specialize_on_alignment=["factor"])
+@kernel(do_not_specialize=["factor_stride", "rows"], do_not_specialize_on_alignment=["factor"])
 def _scale_rows(matrix, factor, factor_stride, out, rows, width, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
     row, column, mask = tile_positions(rows, width, ROWS, COLUMNS)
     scaled = load_tile(matrix, width, row, column, mask) * tl.load(factor + row * factor_stride, row < rows)[:, None]
     store_tile(out, width, row, column, scaled, mask)
 
 
-@triton.jit(do_not_specialize=["rows", "width"])
+@kernel(do_not_specialize=["rows", "width"])
 def _add_column_sums(tile, stride, factor, out, rows, width, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
     column = span(tl.program_id(0), COLUMNS)
     total = tl.zeros((ROWS, COLUMNS), tl.float32)

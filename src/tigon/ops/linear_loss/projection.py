@@ -30,7 +30,9 @@ from tigon.ops.cross_entropy.kernels import (
 from tigon.ops.linear_loss.plan import granule
 from tigon.ops.linear_loss.problem import ALIGNMENT, Problem, Running
 from tigon.runtime.device import Limits, fp32_product, limits
-from tigon.runtime.pieces import exp, load_tile, span, store_tile
+from tigon.runtime.launch import kernel
+from tigon.runtime.layout import describable
+from tigon.runtime.pieces import exp, load_tile, place_in_groups, span, store_tile
 from tigon.runtime.sizes import ceil_div, row_tile, warps_for
 
 # e^28 is 2^40. A row's normaliser then stays above 2^-64 or so, which leaves half of bf16's range to the upstream
@@ -48,7 +50,7 @@ class Settings(NamedTuple):
     stages: int
     warps: int
     programs: int
-    group: int = 16  # tiles down before the next across, so that both operands stay in the cache
+    group: int = 16
 
 
 def settings(element_size: int, device: Limits) -> Settings:
@@ -102,7 +104,7 @@ def project(problem: Problem, running: Running, classes: slice, kept: Tensor | N
     if kept is None:  # stores past its end are dropped, so every schedule's sums come from the same machine code
         kept = hidden.new_empty(1, ALIGNMENT)
     operands: tuple[object, ...] = (hidden, weight, kept)
-    described = device.descriptors and _describable(hidden) and _describable(weight)
+    described = device.descriptors and describable(hidden) and describable(weight)
     if described:
         operands = (
             TensorDescriptor.from_tensor(hidden, [tile.rows, tile.depth]),
@@ -130,14 +132,7 @@ def project(problem: Problem, running: Running, classes: slice, kept: Tensor | N
 _TRITON_DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 
 
-def _describable(matrix: Tensor) -> bool:
-    """The copy engine takes dense rows that start at multiples of 16 bytes."""
-    row_bytes = matrix.stride(0) * matrix.element_size()
-    dense = matrix.stride(1) == 1 and matrix.stride(0) >= matrix.shape[1]
-    return dense and row_bytes % 16 == 0 and matrix.data_ptr() % 16 == 0
-
-
-@triton.jit(do_not_specialize=["tokens"])
+@kernel(do_not_specialize=["tokens"])
 def _start(
     hidden, weight, class_stride, depth_stride, bias, target, sums, tokens, depth, inner, outer,
     FOLDED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
@@ -162,15 +157,6 @@ def _start(
 
 
 @triton.jit
-def _place(tile, down, across, GROUP: tl.constexpr):
-    """A tile's row and column of tiles."""
-    first = tile // (GROUP * across) * GROUP
-    height = tl.minimum(down - first, GROUP)
-    within = tile % (GROUP * across)
-    return first + within % height, within // height
-
-
-@triton.jit
 def _sum_without(values, column):
     """Each row's sum without one column, which may lie outside it.
 
@@ -186,7 +172,7 @@ def _sum_without(values, column):
     return tl.sum(other_groups + tl.where(tl.arange(0, SIZE) == column[:, None] % SIZE, 0.0, its_group), 1)
 
 
-@triton.jit(do_not_specialize=["kept_rows", "least_scored", "tokens", "width", "first_class"])
+@kernel(do_not_specialize=["kept_rows", "least_scored", "tokens", "width", "first_class"])
 def _project(
     hidden, weight, kept, class_stride, depth_stride, kept_rows, kept_stride, bias, class_weight, target, sums,
     shifts, rests, logit_sums, bests, best_classes, pitch, scored, least_scored,
@@ -206,7 +192,7 @@ def _project(
     # The loops are flattened, so the next tile's operands arrive during the epilogue, which counts tiles for itself.
     finished = tl.program_id(0) - PROGRAMS
     for tile in tl.range(tl.program_id(0), tiles, PROGRAMS, flatten=True):
-        m, n = _place(tile, down, across, GROUP)
+        m, n = place_in_groups(tile, down, across, GROUP)
         token = span(m, ROWS)
         label = (tl.load(target + token, token < tokens, -1) - first_class).to(tl.int32)
         floor = tl.load(sums + token * 4, token < tokens, IGNORED_LOGIT)
@@ -221,7 +207,7 @@ def _project(
             scores = tl.dot(left, right.T, scores, input_precision=PRECISION)
 
         finished += PROGRAMS
-        done_m, done_n = _place(finished, down, across, GROUP)
+        done_m, done_n = place_in_groups(finished, down, across, GROUP)
         row, first = span(done_m, ROWS), done_n * COLUMNS
         at, column = done_n.to(tl.int64) * pitch + row, first + tl.arange(0, COLUMNS)
         if bias is not None:
@@ -264,7 +250,7 @@ def _project(
             tl.store(logit_sums + at, logit_sum)
 
 
-@triton.jit(do_not_specialize=["tokens", "tiles"])
+@kernel(do_not_specialize=["tokens", "tiles"])
 def _merge(
     shifts, rests, logit_sums, bests, best_classes, pitch, sums, best_so_far, predicted, tokens, tiles,
     ROWS: tl.constexpr, TILES: tl.constexpr,

@@ -13,6 +13,7 @@ from torch import Tensor
 from tigon.ops.cross_entropy.kernels import NO_CLASS
 from tigon.ops.linear_loss.folding import Folding
 from tigon.runtime.device import limits
+from tigon.runtime.launch import kernel
 from tigon.runtime.pieces import load_tile, span, store_tile
 from tigon.runtime.sizes import ceil_div
 
@@ -52,7 +53,7 @@ def _add_rows(matrix, element_size, depth, row, column, values, mask):
         store_tile(matrix, depth, row, column, load_tile(matrix, depth, row, column, mask) + values, mask)
 
 
-@triton.jit(do_not_specialize=["element_size", "terms"])
+@kernel(do_not_specialize=["element_size", "terms"])
 def _restore_heavy(
     hidden, labels, order, factors, entries, lacks, d_weight, element_size, terms, depth,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
@@ -95,7 +96,7 @@ def _logits_are_near_zero(sums, classes, tokens):
     return tl.sum(excess) < 0
 
 
-@triton.jit(do_not_specialize=["element_size", "tokens", "width", "first_class"])
+@kernel(do_not_specialize=["element_size", "tokens", "width", "first_class"])
 def _restore_light(
     tile, stride, hidden, sums, factors, classes, product, element_size, tokens, width, depth, first_class,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, TOKENS: tl.constexpr,

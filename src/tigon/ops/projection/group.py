@@ -1,36 +1,31 @@
 """The products of linear layers that read one input. Sums are taken inside the products, not in passes of their own."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from tigon.ops.projection.reference import Projection
-from tigon.runtime.products import multiply
+from tigon.runtime.products import add_product
+
+# For a projection's weight, bias, a and b: the dtype in which its gradient is wanted, if it is; and the sum so far.
+Wanted = Sequence[torch.dtype | None]
+Sums = list[Tensor | None]
 
 
-class Sums(NamedTuple):
-    """Where a projection's gradients go. None for those that nobody wants."""
+def needs_input(wanted: Wanted) -> bool:
+    return wanted[0] is not None or wanted[2] is not None
 
-    weight: Tensor | None
-    bias: Tensor | None
-    a: Tensor | None
-    b: Tensor | None
 
-    @property
-    def need_input(self) -> bool:
-        return self.weight is not None or self.a is not None
+def rows_of(x: Tensor) -> Tensor:
+    return x if x.ndim == 2 else x.flatten(0, -2) if x.ndim > 2 else x[None]
 
 
 def low_ranks(x: Tensor, group: Sequence[Projection]) -> Tensor | None:
     """`x @ a.T` of all the adapters side by side, from one read of `x`."""
     stacked = _stacked_adapters(group)
-    if stacked is None:
-        return None
-    low = x.new_empty(x.shape[0], stacked.shape[0])
-    multiply(x, stacked.T, low)
-    return low
+    return None if stacked is None else F.linear(rows_of(x), stacked)
 
 
 def low_ranks_of(low: Tensor | None, group: Sequence[Projection], positions: Sequence[int]) -> Tensor | None:
@@ -40,32 +35,36 @@ def low_ranks_of(low: Tensor | None, group: Sequence[Projection], positions: Seq
     return torch.cat(chosen, 1) if chosen else None
 
 
-def forward(x: Tensor, group: Sequence[Projection], outputs: Sequence[Tensor]) -> Tensor | None:
-    """Fills the outputs, and returns the low ranks."""
-    low = low_ranks(x, group)
-    for (weight, bias, _, b, scale), own, y in zip(group, _by_adapter(low, group), outputs, strict=True):
+def forward(x: Tensor, group: Sequence[Projection]) -> tuple[list[Tensor], Tensor | None]:
+    """The results and the low ranks."""
+    low, ys = low_ranks(x, group), []
+    for (weight, bias, _, b, scale), own in zip(group, _by_adapter(low, group), strict=True):
         if own is None or b is None:
-            torch.addmm(y if bias is None else bias, x, weight.T, beta=bias is not None, out=y)
+            y = F.linear(x, weight, bias)
         else:  # the thin product goes first, since the wide one reads the sum so far at no cost
-            torch.addmm(y if bias is None else bias, own, b.T, beta=bias is not None, alpha=scale, out=y)
-            multiply(x, weight.T, y, add=True)
-    return low
+            y = add_product(None, own, b.t(), x.dtype, scale) if bias is None else bias.addmm(own, b.t(), alpha=scale)
+            y = y.addmm_(rows_of(x), weight.t()).view(*x.shape[:-1], len(weight))
+        ys.append(y.detach() if y._is_view() else y)  # autograd refuses a model's in-place write to a function's view
+    return ys, low
 
 
-def backward_to_input(group: Sequence[Projection], d_ys: Sequence[Tensor], d_x: Tensor | None) -> Tensor | None:
-    """Fills `d_x`, and returns the gradient of the low ranks."""
-    stacked, d_low = _stacked_adapters(group), None
+def backward_to_input(
+    group: Sequence[Projection], d_ys: Sequence[Tensor], dtype: torch.dtype | None
+) -> tuple[Tensor | None, Tensor | None]:
+    """From matrices: the input's gradient, if it has a dtype, and that of the low ranks."""
+    stacked, d_x, d_low = _stacked_adapters(group), None, None
     if stacked is not None:
-        d_low = d_ys[0].new_empty(d_ys[0].shape[0], stacked.shape[0])
-        for projection, d_y, d_own in zip(group, d_ys, _by_adapter(d_low, group), strict=True):
-            if d_own is not None and projection.b is not None:
-                multiply(d_y, projection.b, d_own, scale=projection.scale)
-        if d_x is not None:
-            multiply(d_low, stacked, d_x)
-    if d_x is not None:
-        for position, (projection, d_y) in enumerate(zip(group, d_ys, strict=True)):
-            multiply(d_y, projection.weight, d_x, add=position > 0 or stacked is not None)
-    return d_low
+        parts = [
+            add_product(None, d_y, projection.b, d_y.dtype, projection.scale)
+            for projection, d_y in zip(group, d_ys, strict=True)
+            if projection.b is not None
+        ]
+        d_low = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+        d_x = None if dtype is None else add_product(None, d_low, stacked, dtype)
+    if dtype is not None:
+        for projection, d_y in zip(group, d_ys, strict=True):
+            d_x = add_product(d_x, d_y, projection.weight, dtype)
+    return d_x, d_low
 
 
 def backward_to_parameters(
@@ -74,22 +73,20 @@ def backward_to_parameters(
     group: Sequence[Projection],
     d_ys: Sequence[Tensor],
     d_low: Tensor | None,
+    wanted: Sequence[Wanted],
     sums: Sequence[Sums],
-    add: bool,
 ) -> None:
-    """Fills the sums, or adds to them. `x` may be None if none of them needs it."""
-    parts = zip(group, d_ys, _by_adapter(low, group), _by_adapter(d_low, group), sums, strict=True)
-    for projection, d_y, own, d_own, into in parts:
-        if into.weight is not None and x is not None:
-            multiply(d_y.T, x, into.weight, add)
-        if into.bias is not None and add:
-            into.bias.add_(d_y.sum(0, dtype=into.bias.dtype))
-        elif into.bias is not None:
-            torch.sum(d_y, 0, dtype=into.bias.dtype, out=into.bias)
-        if into.a is not None and d_own is not None and x is not None:
-            multiply(d_own.T, x, into.a, add)
-        if into.b is not None and own is not None:
-            multiply(d_y.T, own, into.b, add, projection.scale)
+    """Adds to the sums, or starts them. `x` may be None if none of them needs it."""
+    parts = zip(group, d_ys, _by_adapter(low, group), _by_adapter(d_low, group), wanted, sums, strict=True)
+    for projection, d_y, own, d_own, (of_weight, of_bias, of_a, of_b), into in parts:
+        if of_weight is not None and x is not None:
+            into[0] = add_product(into[0], d_y.t(), x, of_weight)
+        if of_bias is not None:
+            into[1] = d_y.sum(0, dtype=of_bias) if into[1] is None else into[1].add_(d_y.sum(0, dtype=of_bias))
+        if of_a is not None and d_own is not None and x is not None:
+            into[2] = add_product(into[2], d_own.t(), x, of_a)
+        if of_b is not None and own is not None:
+            into[3] = add_product(into[3], d_y.t(), own, of_b, projection.scale)
 
 
 def _stacked_adapters(group: Sequence[Projection]) -> Tensor | None:
@@ -98,9 +95,7 @@ def _stacked_adapters(group: Sequence[Projection]) -> Tensor | None:
 
 
 def _by_adapter(low: Tensor | None, group: Sequence[Projection]) -> Sequence[Tensor | None]:
-    if low is None:
-        return [None] * len(group)
-    if len(group) == 1:
-        return [low]
-    parts = low.split([0 if projection.a is None else projection.a.shape[0] for projection in group], 1)
+    if low is None or len(group) == 1:
+        return [low] * len(group)
+    parts = low.split_with_sizes([0 if projection.a is None else len(projection.a) for projection in group], 1)
     return [None if projection.a is None else part for projection, part in zip(group, parts, strict=True)]

@@ -15,6 +15,7 @@ from tigon.ops.projection import op, reference
 from tigon.ops.projection.reference import Projection
 from tigon.ops.projection.saving import Recipe
 from tigon.ops.spec import HALVES, Arguments, Case, Draw, Spec
+from tigon.runtime.device import CRAMPED
 
 _LORA_SCALE = 1.5
 
@@ -90,6 +91,7 @@ def _mlp(
 
 _ALL = "gate", "up", "down"
 _CLAMPED = {"activation": clamped_silu(1.702, 7.0, "before", 1.0), "interleaved": True}
+_in_epilogues = partial(Case, dtypes=HALVES, limits=CRAMPED)
 _autocast = partial(Case, dtypes=HALVES, autocast=True)
 
 SPECS = (
@@ -119,8 +121,11 @@ SPECS = (
             Case("loss-scale", _mlp(37, 40), dtypes=(torch.float16,), loss_scale=256.0),
             Case("many-tiles", _mlp(250, 24, inner=32, bias=True, given={"tile": 8}), quick=True),
             Case("tiles-with-lora", _mlp(37, 40, adapted=_ALL, frozen=_ALL, given={"tile": 16})),
-            Case("model-sized", _mlp(2048, 1024, inner=3072), large=True),
-            Case("model-sized-tiles", _mlp(3000, 1024, inner=3072, given={"tile": 512}), large=True),
+            _in_epilogues("epilogues", _mlp(27, 40, inner=112), quick=True),
+            _in_epilogues("epilogues-packed", _mlp(27, 40, inner=112, packed=True, given={"activation": GELU})),
+            _in_epilogues("epilogues-frozen", _mlp(27, 40, inner=112, frozen=_ALL, given={"tile": 16})),
+            Case("model-sized", _mlp(2800, 1024, inner=3072), large=True),
+            Case("model-sized-tiles", _mlp(3000, 1024, inner=3072, given={"tile": 1408}), large=True),
         ),
         sample=lambda draw, tokens: _mlp(tokens, 48)(draw),
     ),

@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tigon.runtime.device import Limits, limits
+from tigon.runtime.launch import kernel
 from tigon.runtime.pieces import load_tile, span, store_tile
 from tigon.runtime.sizes import power_of_two_above, row_tile, warps_for
 
@@ -85,7 +86,7 @@ def _strided(x: Tensor | None) -> tuple[Tensor | None, int, int, int]:
     return x, batch_stride, head_stride, token_stride
 
 
-@triton.jit(do_not_specialize=["table_rows", "tokens"])
+@kernel(do_not_specialize=["table_rows", "tokens"])
 def _rotate(
     q, q_batch, q_head, q_token, new_q, new_q_batch, new_q_head, new_q_token,
     k, k_batch, k_head, k_token, new_k, new_k_batch, new_k_head, new_k_token,
@@ -147,7 +148,7 @@ def _rotate_heads(
             store_tile(y, y_stride, head, rest, load_tile(x, x_stride, head, rest, mask), mask)
 
 
-@triton.jit(do_not_specialize=["sharers", "tokens"])
+@kernel(do_not_specialize=["sharers", "tokens"])
 def _table_gradients(
     d_y, d_y_batch, d_y_head, d_y_token, x, x_batch, x_head, x_token, d_cos, d_sin, sharers, tokens,
     HEADS: tl.constexpr, HALF: tl.constexpr, FIRST: tl.constexpr,

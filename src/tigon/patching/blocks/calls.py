@@ -95,7 +95,7 @@ def projections_of(modules: Sequence[nn.Module], x: Any) -> list[Projection] | N
 
 def recipe_of(x: Tensor) -> Recipe | None:
     """How to make a norm's result again, unless something has written to it since."""
-    recipe = x.__dict__.get("_tigon_recipe")
+    recipe = None if torch.compiler.is_compiling() else x.__dict__.get("_tigon_recipe")
     return recipe if recipe is not None and x._version == 0 else None
 
 

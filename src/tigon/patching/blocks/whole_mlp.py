@@ -29,14 +29,15 @@ class WholeMLP:
         activation, interleaved = mlp.activation, mlp.interleaved
 
         def forward(self: Any, *args: Any, **kwargs: Any) -> Tensor:
-            if len(args) != 1 or kwargs or torch.compiler.is_compiling():
+            if len(args) != 1 or kwargs:
                 return base.forward(self, *args, **kwargs)
             children, x, projections = self._modules, args[0], None
             if order and _is_as_probed(children, mlp.bypassed, mlp.same_dtype, x):
                 projections = projections_of([children[name] for name in order], x)
             if projections is None:
-                call = functools.partial(base.forward, self)
-                return call(x) if tile is None else _call_in_tiles(self, call, x, tile)
+                if tile is None or torch.compiler.is_compiling():
+                    return base.forward(self, x)
+                return _call_in_tiles(self, functools.partial(base.forward, self), x, tile)
             if recompute or tile:
                 return gated_mlp(x, projections, activation, interleaved, tile, recipe_of(x))
             gate, *up = project(x, projections[:-1])

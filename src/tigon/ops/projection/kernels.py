@@ -1,0 +1,169 @@
+"""Matrix products with the gating in their epilogue, which spares the activations a trip through memory each way.
+
+Forward: gate and up from one product, whose right operand is half a tile of each weight, and their activation.
+Backward: the activation's gradient stays in registers, and gives those of gate and up, and the activation again.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from tigon.ops.gated.activation import Activation
+from tigon.ops.gated.kernels import gating
+from tigon.runtime.device import Limits, limits
+from tigon.runtime.launch import kernel
+from tigon.runtime.layout import describable
+from tigon.runtime.pieces import place_in_groups
+from tigon.runtime.sizes import ceil_div, warps_for
+
+_LEAST_FILL = 0.93  # of the processors over all waves; the library has more tile shapes, and wins below this
+_GROUP = 16
+_STAGES = 4
+
+
+def forward_pays(x: Tensor, gate_weight: Tensor, up_weight: Tensor) -> bool:
+    distance = abs(up_weight.data_ptr() - gate_weight.data_ptr())
+    spans_both = gate_weight.nbytes <= distance < 2**40 and gate_weight.stride() == up_weight.stride()
+    return spans_both and _pays(x, 2 * gate_weight.shape[0], gate_weight, up_weight)
+
+
+def backward_pays(d_y: Tensor, down_weight: Tensor) -> bool:
+    return _pays(d_y, down_weight.shape[1], down_weight)
+
+
+def _pays(rows: Tensor, width: int, *weights: Tensor) -> bool:
+    device = limits(rows.device)
+    if not device.rivals_library or rows.element_size() != 2 or not rows.numel() or width % 16:
+        return False
+    tiles = _tiles(rows.shape[0], width, device)
+    fills = tiles >= _LEAST_FILL * ceil_div(tiles, device.processors) * device.processors
+    return (
+        fills and tiles > 0 and describable(rows) and all(describable(w) and w.device == rows.device for w in weights)
+    )
+
+
+def _tiles(tokens: int, width: int, device: Limits) -> int:
+    return ceil_div(tokens, device.product_tile[0]) * ceil_div(width, device.product_tile[1])
+
+
+def forward(
+    x: Tensor, gate_weight: Tensor, up_weight: Tensor, activation: Activation, gate: Tensor, up: Tensor, y: Tensor
+) -> None:
+    """`gate` and `up` have one distance between their rows, and `y` is dense."""
+    device, (tokens, depth), width = limits(x.device), x.shape, y.shape[1]
+    rows, columns, step = device.product_tile
+    # To the copy engine the two weights are one tensor, whose first stride is the distance between them.
+    distance = (up_weight.data_ptr() - gate_weight.data_ptr()) // x.element_size()
+    lower = gate_weight if distance > 0 else up_weight
+    both = TensorDescriptor(lower, [2, width, depth], [abs(distance), lower.stride(0), 1], [2, columns // 2, step])
+    _forward[(device.processors,)](
+        TensorDescriptor.from_tensor(x, [rows, step]), both, gate, up, gate.stride(0), y, int(distance < 0),
+        tokens, width, depth, activation, rows, columns // 2, step, _GROUP, device.processors,
+        num_warps=warps_for(rows * columns, 128, device), num_stages=_STAGES,
+    )  # fmt: skip
+
+
+def backward(
+    d_y: Tensor, down_weight: Tensor, gate: Tensor, up: Tensor, activation: Activation,
+    d_gate: Tensor, d_up: Tensor, y: Tensor | None,
+) -> None:  # fmt: skip
+    """The halves and their gradients, which may be the same tensors, have one distance between their rows."""
+    device, (tokens, depth) = limits(d_y.device), d_y.shape
+    rows, columns, step = device.product_tile
+    _backward[(device.processors,)](
+        TensorDescriptor.from_tensor(d_y, [rows, step]), TensorDescriptor.from_tensor(down_weight, [step, columns]),
+        gate, up, d_gate, d_up, gate.stride(0), y,
+        tokens, down_weight.shape[1], depth, activation, rows, columns, step, _GROUP, device.processors,
+        num_warps=warps_for(rows * columns, 128, device), num_stages=_STAGES,
+    )  # fmt: skip
+
+
+@triton.jit
+def _halves(tile):
+    return tl.split(tl.permute(tl.reshape(tile, (tile.shape[0], 2, tile.shape[1] // 2)), (0, 2, 1)))
+
+
+@triton.jit
+def _strip(matrix, stride, row, column, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    """Pointers from a corner. Only the corner is 64 bits wide, which saves registers."""
+    return (
+        matrix + (row.to(tl.int64) * stride + column) + (tl.arange(0, ROWS)[:, None] * stride + tl.arange(0, COLUMNS))
+    )
+
+
+@triton.jit
+def _inside(tokens, width, row, column, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    return (tl.arange(0, ROWS) < tokens - row)[:, None] & (tl.arange(0, COLUMNS) < width - column)
+
+
+@kernel(do_not_specialize=["swapped", "tokens"])
+def _forward(
+    x, weights, gate, up, stride, y, swapped, tokens, width, depth, ACTIVATION: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, GROUP: tl.constexpr, PROGRAMS: tl.constexpr,
+):  # fmt: skip
+    STRIP: tl.constexpr = COLUMNS // 2
+    DTYPE: tl.constexpr = y.dtype.element_ty
+    down, across = tl.cdiv(tokens, ROWS), tl.cdiv(width, COLUMNS)
+    # The loops are flattened, so the next tile's operands arrive during the epilogue, which counts tiles for itself.
+    finished = tl.program_id(0) - PROGRAMS
+    for tile in tl.range(tl.program_id(0), down * across, PROGRAMS, flatten=True):
+        m, n = place_in_groups(tile, down, across, GROUP)
+        sums = tl.zeros((ROWS, 2 * COLUMNS), tl.float32)
+        for step in range(tl.cdiv(depth, DEPTH)):
+            right = weights.load([0, n * COLUMNS, step * DEPTH]).reshape(2 * COLUMNS, DEPTH)
+            sums = tl.dot(x.load([m * ROWS, step * DEPTH]), right.T, sums)
+
+        finished += PROGRAMS
+        done_m, done_n = place_in_groups(finished, down, across, GROUP)
+        lower, upper = _halves(sums.to(DTYPE))  # backward will see them rounded
+        gates, ups = _halves(tl.where(swapped != 0, upper, lower)), _halves(tl.where(swapped != 0, lower, upper))
+        for part in tl.static_range(2):
+            row, column = done_m * ROWS, done_n * COLUMNS + part * STRIP
+            inside = _inside(tokens, width, row, column, ROWS, STRIP)
+            tl.store(_strip(gate, stride, row, column, ROWS, STRIP), gates[part], inside)
+            tl.store(_strip(up, stride, row, column, ROWS, STRIP), ups[part], inside)
+            activated = gating(gates[part].to(tl.float32), ups[part].to(tl.float32), ACTIVATION)[0]
+            tl.store(_strip(y, width, row, column, ROWS, STRIP), activated.to(DTYPE), inside)
+
+
+@triton.jit
+def _load_halves(gate, up, stride, tokens, width, row, column, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    inside = _inside(tokens, width, row, column, ROWS, COLUMNS)
+    gates = tl.load(_strip(gate, stride, row, column, ROWS, COLUMNS), inside)
+    return gates, tl.load(_strip(up, stride, row, column, ROWS, COLUMNS), inside)
+
+
+@kernel(do_not_specialize=["tokens"])
+def _backward(
+    d_y, weight, gate, up, d_gate, d_up, stride, y, tokens, width, depth, ACTIVATION: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, GROUP: tl.constexpr, PROGRAMS: tl.constexpr,
+):  # fmt: skip
+    STRIP: tl.constexpr = COLUMNS // 4
+    DTYPE: tl.constexpr = gate.dtype.element_ty
+    down, across = tl.cdiv(tokens, ROWS), tl.cdiv(width, COLUMNS)
+    finished = tl.program_id(0) - PROGRAMS
+    for tile in tl.range(tl.program_id(0), down * across, PROGRAMS, flatten=True):
+        m, n = place_in_groups(tile, down, across, GROUP)
+        sums = tl.zeros((ROWS, COLUMNS), tl.float32)
+        for step in range(tl.cdiv(depth, DEPTH)):
+            sums = tl.dot(d_y.load([m * ROWS, step * DEPTH]), weight.load([step * DEPTH, n * COLUMNS]), sums)
+
+        finished += PROGRAMS
+        done_m, done_n = place_in_groups(finished, down, across, GROUP)
+        row, first = done_m * ROWS, done_n * COLUMNS
+        left, right = _halves(sums.to(DTYPE))  # rounded as PyTorch's is, it leaves registers for the loads
+        strips = _halves(left) + _halves(right)
+        # The stores may alias the loads, so the compiler cannot start a strip's loads early by itself.
+        ahead = _load_halves(gate, up, stride, tokens, width, row, first, ROWS, STRIP)
+        for part in tl.static_range(4):
+            column = first + part * STRIP
+            gates, ups = ahead
+            if part < 3:
+                ahead = _load_halves(gate, up, stride, tokens, width, row, column + STRIP, ROWS, STRIP)
+            activated, by_gate, by_up = gating(gates.to(tl.float32), ups.to(tl.float32), ACTIVATION)
+            upstream, inside = strips[part].to(tl.float32), _inside(tokens, width, row, column, ROWS, STRIP)
+            tl.store(_strip(d_gate, stride, row, column, ROWS, STRIP), (upstream * by_gate).to(DTYPE), inside)
+            tl.store(_strip(d_up, stride, row, column, ROWS, STRIP), (upstream * by_up).to(DTYPE), inside)
+            if y is not None:
+                tl.store(_strip(y, width, row, column, ROWS, STRIP), activated.to(DTYPE), inside)
