@@ -65,13 +65,21 @@ BUGS = {
         Bug("one-wrong-row", "odd-sizes", "gated.kernels:_backward",
             "d_y_stride, row,", "d_y_stride, tl.minimum(row, rows - 2),"),
         Bug("truncation", "odd-sizes", "gated.kernels:_forward",
-            "value * load_tile(up, up_stride, row, column, mask)", TRUNCATED, BF16_ONLY),
+            "gating(gates, ups, ACTIVATION)[0]", TRUNCATED, BF16_ONLY),
     ),
     "geglu": (
         Bug("dropped-tail", "several-blocks", "gated.kernels:_backward",
             "upstream * value, mask", "{} & (column < width - 1)"),
         Bug("one-percent-scale", "odd-sizes", "gated.kernels:_backward",
             "* slope", "{} * 1.01"),
+    ),
+    "embedding": (
+        Bug("dropped-tail", "long-runs", "embedding.kernels:_join_chunks",
+            "chunk += AT_A_TIME", "{} + 1"),
+        Bug("one-percent-scale", "odd-sizes", "embedding.kernels:_finish_row",
+            "places, total.to", "places, (total * 1.01).to"),
+        Bug("one-wrong-row", "padding", "embedding.kernels:_has_gradient",
+            " & (key != padding)", ""),
     ),
     "rope": (
         Bug("dropped-tail", "partial", "rope.kernels:_rotate_heads",

@@ -136,6 +136,14 @@ def gated_calls(draw):
 
 
 @st.composite
+def embedding_calls(draw):
+    rows = draw(sizes(20))
+    ids = Targets(draw(leading_axes(24)), draw(one_of(torch.int64, torch.int32)), draw(layouts), rows, 0.4, rows - 1)
+    weight = draw(floats((rows, draw(sizes(100))), draw(dtypes)))
+    return Call({"ids": ids, "weight": weight, "padding_idx": draw(one_of(None, 0, -1))})
+
+
+@st.composite
 def rope_calls(draw):
     batch, tokens, channels, dtype = draw(one_of(1, 2, 3)), draw(one_of(2, 1, 3, 0)), draw(sizes(150)), draw(dtypes)
     pairs = draw(st.just(channels // 2) | st.integers(0, channels // 2))
@@ -194,6 +202,7 @@ CALLS = {
     "rms_norm": norm_calls(),
     "swiglu": gated_calls(),
     "geglu": gated_calls(),
+    "embedding": embedding_calls(),
     "rope": rope_calls(),
     "cross_entropy": logit_calls(),
     "cross_entropy_stats": logit_calls(),

@@ -29,10 +29,11 @@ def run_quick_cases():
 def write_past_the_end():
     import torch
 
-    from tigon.ops.gated import kernels
+    from tigon.ops.gated import activation, kernels
 
-    x = torch.ones(4, 64, device="cuda")
-    kernels.forward(x, x, "silu", x.new_empty(3, 64))
+    x, y = torch.ones(4, 64, device="cuda"), torch.empty(4, 64, device="cuda")
+    y.untyped_storage().resize_(y[:3].nbytes)
+    kernels.forward(x, x, activation.SILU, False, y)
     torch.cuda.synchronize()
 
 

@@ -3,6 +3,7 @@
 from tigon import testing
 from tigon.ops.cross_entropy.op import cross_entropy, cross_entropy_stats
 from tigon.ops.cross_entropy.reference import CrossEntropyStats
+from tigon.ops.embedding.op import embedding
 from tigon.ops.gated.op import geglu, swiglu
 from tigon.ops.linear_loss.op import linear_cross_entropy, linear_cross_entropy_stats, linear_logprobs
 from tigon.ops.norm.op import rms_norm
@@ -16,6 +17,7 @@ __all__ = [
     "PatchReport",
     "cross_entropy",
     "cross_entropy_stats",
+    "embedding",
     "geglu",
     "linear_cross_entropy",
     "linear_cross_entropy_stats",

@@ -13,6 +13,7 @@ from torch import nn
 
 import tigon
 from tigon.ops.projection import group
+from tigon.runtime.device import force_limits
 
 HIDDEN, INNER, TOKENS, LAYERS = 32, 48, 16, 2  # of the tiny models and their batch
 PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
@@ -35,6 +36,12 @@ def with_lora(model, **settings):
     torch.manual_seed(0)
     config = peft.LoraConfig(**{"r": 4, "target_modules": PROJECTIONS, "init_lora_weights": False} | settings)
     return peft.get_peft_model(model, config)
+
+
+@pytest.fixture(autouse=True)
+def tiny_activations_are_rebuilt():
+    with force_limits(worth_rebuilding=0):
+        yield
 
 
 @pytest.fixture

@@ -19,6 +19,7 @@ def test_everything_is_fused_and_the_report_is_true(family, pytorch_path):
         "norms": [name for name, _ in model.named_modules() if name.endswith("norm")],
         "mlp": ["model.layers.0.mlp", "model.layers.1.mlp"],
         "rope": attention,
+        "embedding": ["model.embed_tokens"],
         "residuals": ["model.layers.0", "model.layers.1"],
         "qk_norms": attention if hasattr(model.model.layers[0].self_attn, "q_norm") else [],
         "projections": [
@@ -65,7 +66,7 @@ def test_each_precision_gives_the_same_step(family, dtype, autocast, pytorch_pat
         ("phi", {}, "loss rope"),  # a bias on the head; no gate
         ("mixtral", {"output_router_logits": True, "experts_implementation": "eager"}, "loss norms rope"),
         ("falcon_h1", {"lm_head_multiplier": 0.5, "mamba_d_ssm": 32, "mamba_n_heads": 2, "mamba_d_state": 4,
-                       "mamba_chunk_size": 4, "mlp_multipliers": [0.5, 2.0]}, "loss norms rope"),
+                       "mamba_chunk_size": 4, "mlp_multipliers": [0.5, 2.0]}, "loss norms mlp rope"),
     ],
     ids=["biases", "tied", "exact-gelu", "granite", "cohere", "phi", "auxiliary-loss", "falcon_h1"],
 )  # fmt: skip

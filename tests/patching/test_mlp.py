@@ -11,6 +11,7 @@ from torch import nn
 
 import tigon
 from tigon.ops.gated import op
+from tigon.patching.blocks.whole_mlp import WholeMLP
 from tigon.patching.swap import fusion_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:tigon.patch fused nothing")
@@ -128,7 +129,7 @@ def assert_same_step(patched, plain, **kwargs):
 @pytest.mark.parametrize("name", PLAIN | SURROUNDED)
 def test_gated_mlps_are_fused(name, device, launches):
     patched, plain = patched_and_plain((PLAIN | SURROUNDED)[name], device)
-    assert fusion_of(patched).is_plain == (name in PLAIN)
+    assert isinstance(fusion_of(patched), WholeMLP) == (name in PLAIN)
     for training in (True, False):
         assert_same_step(patched.train(training), plain.train(training))
     assert len(launches) == 2

@@ -5,6 +5,7 @@ from types import ModuleType
 
 from torch import nn
 
+from tigon.patching import embedding as fused_embedding
 from tigon.patching import loss as fused_loss
 from tigon.patching import mlp as fused_mlp
 from tigon.patching import norms as fused_norms
@@ -16,7 +17,7 @@ from tigon.patching.swap import Fusion, fuse, fusion_of, runs_class_forward, unf
 
 # Each has three functions of a module: `is_candidate`; `recognise`, which returns a `Fusion` or raises
 # `Unrecognised`; and `fingerprint`, which is equal for modules that `recognise` cannot tell apart.
-RECOGNISERS = {"norms": fused_norms, "mlp": fused_mlp, "rope": fused_rope}
+RECOGNISERS = {"norms": fused_norms, "mlp": fused_mlp, "rope": fused_rope, "embedding": fused_embedding}
 
 
 def patch(
@@ -26,6 +27,7 @@ def patch(
     norms: bool = True,
     mlp: bool = True,
     rope: bool = True,
+    embedding: bool = True,
     residuals: bool = True,
     qk_norms: bool = True,
     projections: bool = True,
@@ -44,6 +46,7 @@ def patch(
         norms: Fuse RMS norms.
         mlp: Fuse the activation of SwiGLU and GeGLU blocks.
         rope: Fuse rotary position embeddings.
+        embedding: Fuse embeddings, and add a tied one's gradient to the head's in place.
         residuals: Fuse a fused RMS norm with the residual add before it, and with the branch around it.
         qk_norms: Fuse the fused RMS norms of q and k with the fused rotation after them.
         projections: Run linear layers that share an input, and their LoRA adapters, as one operation.
@@ -51,7 +54,7 @@ def patch(
         mlp_tile: Run gated MLPs on this many tokens at a time, and again in backward. For very long sequences.
         memory_budget: As in `linear_cross_entropy`.
     """
-    features = {"loss": loss, "norms": norms, "mlp": mlp, "rope": rope}
+    features = {"loss": loss, "norms": norms, "mlp": mlp, "rope": rope, "embedding": embedding}
     features |= {"residuals": residuals, "qk_norms": qk_norms, "projections": projections}
     _check_switches(features | {"recompute": recompute})
     _check_count("memory_budget", memory_budget, "bytes", least=0)

@@ -15,6 +15,7 @@ from tigon.ops.linear_loss.op import linear_cross_entropy
 from tigon.ops.linear_loss.problem import ALIGNMENT
 from tigon.patching.adapters import applied_adapters, is_dense, is_lora
 from tigon.patching.callers import is_called_from, is_training_step, warn_of_logits
+from tigon.patching.embedding import passed_on
 from tigon.patching.lazy import LazyLogits, call_for_loss
 from tigon.patching.swap import fuse, fusion_of, hooks_of, runs_class_forward
 from tigon.runtime.precision import product_dtype
@@ -49,6 +50,7 @@ class Head:
             weight, bias = self.weight, self.bias
             if not is_dense(weight) or weight.shape[0] != self.out_features:
                 return None  # quantised or sharded, which shows only here, inside the hooks
+            weight = passed_on(weight)
             if classes != self.out_features:
                 weight, bias = weight[:classes], None if bias is None else bias[:classes]
             if low_rank:

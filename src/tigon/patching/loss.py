@@ -16,6 +16,7 @@ from torch import nn
 
 from tigon.patching.adapters import has_global_hooks
 from tigon.patching.callers import is_training_step, trainer_wants_only_loss, warn_of_logits
+from tigon.patching.embedding import with_tied_weights
 from tigon.patching.head import HOOKED, fuse_head, is_fused, linear_of, obstacle
 from tigon.patching.outputs import settled, with_shifted_loss
 from tigon.patching.swap import fuse, fusion_of, hooks_of, runs_class_forward
@@ -124,7 +125,7 @@ def _owner_forward(cls: type[nn.Module], inner: Callable[..., Any]) -> Callable[
             return with_shifted_loss(self, output, kwargs) if only_shifted else output
         head._tigon_defers = True
         try:
-            output = inner(self, *args, **kwargs)
+            output = with_tied_weights(inner, self, *args, **kwargs)
         finally:
             head._tigon_defers = False
         return settled(with_shifted_loss(self, output, kwargs) if only_shifted else output)

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from tigon.ops.gated import reference
-from tigon.ops.gated.activation import GELU_TANH, SILU, Activation
-from tigon.ops.gated.op import gated, geglu, swiglu
+from tigon.ops.gated.activation import Activation
+from tigon.ops.gated.op import gated
 from tigon.patching.chains import Call, Recording, Step
 from tigon.patching.gating import GatingOps, find_gating
 from tigon.patching.probe import FLOATS, Unrecognised, describe, takes_one_input
@@ -48,7 +48,7 @@ class GatedMLP:
 
         def forward(self: Any, *args: Any, **kwargs: Any) -> Tensor:
             children = self._modules
-            if len(args) != 1 or kwargs or not _is_as_probed(children, bypassed, same_dtype, args[0]):
+            if len(args) != 1 or kwargs or not is_as_probed(children, bypassed, same_dtype, args[0]):
                 return base.forward(self, *args, **kwargs)
             x = args[0]
             for step in before:
@@ -63,21 +63,18 @@ class GatedMLP:
     def _gating(self) -> Callable[[Tensor, Tensor | None], Tensor]:
         """The gating as a function of what the inputs give."""
         activation, gate_first, interleaved = self.activation, self.gate_first, self.interleaved
-        public: Any = {SILU: swiglu, GELU_TANH: geglu}.get(activation)
 
         def gating(gate: Tensor, up: Tensor | None) -> Tensor:
             if not gate_first:
                 up, gate = reference.unpack(gate, interleaved) if up is None else (gate, up)
             if not _suits_kernel(gate, up):
                 return reference.gated(gate, up, activation, interleaved)
-            if public:
-                return public(gate, up, interleaved=interleaved and up is None)
             return gated(gate, up, activation, interleaved and up is None)
 
         return gating
 
 
-def _is_as_probed(
+def is_as_probed(
     children: dict[str, Any], bypassed: tuple[tuple[str, type], ...], same_dtype: tuple[str, ...], x: Tensor
 ) -> bool:
     """Whether the children are still what was probed, and no hook waits for the call of a bypassed one."""

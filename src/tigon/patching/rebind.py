@@ -38,13 +38,19 @@ def check_rebindable(function: Any) -> None:
 
 def rebind(function: Any, replacements: dict[str, Any]) -> FunctionType:
     """A copy of the function and its decorators that sees `replacements`, and other globals as they are now."""
+    inner = inspect.unwrap(function)
+    return with_innermost(function, _copy(inner, _namespace(inner.__globals__ | replacements), inner.__closure__))
+
+
+def with_innermost(function: Any, innermost: FunctionType) -> FunctionType:
+    """A copy of the function's decorators, around another function."""
     inner = getattr(function, "__wrapped__", None)
     if inner is None:
-        return _copy(function, _namespace(function.__globals__ | replacements), function.__closure__)
-    rebound = rebind(inner, replacements)
-    closure = tuple(CellType(rebound) if _holds(cell, inner) else cell for cell in function.__closure__)
+        return innermost
+    rebuilt = with_innermost(inner, innermost)
+    closure = tuple(CellType(rebuilt) if _holds(cell, inner) else cell for cell in function.__closure__)
     copy = _copy(function, function.__globals__, closure)
-    vars(copy)["__wrapped__"] = rebound
+    vars(copy)["__wrapped__"] = rebuilt
     return copy
 
 

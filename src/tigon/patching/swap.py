@@ -47,7 +47,7 @@ def hooks_of(module: nn.Module) -> list[Callable[..., Any]]:
 
 
 @functools.cache
-def _subclass(base: type[nn.Module], *fusions: Fusion) -> type[nn.Module]:
+def _subclass(base: Any, *fusions: Fusion) -> type[nn.Module]:
     def __reduce_ex__(self: nn.Module, protocol: int) -> tuple[Any, ...]:
         return _blank, (base, *fusions), self.__getstate__()
 
@@ -61,7 +61,8 @@ def _subclass(base: type[nn.Module], *fusions: Fusion) -> type[nn.Module]:
         "_tigon_origin": (base, fusions),
     }
     parent = _subclass(base, *fusions[:-1]) if fusions[:-1] else base
-    return type(base.__name__, (parent,), members | fusions[-1].members(parent))
+    beneath = getattr(fusions[-1], "beneath", lambda parent: ())(parent)  # classes for the parent's `super()` to find
+    return type(base.__name__, (parent, *beneath), members | fusions[-1].members(parent))
 
 
 def _blank(base: type, *fusions: Fusion) -> nn.Module:

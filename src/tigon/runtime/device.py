@@ -23,6 +23,7 @@ class Limits:
     max_block: int = 16384  # elements of a row that one program holds at a time
     product_tile: tuple[int, int, int] = (128, 128, 64)  # rows, columns and depth of one 16-bit matrix step
     logit_tile: tuple[int, int] = (8192, 8192)  # tokens and classes of the least block worth a matrix product
+    worth_rebuilding: int = 2**22  # bytes of an activation; below that, the host's time for a launch is dearer
     many_classes: int = 8192  # from here on, a pass over the logits costs more than a few over the hidden states
 
 
@@ -62,6 +63,7 @@ def _read_limits(device: torch.device) -> Limits:
             shared_memory=227 * 1024,
             descriptors=True,
             rivals_library=True,
+            worth_rebuilding=0,
             exact_product="tf32x3",
             product_tile=(128, 256, 64),
         )

@@ -20,16 +20,22 @@ from torch.autograd import forward_ad
 Values = tuple[Any, ...]
 
 _NO_SWITCH = contextlib.nullcontext()
+_PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter, type(None), bool, int, float, str, torch.dtype})
 
 
 def is_traced(*args: object) -> bool:
     """Whether a compiler, a dispatch mode or a tensor subclass has to see this call."""
     if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
         return True
-    for arg in args:
-        if isinstance(arg, Tensor) and type(arg).__torch_dispatch__ is not Tensor.__torch_dispatch__:
-            return True
-    return False
+    if _PLAIN_TYPES.issuperset(map(type, args)):
+        return False
+    return any(isinstance(x, Tensor) and type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__ for x in args)
+
+
+def direct_apply(function: Any) -> Callable[..., Any]:
+    """`function.apply`, without the Python wrapper that serves only `torch.func`."""
+    apply = super(torch.autograd.Function, function).apply  # type: ignore[attr-defined]
+    return lambda *args: (function.apply if torch._C._are_functorch_transforms_active() else apply)(*args)
 
 
 def on_device_of(x: Tensor) -> contextlib.AbstractContextManager[None]:
@@ -84,13 +90,14 @@ class Operator:
 
         def backward(ctx: Any, *upstream: Tensor | None) -> Values:
             refuse_second_order(self.name)
-            found = gradients(ctx, *map(_in_memory, upstream)) if any(grad is not None for grad in upstream) else ()
+            given = [grad if grad is None else _in_memory(grad) for grad in upstream]
+            found = gradients(ctx, *given) if [grad for grad in given if grad is not None] else ()
             return found + (None,) * (len(ctx.needs_input_grad) - len(found))
 
         self._definition.register_autograd(backward, setup_context=setup_context)
         methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
         function: Any = type(f"Tigon{self.name.title().replace('_', '')}", (torch.autograd.Function,), methods)
-        self._apply = function.apply
+        self._apply = direct_apply(function)
 
 
 def kernel_operator(name: str, launcher: str) -> Callable[[Callable[..., Any]], Operator]:
@@ -125,9 +132,9 @@ def schema(arguments: Mapping[str, Any], outputs: int) -> str:
     return f"{inputs} -> ({', '.join(['Tensor'] * outputs)})"
 
 
-def _in_memory(grad: Tensor | None) -> Tensor | None:
+def _in_memory(grad: Tensor) -> Tensor:
     """Autograd can send zeros that have no storage."""
-    if grad is None or not grad._is_zerotensor():
+    if not grad._is_zerotensor():
         return grad
     return torch.zeros(grad.shape, dtype=grad.dtype, device=grad.device)
 

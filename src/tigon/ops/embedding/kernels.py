@@ -11,6 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tigon.runtime.device import Limits, limits
+from tigon.runtime.launch import kernel
 from tigon.runtime.layout import as_rows
 from tigon.runtime.pieces import load_tile, span, tile_positions
 from tigon.runtime.sizes import ceil_div, row_tile, warps_for
@@ -75,7 +76,7 @@ def _scatter(d_y: Tensor, ids: Tensor, padding: int, d_weight: Tensor, written: 
     _join_chunks[grid](*shared, at_a_time, num_warps=warps)
 
 
-@triton.jit(do_not_specialize=["tokens"], debug=True)  # without `debug`, the assert is left out
+@kernel(do_not_specialize=["tokens"], debug=True)  # without `debug`, the assert is left out
 def _gather(
     ids, weight, row_stride, column_stride, y, tokens, rows, width, ROWS: tl.constexpr, COLUMNS: tl.constexpr
 ):  # fmt: skip
@@ -114,7 +115,7 @@ def _chunk_and_columns(width, COLUMNS: tl.constexpr):
     return (tl.program_id(0) // across).to(tl.int64), span(tl.program_id(0) % across, COLUMNS)
 
 
-@triton.jit(do_not_specialize=["tokens", "padding"])
+@kernel(do_not_specialize=["tokens", "padding"])
 def _sum_chunks(
     d_y, d_y_stride, order, keys, sums, d_weight, written, tokens, rows, padding, width,
     CHUNK: tl.constexpr, COLUMNS: tl.constexpr,
@@ -138,7 +139,7 @@ def _sum_chunks(
         key = following
 
 
-@triton.jit(do_not_specialize=["tokens", "padding"])
+@kernel(do_not_specialize=["tokens", "padding"])
 def _join_chunks(
     keys, sums, d_weight, written, tokens, rows, padding, width,
     CHUNK: tl.constexpr, COLUMNS: tl.constexpr, AT_A_TIME: tl.constexpr,

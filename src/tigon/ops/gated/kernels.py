@@ -14,6 +14,7 @@ from torch import Tensor
 from tigon.ops.gated import activation as described
 from tigon.ops.gated.activation import Activation
 from tigon.runtime.device import Limits, limits
+from tigon.runtime.launch import kernel
 from tigon.runtime.layout import as_rows
 from tigon.runtime.pieces import LOG2_E, exp, load_tile, store_tile, tile_positions
 from tigon.runtime.sizes import ceil_div, row_tile, warps_for
@@ -169,7 +170,7 @@ def _load_pair(
     return gates, ups
 
 
-@triton.jit(do_not_specialize=["rows"])
+@kernel(do_not_specialize=["rows"])
 def _forward(
     gate, gate_stride, up, up_stride, y, y_stride, rows, width,
     ACTIVATION: tl.constexpr, INTERLEAVED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
@@ -179,7 +180,7 @@ def _forward(
     store_tile(y, y_stride, row, column, gating(gates, ups, ACTIVATION)[0], mask)
 
 
-@triton.jit(do_not_specialize=["rows"])
+@kernel(do_not_specialize=["rows"])
 def _backward(
     d_y, d_y_stride, gate, gate_stride, up, up_stride, d_gate, d_gate_stride, d_up, d_up_stride, y, y_stride,
     rows, width,

@@ -39,7 +39,8 @@ class GatedMLP(torch.autograd.Function):
         if d_y is None:
             return (None,) * len(ctx.needs_input_grad)
         x_rows, projections, kept = saving.restore(ctx)
-        d_y, sums = group.rows_of(d_y).contiguous(), [[None] * 4 for _ in projections]
+        d_y = group.rows_of(d_y).contiguous()
+        sums: list[Sums] = [[None] * 4 for _ in projections]
         with torch._C._DisableAutocast():
             if ctx.tile is None:
                 # The halves are ours, and with no second backward to come their gradients can take their place.

@@ -14,7 +14,7 @@ from tigon.ops.projection.mlp import GatedMLP
 from tigon.ops.projection.reference import Projection
 from tigon.ops.projection.saving import Recipe
 from tigon.runtime.gate import runs_kernels
-from tigon.runtime.operator import Values, is_traced, refuse_second_order
+from tigon.runtime.operator import Values, direct_apply, is_traced, refuse_second_order
 from tigon.runtime.precision import product_dtype
 
 
@@ -22,7 +22,7 @@ def project(x: Tensor, projections: Sequence[Projection], recipe: Recipe | None 
     """Each projection of `x`. With a recipe for `x`, backward makes it again. A tracer gets plain products."""
     if is_traced(x):
         return reference.project(x, projections)
-    return _Project.apply(x, recipe, *[field for projection in projections for field in projection])
+    return _project(x, recipe, *[field for projection in projections for field in projection])
 
 
 def gated_mlp(
@@ -36,7 +36,7 @@ def gated_mlp(
     """The projections are the gate's, up and down; or a packed one and down. Only an eager call works in tiles."""
     if not is_traced(x):
         fields = [field for projection in projections for field in projection]
-        return GatedMLP.apply(x, (Gating(activation, interleaved), tile, recipe), *fields)
+        return _gated_mlp(x, (Gating(activation, interleaved), tile, recipe), *fields)
     if len(projections) == 3 and all(p.bias is None and p.a is None for p in projections) and runs_kernels(x):
         operands = [tensor.to(product_dtype(x)) for tensor in (group.rows_of(x), *[p.weight for p in projections])]
         y = traced.gated_mlp(*operands, activation)[0]
@@ -64,9 +64,13 @@ class _Project(torch.autograd.Function):
         if len(d_ys) < len(upstream):  # an unused result gives its parameters no gradient
             used = [position for position, d_y in enumerate(upstream) if d_y is not None]
             low = group.low_ranks_of(low, projections, used)
-            projections, wanted, used_sums = ([each[i] for i in used] for each in (projections, wanted, sums))
+            projections = [projections[position] for position in used]
+            wanted, used_sums = [wanted[position] for position in used], [sums[position] for position in used]
         with torch._C._DisableAutocast():
             d_x, d_low = group.backward_to_input(projections, d_ys, ctx.x_wanted)
             x = x_rows() if any(map(group.needs_input, wanted)) else None
             group.backward_to_parameters(x, low, projections, d_ys, d_low, wanted, used_sums)
         return saving.gradients(ctx, d_x, sums)
+
+
+_project, _gated_mlp = direct_apply(_Project), direct_apply(GatedMLP)

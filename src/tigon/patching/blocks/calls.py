@@ -20,6 +20,7 @@ from tigon.patching.adapters import _is_hooked, has_global_hooks, projection_of
 from tigon.patching.norms import RMSNorm
 from tigon.patching.probe import FLOATS
 from tigon.patching.swap import fusion_of
+from tigon.runtime.device import limits
 from tigon.runtime.precision import product_dtype
 
 
@@ -46,7 +47,7 @@ class Calls:
             normed, total = rms_norm_and_input(x, weight, **options)
         else:
             normed, total = add_rms_norm(y, x, weight, **options)
-        if self.recompute and normed.requires_grad and not torch.compiler.is_compiling():
+        if self.recompute and _is_worth_rebuilding(normed):
             vars(normed)["_tigon_recipe"] = Recipe(functools.partial(rms_norm, **options), (total, weight))
         return normed, total
 
@@ -97,6 +98,12 @@ def recipe_of(x: Tensor) -> Recipe | None:
     """How to make a norm's result again, unless something has written to it since."""
     recipe = None if torch.compiler.is_compiling() else x.__dict__.get("_tigon_recipe")
     return recipe if recipe is not None and x._version == 0 else None
+
+
+def _is_worth_rebuilding(x: Tensor) -> bool:
+    if torch.compiler.is_compiling() or not x.requires_grad or x.is_meta:
+        return False
+    return x.nbytes >= limits(x.device).worth_rebuilding
 
 
 def _is_plain(x: Any) -> bool:

@@ -96,7 +96,7 @@ def _normed_last(name: str, before: list[ast.stmt], norms: Collection[str]) -> _
                     call = inner
                 case _:
                     call = value
-            if call in _calls_of(norms, call) and isinstance(call, ast.Call):
+            if isinstance(call, ast.Call) and call in _calls_of(norms, call):
                 return _Normed(statement, _child(call.func), call.args[0], call is not value)
     return None
 

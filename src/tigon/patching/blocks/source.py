@@ -9,7 +9,7 @@ from types import CellType, CodeType, FunctionType
 from typing import Any
 
 from tigon.patching.probe import Unrecognised
-from tigon.patching.rebind import _copy, _holds, check_rebindable
+from tigon.patching.rebind import check_rebindable, with_innermost
 
 CALLS = "_tigon"  # the name under which edited statements reach Tigon
 
@@ -47,18 +47,6 @@ def with_body(method: Any, definition: ast.FunctionDef, calls: object) -> Functi
     edited.__kwdefaults__, edited.__annotations__ = function.__kwdefaults__, function.__annotations__
     vars(edited).update(vars(function))
     return with_innermost(method, edited)
-
-
-def with_innermost(function: Any, innermost: FunctionType) -> FunctionType:
-    """A copy of the function's decorators, around another function."""
-    inner = getattr(function, "__wrapped__", None)
-    if inner is None:
-        return innermost
-    rebuilt = with_innermost(inner, innermost)
-    closure = tuple(CellType(rebuilt) if _holds(cell, inner) else cell for cell in function.__closure__)
-    copy = _copy(function, function.__globals__, closure)
-    vars(copy)["__wrapped__"] = rebuilt
-    return copy
 
 
 @functools.lru_cache(maxsize=8)

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from tigon.ops.gated.op import gated
 from tigon.ops.projection.op import gated_mlp, project
 from tigon.patching.blocks.calls import projections_of, recipe_of
-from tigon.patching.mlp import GatedMLP, _is_as_probed
+from tigon.patching.mlp import GatedMLP, is_as_probed
 from tigon.patching.swap import hooks_of
 
 
@@ -32,7 +32,7 @@ class WholeMLP:
             if len(args) != 1 or kwargs:
                 return base.forward(self, *args, **kwargs)
             children, x, projections = self._modules, args[0], None
-            if order and _is_as_probed(children, mlp.bypassed, mlp.same_dtype, x):
+            if order and is_as_probed(children, mlp.bypassed, mlp.same_dtype, x):
                 projections = projections_of([children[name] for name in order], x)
             if projections is None:
                 if tile is None or torch.compiler.is_compiling():
