@@ -123,7 +123,7 @@ SPECS = (
             Case("tiles-with-lora", _mlp(37, 40, adapted=_ALL, frozen=_ALL, given={"tile": 16})),
             _in_epilogues("epilogues", _mlp(27, 40, inner=112), quick=True),
             _in_epilogues("epilogues-packed", _mlp(27, 40, inner=112, packed=True, given={"activation": GELU})),
-            _in_epilogues("epilogues-frozen", _mlp(27, 40, inner=112, frozen=_ALL, given={"tile": 16})),
+            _in_epilogues("epilogues-frozen", _mlp(59, 40, inner=112, frozen=_ALL, given={"tile": 32})),
             Case("model-sized", _mlp(2800, 1024, inner=3072), large=True),
             Case("model-sized-tiles", _mlp(3000, 1024, inner=3072, given={"tile": 1408}), large=True),
         ),
