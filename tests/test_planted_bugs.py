@@ -30,12 +30,12 @@ class Bug(NamedTuple):
 
 ROUNDED = "({}).to(tl.bfloat16).to(tl.float32)"
 TRUNCATED = "({}).to(tl.bfloat16, fp_downcast_rounding='rtz')"
-SQUARES_SUMMED_IN_BF16 = """total = tl.zeros((ROWS,), tl.float32)
-    for first in range(0, width, 64):
-        at = first + tl.arange(0, 64)
+SQUARES_SUMMED_IN_BF16 = """running = tl.zeros((ROWS,), tl.float32)
+    for begin in range(0, width, 64):
+        at = begin + tl.arange(0, 64)
         piece = load_tile(x, x_stride, row, at, live & (at < width))
-        total = (total + tl.sum(piece * piece, 1)).to(tl.bfloat16).to(tl.float32)
-    inverse = tl.rsqrt(total"""
+        running = (running + tl.sum(piece * piece, 1)).to(tl.bfloat16).to(tl.float32)
+    inverse = tl.rsqrt(running"""
 
 # fmt: off
 BUGS = {
@@ -53,9 +53,27 @@ BUGS = {
         Bug("one-wrong-row", "many-rows", "norm.kernels:_backward",
             "upstream * scale", "tl.where(row[:, None] == rows - 1, upstream, {})"),
         Bug("denominator-off-by-one", "late-cast-with-offset", "norm.kernels:_forward",
-            "/ width", "/ (width - 1)"),
+            "/ width + eps", "/ (width - 1) + eps"),
         Bug("truncation", "late-cast-with-offset", "norm.kernels:_forward",
-            "normed * _load_scale(weight, column, width, offset)", TRUNCATED, BF16_ONLY),
+            "normed * _load_scale(weight, column, inside, offset)", TRUNCATED, BF16_ONLY),
+    ),
+    "add_rms_norm": (
+        Bug("one-percent-scale", "early-cast", "norm.kernels:_backward",
+            "d_values += load_tile(other, other_stride, row, column, mask)", "{} * 1.01"),
+    ),
+    "layer_norm": (
+        Bug("denominator-off-by-one", "no-bias", "norm.kernels:_forward",
+            "tl.sum(sums, 1) / width", "tl.sum(sums, 1) / (width - 1)", (torch.float32,)),
+        Bug("padding-in-the-variance", "large-mean", "norm.kernels:_forward",
+            "tl.where(lane < width, values - centre, 0.0)", "values - centre"),
+    ),
+    "gated_rms_norm": (
+        Bug("one-percent-scale", "gate-first-in-groups", "norm.kernels:_backward",
+            "values * slope\n", "values * slope * 1.01\n"),
+    ),
+    "norm_rope": (
+        Bug("wrong-eps", "small-values", "norm_rope.kernels:_backward",
+            "k_sums, k_rows, k_eps,\n            cos", "k_sums, k_rows, q_eps,\n            cos"),
     ),
     "swiglu": (
         Bug("dropped-tail", "odd-sizes", "gated.kernels:_forward",

@@ -130,6 +130,33 @@ def norm_calls(draw):
 
 
 @st.composite
+def sibling_norm_calls(draw, name):
+    given = draw(norm_calls()).arguments
+    shape = given["x"].shape
+    second = draw(floats(shape, draw(st.just(given["x"].dtype) | dtypes)))
+    if name == "add_rms_norm":
+        return Call(given | {"residual": second})
+    del given["offset"]
+    if name == "layer_norm":
+        del given["cast"]
+        return Call(given | {"bias": draw(floats(shape[-1:], second.dtype, 0.3) | st.none())})
+    groups = draw(one_of(*[n for n in (1, 2, 3, 5) if shape[-1] % n == 0]))
+    how = {"activation": draw(one_of("silu", "sigmoid")), "gate_first": draw(st.booleans()), "groups": groups}
+    return Call(given | {"gate": second} | how)
+
+
+@st.composite
+def norm_rope_calls(draw):
+    batch, tokens, channels, dtype = draw(one_of(1, 2)), draw(one_of(3, 1, 0)), 2 * draw(sizes(40)), draw(dtypes)
+    tables, constant_dtype = (draw(one_of(1, batch)), tokens, channels), draw(one_of(dtype, torch.float32))
+    given = {"offset": draw(one_of(0.0, 1.0)), "cast": draw(one_of("late", "early")), "k_eps": 1e-2}
+    for name in "qk":
+        given[name] = draw(floats((batch, draw(one_of(2, 1, 3)), tokens, channels), dtype))
+        given[f"{name}_weight"] = draw(floats((channels,), constant_dtype, 0.3, 1.0) | st.none())
+    return Call(given | {name: draw(floats(tables, constant_dtype, may_train=False)) for name in ("cos", "sin")})
+
+
+@st.composite
 def gated_calls(draw):
     shape, dtype = (*draw(leading_axes(12)), draw(sizes(300))), draw(dtypes)
     return Call({"gate": draw(floats(shape, dtype, draw(one_of(2.0, 3e-3, 30.0)))), "up": draw(floats(shape, dtype))})
@@ -200,6 +227,8 @@ def linear_calls(draw, options):
 
 CALLS = {
     "rms_norm": norm_calls(),
+    "norm_rope": norm_rope_calls(),
+    **{name: sibling_norm_calls(name) for name in ("add_rms_norm", "layer_norm", "gated_rms_norm")},
     "swiglu": gated_calls(),
     "geglu": gated_calls(),
     "embedding": embedding_calls(),

@@ -6,7 +6,7 @@ from tigon.ops.cross_entropy.reference import CrossEntropyStats
 from tigon.ops.embedding.op import embedding
 from tigon.ops.gated.op import geglu, swiglu
 from tigon.ops.linear_loss.op import linear_cross_entropy, linear_cross_entropy_stats, linear_logprobs
-from tigon.ops.norm.op import rms_norm
+from tigon.ops.norm.op import add_rms_norm, gated_rms_norm, layer_norm, rms_norm
 from tigon.ops.rope.op import rope
 from tigon.patching import PatchReport, patch, unpatch
 
@@ -15,10 +15,13 @@ __version__ = "0.1.0"
 __all__ = [
     "CrossEntropyStats",
     "PatchReport",
+    "add_rms_norm",
     "cross_entropy",
     "cross_entropy_stats",
     "embedding",
+    "gated_rms_norm",
     "geglu",
+    "layer_norm",
     "linear_cross_entropy",
     "linear_cross_entropy_stats",
     "linear_logprobs",

@@ -62,8 +62,8 @@ def test_each_precision_gives_the_same_step(family, dtype, autocast, pytorch_pat
         ("llama", {"tie_word_embeddings": True}, "loss norms mlp rope"),
         ("llama", {"hidden_act": "gelu"}, "loss norms rope"),
         ("granite", {}, "loss norms mlp rope"),  # divides its logits
-        ("cohere", {}, "loss mlp rope"),  # multiplies its logits; layer norms; interleaved rotary
-        ("phi", {}, "loss rope"),  # a bias on the head; no gate
+        ("cohere", {}, "loss norms mlp rope"),  # multiplies its logits; layer norms; interleaved rotary
+        ("phi", {}, "loss norms rope"),  # a bias on the head; no gate
         ("mixtral", {"output_router_logits": True, "experts_implementation": "eager"}, "loss norms rope"),
         ("falcon_h1", {"lm_head_multiplier": 0.5, "mamba_d_ssm": 32, "mamba_n_heads": 2, "mamba_d_state": 4,
                        "mamba_chunk_size": 4, "mlp_multipliers": [0.5, 2.0]}, "loss norms mlp rope"),

@@ -43,7 +43,7 @@ def patch(
         model: A transformers model, a wrapper around one, or any other module.
         loss: Fuse the language-model head with its cross entropy. A training call with `labels` then returns
             `logits=None`, unless it passes `skip_logits=False`.
-        norms: Fuse RMS norms.
+        norms: Fuse RMS norms, layer norms and gated norms.
         mlp: Fuse the activation of SwiGLU and GeGLU blocks.
         rope: Fuse rotary position embeddings.
         embedding: Fuse embeddings, and add a tied one's gradient to the head's in place.

@@ -16,6 +16,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tigon.runtime.device import Limits, limits
+from tigon.runtime.launch import kernel
 from tigon.runtime.layout import as_rows
 from tigon.runtime.pieces import exp, load_tile, span, store_tile
 from tigon.runtime.sizes import ceil_div, power_of_two_above, row_tile, warps_for
@@ -182,7 +183,7 @@ def _load_input(x, x_stride, other, other_stride, row, column, mask, JOIN: tl.co
     return values
 
 
-@triton.jit(do_not_specialize=["rows"])
+@kernel(do_not_specialize=["rows"])
 def _forward(
     x, x_stride, other, other_stride, weight, bias, y, total, mean, inverse_rms, rows, width, eps, offset,
     JOIN: tl.constexpr, ACTIVATION: tl.constexpr, ROUNDING: tl.constexpr, GROUPS: tl.constexpr,
@@ -233,7 +234,7 @@ def _forward(
         store_tile(y, GROUPS * width, row, column, result, live & inside)
 
 
-@triton.jit(do_not_specialize=["rows"])
+@kernel(do_not_specialize=["rows"])
 def _overlaps(
     d_y, d_y_stride, x, x_stride, other, other_stride, weight, mean, inverse_rms, overlaps, rows, width, offset,
     JOIN: tl.constexpr, ACTIVATION: tl.constexpr, GROUPS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
@@ -265,7 +266,7 @@ def _row_mean(values, width, overlaps, at, live):
     return (tl.sum(values, 1) / width if overlaps is None else tl.load(overlaps + at, live, 0.0))[:, None]
 
 
-@triton.jit(do_not_specialize=["rows", "walkers"])
+@kernel(do_not_specialize=["rows", "walkers"])
 def _backward(
     d_y, d_y_stride, x, x_stride, other, other_stride, weight, mean, inverse_rms, overlaps,
     d_x, d_other, weight_sums, bias_sums, rows, width, offset, walkers,
@@ -319,7 +320,7 @@ def _backward(
         tl.store(bias_sums + mine, tl.sum(d_bias, 0), inside)
 
 
-@triton.jit(do_not_specialize=["rows"])
+@kernel(do_not_specialize=["rows"])
 def _add_up(first_sums, first, second_sums, second, rows, width, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
     column = span(tl.program_id(0), COLUMNS)
     first_total, second_total = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)

@@ -12,6 +12,7 @@ from torch import Tensor
 from tigon.ops.norm.kernels import add_up
 from tigon.ops.norm_rope.op import MAX_CHANNELS
 from tigon.runtime.device import Limits, limits
+from tigon.runtime.launch import kernel
 from tigon.runtime.layout import dense_last_axis
 from tigon.runtime.pieces import span
 from tigon.runtime.sizes import ceil_div, row_tile, warps_for
@@ -115,7 +116,7 @@ def _load_scales(weight, offset, HALF: tl.constexpr, ROWS: tl.constexpr, COLUMNS
     return a, b
 
 
-@triton.jit(do_not_specialize=["q_rows", "k_rows", "table_batch", "tokens"])
+@kernel(do_not_specialize=["q_rows", "k_rows", "table_batch", "tokens"])
 def _forward(
     q, q_batch, q_head, q_token, q_weight, new_q, q_rows, q_eps,
     k, k_batch, k_head, k_token, k_weight, new_k, k_rows, k_eps, cos, sin, table_batch, tokens, offset,
@@ -157,7 +158,7 @@ def _forward_block(
     _store_halves(y, place * (2 * HALF), a * cos_a - b * sin_a, b * cos_b + a * sin_b, mask, HALF, COLUMNS)
 
 
-@triton.jit(do_not_specialize=["q_rows", "k_rows", "table_batch", "tokens"])
+@kernel(do_not_specialize=["q_rows", "k_rows", "table_batch", "tokens"])
 def _backward(
     d_new_q, d_q_batch, d_q_head, d_q_token, q, q_batch, q_head, q_token, q_weight, d_q, q_sums, q_rows, q_eps,
     d_new_k, d_k_batch, d_k_head, d_k_token, k, k_batch, k_head, k_token, k_weight, d_k, k_sums, k_rows, k_eps,
