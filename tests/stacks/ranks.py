@@ -1,0 +1,250 @@
+"""What each rank of a torchrun launch does: `ranks.py SUITE FOLDER`. One launch holds many cases, as it starts slowly.
+
+A case wraps a patched and a plain model alike, and holds both to one float64 process that sees every rank's batch.
+"""
+
+import copy
+import datetime
+import functools
+import os
+import sys
+import traceback
+import warnings
+from pathlib import Path
+
+import peft
+import torch
+import torch.distributed as dist
+from patching.compare import assert_as_close, gradients, patched_copy
+from stacks.examples import run_example
+from stacks.trainers import built_logits, on_cpu, own_accelerate_state, train, trainer_for
+from tiny_models import tiny_batch, tiny_model
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+from torch.nn.parallel import DistributedDataParallel
+
+import tigon
+from tigon.runtime.gate import kernels_on_cpu
+
+DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+BF16 = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32, output_dtype=torch.bfloat16)
+RATE = 0.1
+
+
+def batch(step, rank):
+    return tiny_batch(2, 6 + rank, seed=10 * step + rank, device=DEVICE) | {"use_cache": False}
+
+
+class Torch:
+    """A model that takes an ordinary optimiser."""
+
+    def __init__(self, model):
+        self.model, self.optimizer = model, torch.optim.SGD(model.parameters(), RATE)
+
+    def gradients(self):
+        found = gradients(getattr(self.model, "module", self.model))
+        return {name: x.full_tensor() if hasattr(x, "full_tensor") else x for name, x in found.items()}
+
+    def backward(self, loss):
+        loss.backward()
+
+    def update(self):
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+
+class Fsdp1(Torch):
+    def gradients(self):
+        with FullyShardedDataParallel.summon_full_params(self.model, with_grads=True):
+            return gradients(self.model)
+
+
+class Zero3:
+    def __init__(self, model, bf16=False):
+        import deepspeed
+
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # plain gloo: that one takes minutes to build
+        # With these limits no parameter is small enough to stay gathered.
+        zero = {"stage": 3, "stage3_param_persistence_threshold": 0, "stage3_max_reuse_distance": 0}
+        config = {
+            "train_micro_batch_size_per_gpu": 2,
+            "zero_optimization": zero | {"reduce_bucket_size": 2**16, "stage3_prefetch_bucket_size": 0},
+            "zero_allow_untested_optimizer": True,
+            "gradient_clipping": 0.0,
+            "bf16": {"enabled": bf16},
+        }
+        optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], RATE)
+        self.model = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
+        self.backward, self.update = self.model.backward, self.model.step
+
+    def gradients(self):
+        from deepspeed.utils import safe_get_full_grad
+
+        return {name: safe_get_full_grad(p) for name, p in self.model.module.named_parameters() if p.requires_grad}
+
+
+def run(stack, steps, ranks):
+    """Losses and gradients of the steps, with an update after each, and then an evaluation."""
+    found, built = {}, set()
+    for step in range(steps):
+        outputs = {rank: stack.model(**batch(step, rank)) for rank in ranks}
+        stack.backward(sum(output.loss for output in outputs.values()) / len(outputs))
+        built |= {output.logits is not None for output in outputs.values()}
+        results = stack.gradients() | {"loss": outputs[dist.get_rank()].loss.detach()}
+        found |= {f"{name} at step {step}": x for name, x in results.items()}
+        stack.update()
+    stack.model.eval()
+    with torch.no_grad():
+        output = stack.model(**batch(steps, dist.get_rank()))
+    return on_cpu(found | {"logits": output.logits, "evaluation": output.loss}), built
+
+
+@functools.cache
+def model_and_truth(tied, lora, steps):
+    model = tiny_model(tie_word_embeddings=tied, num_hidden_layers=steps).to(DEVICE)
+    if lora:
+        torch.manual_seed(0)
+        targets = ["lm_head", "q_proj", "gate_proj", "up_proj", "down_proj"]
+        config = peft.LoraConfig(r=4, lora_alpha=6, target_modules=targets, init_lora_weights=False)
+        model = peft.inject_adapter_in_model(config, model)
+    return model, run(Torch(copy.deepcopy(model).double()), steps, range(dist.get_world_size()))[0]
+
+
+def check(wrap, *, precision=torch.float32, patch_first=True, interpret=False, tied=False, lora=False):
+    """A GPU runs the kernels in every case. A CPU runs them where `interpret` asks, for one step of one layer."""
+    steps, own = 1 if interpret else 2, [dist.get_rank()]
+    model, exact = model_and_truth(tied, lora, steps)
+    stack = wrap(patched_copy(model) if patch_first else copy.deepcopy(model))
+    if not patch_first:
+        fused = tigon.patch(stack.model).fused
+        assert all(fused[feature] for feature in ("loss", "norms", "mlp", "rope")), fused
+    with kernels_on_cpu(interpret and DEVICE.type == "cpu"):
+        actual, built = run(stack, steps, own)
+    assert built == {False}
+    assert_as_close(actual, run(wrap(copy.deepcopy(model)), steps, own)[0], exact, precision)
+
+
+def ddp(**options):
+    return lambda model: Torch(DistributedDataParallel(model, **options))
+
+
+def fsdp2(*groups, checkpointing=False, **options):
+    """Each layer, each of `groups` and the rest are gathered apart. A group names modules, with spaces between."""
+
+    def wrap(model):
+        if checkpointing:
+            model.gradient_checkpointing_enable({"use_reentrant": False})
+        named = [[model.get_submodule(name) for name in group.split()] for group in groups]
+        for modules in (*named, *model.model.layers, model):
+            fully_shard(modules, **options)
+        return Torch(model)
+
+    return wrap
+
+
+def fsdp1(**options):
+    def wrap(model):
+        policy = ModuleWrapPolicy([type(model.model.layers[0])])
+        settings = {"auto_wrap_policy": policy, "device_id": DEVICE, "use_orig_params": True}
+        return Fsdp1(FullyShardedDataParallel(model, **settings | options))
+
+    return wrap
+
+
+def check_output_dtype():
+    """The head's `output_dtype` must round neither the summed loss nor the 1 / count that comes back to it."""
+
+    def step(output_dtype):
+        model = patched_copy(tiny_model(num_hidden_layers=1).to(DEVICE))
+        fully_shard(model.lm_head, mp_policy=MixedPrecisionPolicy(output_dtype=output_dtype))
+        stack = fsdp2()(model)
+        stack.backward(loss := model(**batch(0, dist.get_rank()), num_items_in_batch=11).loss)
+        return stack.gradients() | {"loss": loss}
+
+    torch.testing.assert_close(step(torch.bfloat16), step(None))
+
+
+def check_trainer(folder):
+    def trained(model):
+        with own_accelerate_state():
+            arguments = {"gradient_accumulation_steps": 2, "per_device_train_batch_size": 1}
+            trainer = trainer_for(model, folder, ddp_backend="gloo" if DEVICE.type == "cpu" else "nccl", **arguments)
+            results = train(trainer)
+            assert isinstance(trainer.model_wrapped, DistributedDataParallel)
+            return on_cpu(results | {"evaluation": torch.tensor(trainer.evaluate()["eval_loss"])})
+
+    plain = tiny_model(tie_word_embeddings=True).to(DEVICE)
+    patched, double = patched_copy(plain), copy.deepcopy(plain).double()
+    with built_logits(patched) as built:
+        actual = trained(patched)
+    assert set(built) == {False}
+    assert_as_close(actual, trained(plain), trained(double))
+
+
+def check_example(folder):
+    leader = dist.get_rank() == 0
+    dist.destroy_process_group()  # it makes its own, from torchrun's settings
+    losses = run_example("fsdp2.py", folder / "model", folder / "text.txt")
+    assert not leader or losses[-1] < losses[0]
+
+
+def torch_cases(folder):
+    case, bf16 = functools.partial(functools.partial, check), torch.bfloat16
+    parts = "lm_head.base_layer", "lm_head.lora_A.default", "lm_head.lora_B.default"
+    return {
+        "DDP, kernels": case(ddp(), tied=True, interpret=True),
+        "DDP, patched after": case(ddp(find_unused_parameters=True), patch_first=False),
+        "DDP, static graph, LoRA": case(ddp(static_graph=True), lora=True),
+        "DDP, Trainer": functools.partial(check_trainer, folder),
+        "FSDP2, kernels": case(fsdp2("lm_head", mp_policy=BF16), precision=bf16, interpret=True),
+        "FSDP2, tied": case(fsdp2(), tied=True),
+        "FSDP2, tied, patched after": case(fsdp2(reshard_after_forward=True), tied=True, patch_first=False),
+        "FSDP2, tied, bf16": case(fsdp2(mp_policy=BF16, reshard_after_forward=True), precision=bf16, tied=True),
+        "FSDP2, no resharding": case(fsdp2("lm_head", reshard_after_forward=False)),
+        "FSDP2, head apart, patched after": case(fsdp2("lm_head"), patch_first=False),
+        "FSDP2, head with the norm": case(fsdp2("model.embed_tokens", "model.norm lm_head")),
+        "FSDP2, head with the embedding": case(fsdp2("model.embed_tokens lm_head"), tied=True),
+        "FSDP2, projections apart": case(fsdp2("model.layers.0.mlp.up_proj model.layers.0.mlp.down_proj")),
+        "FSDP2, checkpointing": case(fsdp2("lm_head", checkpointing=True)),
+        "FSDP2, output_dtype leaves the loss alone": check_output_dtype,
+        "FSDP2, LoRA, tied": case(fsdp2(reshard_after_forward=True), tied=True, lora=True),
+        "FSDP2, LoRA, head apart": case(fsdp2("lm_head", mp_policy=BF16), precision=bf16, lora=True, patch_first=False),
+        "FSDP2, LoRA, each part apart": case(fsdp2(*parts, "lm_head"), lora=True),
+        "FSDP1, tied": case(fsdp1(), tied=True),
+        "FSDP1, bf16": case(fsdp1(mixed_precision=MixedPrecision(bf16, torch.float32)), precision=bf16),
+        "FSDP1, patched after": case(fsdp1(), patch_first=False),
+        "the FSDP2 example": functools.partial(check_example, folder),  # last: it ends the process group
+    }
+
+
+def deepspeed_cases(folder):
+    case = functools.partial(functools.partial, check)
+    return {
+        "kernels": case(Zero3, interpret=True),
+        "tied": case(Zero3, tied=True),
+        "bf16": case(functools.partial(Zero3, bf16=True), precision=torch.bfloat16),
+        "patched after": case(Zero3, patch_first=False),
+        "LoRA": case(Zero3, lora=True),
+    }
+
+
+def main(suite, folder):
+    warnings.simplefilter("ignore")
+    warnings.filterwarnings("error", "Tigon")
+    folder, rank, ranks = Path(folder), int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    backend, timeout = "gloo" if DEVICE.type == "cpu" else "nccl", datetime.timedelta(minutes=3)
+    dist.init_process_group(backend, (folder / "store").as_uri(), timeout, ranks, rank)
+    failures = []
+    for name, case in {"torch": torch_cases, "deepspeed": deepspeed_cases}[suite](folder).items():
+        try:
+            with kernels_on_cpu(False):
+                case()
+        except Exception:
+            failures.append(f"{name}:\n{traceback.format_exc()}")
+    (folder / f"failures{rank}.txt").write_text("\n".join(failures))
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
