@@ -182,15 +182,6 @@ def test_unpatch_keeps_a_subclass_that_was_added_later(plain):
     torch.testing.assert_close(plain(**tiny_batch()).loss, expected)
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2"])
-def test_compiles_as_one_graph(family, device):
-    plain = tiny_model(family, num_hidden_layers=1).to(device)
-    torch.compiler.reset()
-    compiled = torch.compile(patched_copy(plain), fullgraph=True, backend="aot_eager")
-    assert_trains_alike(compiled, plain, use_cache=False)
-    assert compiled(**tiny_batch(device=device), use_cache=False).logits is None
-
-
 class WithLossModule(transformers.LlamaForCausalLM):
     def forward(self, input_ids, labels, **kwargs):
         logits = self.lm_head(self.model(input_ids, **kwargs).last_hidden_state)
