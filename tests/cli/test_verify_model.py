@@ -126,6 +126,13 @@ def test_chance_and_near_ties_do_not_blunt_the_check(family, settings, dtype, py
     assert all(gap.plain < 16 * torch.finfo(dtype).eps * gap.size for gap in comparison.gaps.values())
 
 
+def test_the_wide_step_takes_constants_of_its_own_dtype(pytorch_path):
+    model = tiny_model(num_hidden_layers=1)
+    model.model.norm.register_forward_hook(lambda _, x, y: y.maximum(torch.full((1,), torch.finfo(y.dtype).min)))
+    assert not compare_steps(model, lambda seed: tiny_batch(seed=seed)).failures
+    assert torch.get_default_dtype() == torch.float32
+
+
 def test_later_runs_keep_the_first_runs_experts_with_their_own_scores():
     choices = SameChoices()
     with choices:

@@ -147,6 +147,8 @@ def _wide_step(model: nn.Module, inputs: Inputs, choices: SameChoices, dtype: to
         if dtype == torch.float64:
             stack.enter_context(_GroupsInTurn())
             stack.enter_context(Float64())
+            stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+            torch.set_default_dtype(dtype)  # or a mask filled with float64's least value overflows
         inputs = tree_map_only(Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, dict(inputs))
         return _step(model, inputs, choices) | gradients
 
