@@ -147,6 +147,21 @@ def test_the_longest_sequence_is_estimated_from_short_steps_and_confirmed_by_lon
     assert "Tigon on 452608 tokens in one sequence: trained, in 71.4 GB" in console.export_text()
 
 
+def test_a_small_device_is_not_estimated_from_the_plateau():
+    reach = longest.estimate(lambda tokens: max(12e9 + tokens, 8e9 + 140_000 * tokens), capacity=24e9)
+    assert reach == longest.Reach(113664, pytest.approx(140_000), 65536)
+
+
+def test_each_rival_trains_on_a_folded_sequence(tiny, monkeypatch, pytorch_path):
+    monkeypatch.setattr(longest, "ROW", 8)
+    model, optimizer = step.prepare(tiny("checkpointing"), CPU)
+    optimizer.param_groups[0]["lr"] = 0.01
+    steps = step.rival_steps(model, optimizer, tiny("checkpointing"), longest._RIVALS, without=("liger",))
+    inputs = longest.long_inputs(model, 32)
+    losses = [run(**inputs) for run in steps.values()]
+    assert losses[0] > losses[1] > losses[2]
+
+
 @pytest.mark.parametrize("fitting", [0, 1024])
 def test_a_device_too_small_for_two_lengths_gives_the_one_that_fits(fitting):
     assert longest.estimate(lambda tokens: 10 if tokens <= fitting else None, 11) == longest.Reach(fitting)

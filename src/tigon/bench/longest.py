@@ -22,7 +22,8 @@ ARCHITECTURE = "Llama-3.2-1B"
 ROW = 1024
 
 _MLP_TILE = 8192
-_SETTLED = 1 / 3  # of the memory: by then, what grows with the length decides where in the step the peak falls
+# Of the memory that the shortest step leaves. By then, what grows with the length decides where the peak falls.
+_SETTLED = 1 / 4
 _RETREAT = 0.96
 
 _RIVALS: dict[str, SetUp] = {
@@ -80,7 +81,7 @@ def estimate(peak_at: PeakAt, capacity: int) -> Reach:
     tokens = ROW
     while (peak := peak_at(tokens)) is not None:
         peaks.append((tokens, peak))
-        if len(peaks) > 1 and peak > max(_SETTLED * capacity, peaks[-2][1]):
+        if peak - peaks[0][1] > _SETTLED * (capacity - peaks[0][1]):
             break
         tokens *= 2
     if len(peaks) < 2 or peaks[-1][1] <= peaks[-2][1]:  # no line to follow
