@@ -41,6 +41,7 @@ class _Visit:
     frame: FrameType
     module: nn.Module
     ops: set[str] = dataclasses.field(default_factory=set)
+    last_linear: nn.Linear | None = None  # of the children that it called
 
 
 def take_census(model: nn.Module, inputs: dict[str, Any]) -> Census:
@@ -50,6 +51,8 @@ def take_census(model: nn.Module, inputs: dict[str, Any]) -> Census:
 
     def enter(frame: FrameType) -> None:
         if frame.f_code is nn.Module._call_impl.__code__ and (module := frame.f_locals["self"]) in names:
+            if visits and isinstance(module, nn.Linear):
+                visits[-1].last_linear = module
             visits.append(_Visit(frame, module))
 
     def leave(frame: FrameType, result: Any) -> None:
@@ -63,9 +66,9 @@ def take_census(model: nn.Module, inputs: dict[str, Any]) -> Census:
             census.ran.add(name := names[visit.module])
             if _is_norm(visit.module) and "norms" not in visit.ops:
                 census.unfused["norms"].add(name)
-            if _is_gated_mlp(visit.module) and "mlp" not in visit.ops:
+            if _is_gated_mlp(visit.module, visit.last_linear) and "mlp" not in visit.ops:
                 census.unfused["mlp"].add(name)
-            if _is_rotary_layer(visit.module) and not visit.ops and _trains(result):
+            if _is_rotary_layer(visit.module) and not visit.ops and _turns(frame.f_locals["args"], result):
                 census.unfused["rope"].add(name)
         elif visits and _is_rotary_function(frame.f_code) and _trains(result):
             census.unfused["rope"].add(names[visits[-1].module])
@@ -93,13 +96,15 @@ def _is_norm(module: nn.Module) -> bool:
     return is_leaf and bool(re.search("Norm", name)) and not re.search("Batch|Instance|Weight|^GroupNorm", name)
 
 
-def _is_gated_mlp(module: nn.Module) -> bool:
+def _is_gated_mlp(module: nn.Module, last: nn.Linear | None) -> bool:
     """Its projections widen to twice what the last one takes, and its source multiplies. Stacked experts are not."""
     layers = [child for child in module.children() if isinstance(child, nn.Linear)]
     if len(layers) not in (2, 3) or re.search("Attention|Attn|Mixer|Indexer|Compressor", type(module).__name__):
         return False
+    if any(isinstance(child, nn.Conv1d) for child in module.children()):  # a recurrent block, which mixes tokens
+        return False
     total = sum(layer.out_features for layer in layers)
-    if not any(total - down.out_features == 2 * down.in_features for down in layers):
+    if not any(total - down.out_features == 2 * down.in_features for down in ([last] if last else layers)):
         return False
     own = next(cls for cls in type(module).__mro__ if "forward" in vars(cls) and not hasattr(cls, "_tigon_fusion"))
     return _multiplies(own)
@@ -122,6 +127,11 @@ def _is_rotary_function(code: CodeType) -> bool:
 def _trains(result: Any) -> bool:
     """This tells code that turns queries and keys from code that only makes the tables."""
     return any(x.requires_grad for x in _tensors(result))
+
+
+def _turns(given: Any, result: Any) -> bool:
+    """A layer's tables can be trained too, but they do not have its input's shape."""
+    return _trains(result) and any(x.shape == y.shape for x in _tensors(given) for y in _tensors(result))
 
 
 def _tensors(result: Any) -> list[torch.Tensor]:

@@ -32,6 +32,7 @@ def sweep(
     device: Annotated[Device, typer.Option(help="'auto' takes the GPU if there is one.")] = Device.AUTO,
     dtype: Annotated[Dtype, typer.Option()] = Dtype.FLOAT32,
     timeout: Annotated[float, typer.Option(min=1, help="Seconds for one type.")] = 300,
+    update: Annotated[bool, typer.Option("--update", help="Put these types into the stored result.")] = False,
     page_only: Annotated[bool, typer.Option("--page-only", help="Write the page from the stored results.")] = False,
 ) -> None:
     """Check that tigon.patch keeps the step of every model type, and what it fuses.
@@ -48,6 +49,11 @@ def sweep(
     if unknown := [name for name in types or () if name not in known]:
         raise typer.BadParameter(f"transformers {version} has no type {unknown[0]!r}", param_hint="TYPE")
 
+    earlier = [x for x in page.stored() if (x.transformers, x.place) == (version, place)]
+    if update and not (types and earlier and dtype is Dtype.FLOAT32):
+        message = f"it needs types, float32, and a stored result of transformers {version} on {place}"
+        raise typer.BadParameter(message, param_hint="--update")
+
     names = list(dict.fromkeys(types or known))
     say = functools.partial(Console(markup=False, highlight=False).print, soft_wrap=True)
     say(f"{len(names)} types of transformers {version}, in {dtype} on {place}")
@@ -57,13 +63,13 @@ def sweep(
     ):
         outcomes.append(found or Outcome(name, Status.UNCHECKED, f"it crashed, or took more than {timeout:.0f} s"))
         say(_describe(outcomes[-1]), style="red" if outcomes[-1].failed else None)
-    outcomes.sort(key=lambda outcome: outcome.name)
 
     say()
     for share in (found := shares(outcomes)):
         say(f"{share.label}: {share}" + ("" if types or share.met else f"; MISSED {share.target:.0%}"))
-    if not types and dtype is Dtype.FLOAT32:
-        page.store(page.Result(version, place, outcomes))
+    if update or (not types and dtype is Dtype.FLOAT32):
+        kept = [outcome for outcome in earlier[0].outcomes if outcome.name not in names] if update else []
+        page.store(page.Result(version, place, sorted(kept + outcomes, key=lambda outcome: outcome.name)))
         page.PAGE.write_text(page.render(page.stored()))
     # The targets are for all types together, but a type that was asked for must at least be checked.
     if not (all(outcome.status == Status.SAME for outcome in outcomes) if types else all(x.met for x in found)):

@@ -27,6 +27,7 @@ _METHOD = """\
 make sweep                                      # every type, on the GPU if there is one
 make sweep ARGS="--device cpu --workers 16"     # on Tigon's PyTorch code, which checks the patching alone
 make sweep ARGS="llama gemma3 --dtype bfloat16" # only prints
+make sweep ARGS="llama --update"                # replaces that type's stored result
 ```
 
 Each type's default config is shrunk to a few narrow layers with random weights, so a setting that only a published
@@ -57,6 +58,7 @@ def store(result: Result) -> None:
     """A line for each type, so that a change shows in a diff."""
     rows = ",\n".join(json.dumps(dataclasses.astuple(outcome)) for outcome in result.outcomes)
     release = ".".join(result.transformers.split(".")[:2])
+    RESULTS.mkdir(exist_ok=True)
     heading = f'"transformers": {json.dumps(result.transformers)}, "place": {json.dumps(result.place)}'
     (RESULTS / f"{release}.json").write_text(f'{{{heading}, "outcomes": [\n{rows}\n]}}\n')
 
