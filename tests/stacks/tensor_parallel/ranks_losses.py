@@ -5,7 +5,7 @@ import math
 
 import pytest
 import torch
-from stacks.tensor_parallel.spreading import gathered, leaves, sharded, spread, spread_arguments, traffic
+from stacks.tensor_parallel.spreading import leaves, sharded, spread, spread_arguments, traffic
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
@@ -218,8 +218,8 @@ def test_each_logit_is_computed_once(tokens, schedule, line, place, monkeypatch)
 def test_second_backward_and_no_grad_give_the_same_bits(classes, line, place):
     given = leaves(spread_arguments(sample(place, classes=classes, ignored=0.3), line, HEAD))
     logprobs, inputs = tigon.linear_logprobs(**given), (given["hidden"], given["linear_weight"])
-    first, second = (gathered(torch.autograd.grad(logprobs.sum(), inputs, retain_graph=True)) for _ in range(2))
-    torch.testing.assert_close(second, first, rtol=0, atol=0)
+    first, second = (torch.autograd.grad(logprobs.sum(), inputs, retain_graph=True) for _ in range(2))
+    assert torch.equal(first[0], second[0]) and torch.equal(first[1].to_local(), second[1].to_local())
     with torch.no_grad():
         assert torch.equal(tigon.linear_logprobs(**given), logprobs)
 
