@@ -60,7 +60,7 @@ def test_each_precision_gives_the_same_step(family, dtype, autocast, pytorch_pat
     [
         ("llama", {"mlp_bias": True, "attention_bias": True}, "loss norms mlp rope"),
         ("llama", {"tie_word_embeddings": True}, "loss norms mlp rope"),
-        ("llama", {"hidden_act": "gelu"}, "loss norms rope"),
+        ("llama", {"hidden_act": "gelu"}, "loss norms mlp rope"),
         ("granite", {}, "loss norms mlp rope"),  # divides its logits
         ("cohere", {}, "loss norms mlp rope"),  # multiplies its logits; layer norms; interleaved rotary
         ("phi", {}, "loss norms rope"),  # a bias on the head; no gate

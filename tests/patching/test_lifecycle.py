@@ -12,7 +12,7 @@ import torch
 import transformers
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 from accelerate.state import AcceleratorState
-from patching.compare import assert_runs_fused, assert_trains_alike, patched_copy
+from patching.compare import LAYERS, assert_runs_fused, assert_trains_alike, patched_copy
 from tiny_models import VOCAB, tiny_batch, tiny_model
 from torch import nn
 
@@ -50,12 +50,12 @@ def test_the_patch_does_not_leak(plain):
     assert_runs_fused(tiny_model(), [])
 
 
-@pytest.mark.parametrize("feature", ["loss", "norms", "mlp", "rope"])
+@pytest.mark.parametrize("feature", LAYERS)
 def test_each_feature_can_be_switched_off(plain, feature):
     tigon.patch(plain)
     report = tigon.patch(plain, **{feature: False})
     assert report.fused[feature] == []
-    assert_runs_fused(plain, report.fused.keys() - {feature})
+    assert_runs_fused(plain, set(LAYERS) - {feature})
 
 
 def test_patching_keeps_parameters_signature_and_random_state(plain):

@@ -33,7 +33,7 @@ def projection_of(module: Any) -> Projection | None:
         return None
     if type(module) is nn.Linear:
         return _linear(module)
-    if not is_lora(module) or _is_hooked(module):
+    if not is_lora(module) or is_hooked(module):
         return None
     base, names = _linear(module.base_layer), applied_adapters(module)
     if base is None or names is None or len(names) > 1:
@@ -84,21 +84,21 @@ def is_dense(weight: Tensor) -> bool:
 
 
 def _linear(module: Any) -> Projection | None:
-    if type(module) is not nn.Linear or _is_hooked(module):
+    if type(module) is not nn.Linear or is_hooked(module):
         return None
     weight, bias = module.weight, module.bias
     return Projection(weight, bias) if is_dense(weight) and (bias is None or is_dense(bias)) else None
 
 
 def _rate(dropout: nn.Module) -> float | None:
-    if _is_hooked(dropout):
+    if is_hooked(dropout):
         return None
     if type(dropout) is nn.Dropout and not dropout.inplace:
         return dropout.p if dropout.training else 0.0
     return 0.0 if type(dropout) is nn.Identity else None
 
 
-def _is_hooked(module: nn.Module) -> bool:
+def is_hooked(module: nn.Module) -> bool:
     return bool(
         module._forward_hooks
         or module._forward_pre_hooks

@@ -23,8 +23,7 @@ def fusion_of(module: nn.Module) -> Fusion | None:
 def fuse(module: nn.Module, fusion: Fusion) -> None:
     """On top of any earlier fusion, whose members this one then finds in its `base`."""
     cls: type = type(module)
-    base, earlier = vars(cls).get("_tigon_origin", (cls, ()))
-    _set_class(module, _subclass(base, *earlier, fusion))
+    _set_class(module, _with_fusion(cls, fusion))
 
 
 def unfuse(module: nn.Module) -> None:
@@ -68,6 +67,13 @@ def _subclass(base: Any, *fusions: Fusion) -> type[nn.Module]:
 def _blank(base: type, *fusions: Fusion) -> nn.Module:
     """Where `pickle` and `deepcopy` start from. Saved files name this function."""
     return object.__new__(_subclass(base, *fusions))
+
+
+def _with_fusion(cls: type, fusion: Fusion) -> type:
+    if cls.__name__ == f"Parametrized{cls.__bases__[0].__name__}":  # `remove_parametrizations` needs it on top
+        return type(cls.__name__, (_with_fusion(cls.__bases__[0], fusion),), dict(vars(cls)))
+    base, earlier = vars(cls).get("_tigon_origin", (cls, ()))
+    return _subclass(base, *earlier, fusion)
 
 
 @functools.cache

@@ -16,7 +16,7 @@ from tigon.ops.norm_rope.op import MAX_CHANNELS, norm_rope
 from tigon.ops.projection import op as products
 from tigon.ops.projection.reference import Projection
 from tigon.ops.projection.saving import Recipe
-from tigon.patching.adapters import _is_hooked, has_global_hooks, projection_of
+from tigon.patching.adapters import has_global_hooks, is_hooked, projection_of
 from tigon.patching.norms import RMSNorm
 from tigon.patching.probe import FLOATS
 from tigon.patching.swap import fusion_of
@@ -113,7 +113,7 @@ def _is_plain(x: Any) -> bool:
 def _norm_arguments(norm: Any, x: Any) -> _Norm | None:
     """The weight and options with which `norm(x)` would call `rms_norm`, if no hook waits for that call."""
     fusion = fusion_of(norm)
-    if type(fusion) is not RMSNorm or not _is_plain(x) or _is_hooked(norm) or has_global_hooks():
+    if type(fusion) is not RMSNorm or not _is_plain(x) or is_hooked(norm) or has_global_hooks():
         return None
     weight = None if fusion.weight_name is None else getattr(norm, fusion.weight_name)
     if weight is not None and (type(weight) not in (nn.Parameter, Tensor) or weight.shape != x.shape[-1:]):
