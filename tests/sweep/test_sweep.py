@@ -1,0 +1,132 @@
+"""A varied sample of the sweep, and that the sweep notices what it is there to notice."""
+
+import dataclasses
+import os
+
+import pytest
+from sweep import command, page
+from sweep.batches import Recipe
+from sweep.check import REPORTED_ONLY, check_model, check_type
+from sweep.outcome import Coverage, Inputs, Outcome, Status
+from sweep.workers import run_all
+from tiny_models import tiny_model
+from torch import nn
+from typer.testing import CliRunner
+
+import tigon
+
+# Each type's features, which are all fused.
+TEXT = {
+    "bloom": "loss norms",
+    "cohere2": "loss norms mlp rope",
+    "deepseek_v2": "loss norms mlp rope",
+    "deepseek_v3": "loss norms mlp rope",
+    "falcon": "loss norms rope",
+    "gemma2": "loss norms mlp rope",
+    "glm4": "loss norms mlp rope",
+    "gpt2": "loss norms",
+    "gpt_oss": "loss norms rope",
+    "gptj": "loss norms rope",
+    "granite": "loss norms mlp rope",
+    "llama4_text": "loss norms mlp rope",
+    "mamba2": "loss norms",
+    "mixtral": "loss norms rope",
+    "olmo2": "loss norms mlp rope",
+    "phi3": "loss norms mlp rope",
+    "qwen3_next": "loss norms mlp rope",
+    "rwkv": "loss norms",  # its three linear layers are no gated MLP
+}
+IMAGES = {
+    "gemma3": "loss norms mlp rope",
+    "llava_next": "loss norms mlp rope",
+    "mistral3": "loss norms mlp rope",
+    "mllama": "loss norms mlp rope",
+    "qwen2_5_vl": "loss norms mlp rope",
+    "qwen3_vl": "loss norms mlp rope",
+}
+
+
+@pytest.mark.parametrize(("name", "features"), (TEXT | IMAGES).items(), ids=TEXT | IMAGES)
+def test_a_type_keeps_its_step_and_is_fused(name, features, device, pytorch_path):
+    outcome = check_type(name, device)
+    assert outcome.status == Status.SAME, outcome.detail
+    assert outcome.inputs == (Inputs.IMAGES if name in IMAGES else Inputs.TEXT)
+    assert {feature: list(x.reasons) for feature, x in outcome.coverage.items()} == {x: [] for x in features.split()}
+
+
+def check(model):
+    return check_model("test", model, Recipe())
+
+
+def test_a_models_parts_are_found_without_the_recognisers(monkeypatch, pytorch_path):
+    patch = tigon.patch
+    monkeypatch.setattr(tigon, "patch", lambda model: patch(model, norms=False, mlp=False, rope=False))
+    counts = {feature: x[:2] for feature, x in check(tiny_model("qwen3")).coverage.items()}
+    assert counts == {"loss": (1, 1), "norms": (0, 9), "mlp": (0, 2), "rope": (0, 2)}
+
+
+def test_a_fusion_that_is_reported_but_reaches_no_op_is_a_finding(pytorch_path):
+    model = tiny_model()
+    model.model.layers[0].mlp.act_fn.register_forward_hook(lambda *_: None)  # so the activation must still be called
+    assert check(model).coverage["mlp"] == Coverage(1, 2, [f"LlamaMLP: {REPORTED_ONLY}"])
+
+
+def test_a_head_that_builds_its_logits_is_not_fused(pytorch_path):
+    model = tiny_model()
+    model.lm_head = nn.Sequential(model.lm_head, nn.Tanh())
+    fused, total, (reason,) = check(model).coverage["loss"]
+    assert (fused, total) == (0, 1) and "head" in reason
+
+
+def test_a_wrong_gradient_differs(monkeypatch, pytorch_path):
+    patch = tigon.patch
+
+    def spoil(model):
+        report = patch(model)
+        handle = model.lm_head.weight.register_hook(lambda gradient: handle.remove() or 1.001 * gradient)
+        return report
+
+    monkeypatch.setattr("tigon.testing.steps.patch", spoil)
+    outcome = check(tiny_model(num_hidden_layers=1))
+    assert outcome.status == Status.DIFFERS and outcome.detail.startswith("1 of 13 tensors, as lm_head.weight")
+
+
+@pytest.mark.parametrize("fatal", ["__import__('os')._exit(1)", "__import__('time').sleep(99)"], ids=["crash", "hang"])
+def test_the_workers_outlive_a_job_that_does_not_return(fatal):
+    assert dict(run_all(eval, ["1", fatal, "2"], workers=1, timeout=2, set_up=None)) == {"1": 1, fatal: None, "2": 2}
+
+
+WHOLE = Outcome("whole", Status.SAME, coverage={"loss": Coverage(1, 1), "norms": Coverage(5, 5)})
+PARTLY = Outcome("partly", Status.SAME, coverage={"loss": Coverage(1, 1), "norms": Coverage(3, 5, ["Odd: why"])})
+UNBUILT = Outcome("unbuilt", Status.UNBUILT, "needs timm")
+
+
+@pytest.mark.parametrize(
+    ("others", "exit_code", "text"),
+    [
+        ([PARTLY, UNBUILT], 0, "| `partly` | text | yes | 3 of 5 | - | - | Odd: why |"),
+        ([PARTLY, dataclasses.replace(PARTLY, name="too")], 1, "19 of 21 (90.5%), and 2 in part: **missed**"),
+        ([Outcome("wrong", Status.DIFFERS, "by much")], 1, "| wrong | differs: by much |"),
+        ([Outcome("crashes", Status.SAME)], 1, "| crashes | no verdict: it crashed"),
+    ],
+)
+def test_the_command_writes_the_page_and_fails_on_a_miss(others, exit_code, text, tmp_path, monkeypatch):
+    outcomes = {x.name: x for x in [*(dataclasses.replace(WHOLE, name=str(i)) for i in range(19)), *others]}
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    monkeypatch.setattr(page, "PAGE", tmp_path / "models.md")
+    monkeypatch.setattr(page, "RESULTS", tmp_path)
+    monkeypatch.setattr(command, "_survey", lambda: (list(outcomes), "5.100.0", "here"))
+    found = [(name, None if name == "crashes" else outcome) for name, outcome in outcomes.items()]
+    monkeypatch.setattr(command, "run_all", lambda *_: found)
+    page.store(page.Result("5.17.0", "there", [WHOLE]))
+    assert CliRunner().invoke(command.app, [], catch_exceptions=False).exit_code == exit_code
+    assert "| transformers 5.100.0 | transformers 5.17.0 |" in page.PAGE.read_text()
+    assert text in page.PAGE.read_text()
+
+    found = [(outcome.name, dataclasses.replace(WHOLE, name=outcome.name)) for outcome in others]
+    assert CliRunner().invoke(command.app, [*dict(found), "--update"], catch_exceptions=False).exit_code == 0
+    assert text not in page.PAGE.read_text() and f"{len(outcomes)} of {len(outcomes)} (100.0%)" in page.PAGE.read_text()
+
+
+def test_the_page_is_what_the_stored_results_give():
+    assert page.PAGE.read_text() == page.render(page.stored())
