@@ -201,7 +201,7 @@ def test_the_report_is_a_short_table():
     words = [" ".join(line.split()) for line in lines]
     assert "fused rope 12 model.layers.*.self_attn" in words
     assert any(line.startswith("skipped: it calls relu") and line.endswith("12 model.layers.*.mlp") for line in words)
-    assert len(lines) < 12
+    assert len(lines) == len(str(tigon.patch(tiny_model(num_hidden_layers=1, hidden_act="relu"))).splitlines()) < 15
 
 
 def test_fusing_nothing_warns():

@@ -11,7 +11,6 @@ from torch import nn
 
 import tigon
 from tigon.ops.gated import op
-from tigon.patching.blocks.whole_mlp import WholeMLP
 from tigon.patching.swap import fusion_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:tigon.patch fused nothing")
@@ -126,17 +125,22 @@ def assert_same_step(patched, plain, **kwargs):
         assert (found - wanted).norm() <= 16 * torch.finfo(torch.float32).eps * wanted.norm()
 
 
+def gating_of(module):
+    fusion = fusion_of(module)
+    return getattr(fusion, "mlp", fusion)  # a plain one lies under the fusion of its projections
+
+
 @pytest.mark.parametrize("name", PLAIN | SURROUNDED)
 def test_gated_mlps_are_fused(name, device, launches):
     patched, plain = patched_and_plain((PLAIN | SURROUNDED)[name], device)
-    assert isinstance(fusion_of(patched), WholeMLP) == (name in PLAIN)
+    assert gating_of(patched).is_plain == (name in PLAIN)
     for training in (True, False):
         assert_same_step(patched.train(training), plain.train(training))
     assert len(launches) == 2
 
 
 def test_a_clamp_is_found_on_the_right_side_of_the_activation():
-    before, after = (fusion_of(patched_and_plain(PLAIN[f"clamped {side}"], "cpu")[0]) for side in ("before", "after"))
+    before, after = (gating_of(patched_and_plain(PLAIN[f"clamped {side}"], "cpu")[0]) for side in ("before", "after"))
     assert (before.activation.gate_limit, after.activation.value_limit) == (10, 10)
 
 

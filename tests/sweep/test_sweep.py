@@ -28,6 +28,7 @@ TEXT = {
     "gpt_oss": "loss norms rope",
     "gptj": "loss norms rope",
     "granite": "loss norms mlp rope",
+    "inkling_text": "loss norms",
     "llama4_text": "loss norms mlp rope",
     "mamba2": "loss norms",
     "mixtral": "loss norms rope",
@@ -38,6 +39,7 @@ TEXT = {
 }
 IMAGES = {
     "gemma3": "loss norms mlp rope",
+    "idefics3": "loss norms mlp rope",
     "llava_next": "loss norms mlp rope",
     "mistral3": "loss norms mlp rope",
     "mllama": "loss norms mlp rope",

@@ -15,7 +15,7 @@ class PatchReport:
     """Modules go by their names in `model.named_modules()`. Printed, the report is a short table."""
 
     fused: dict[str, list[str]]
-    """For each of "loss", "norms", "mlp" and "rope", the modules that are now fused."""
+    """For each of `patch`'s switches but `recompute`, the modules that are now fused."""
     skipped: dict[str, str]
     """For each module that looked like one of those and was left alone, the reason."""
 
@@ -24,7 +24,7 @@ class PatchReport:
         from rich.table import Column, Table
         from rich.text import Text
 
-        rows = [(f"fused {feature}", names) for feature, names in self.fused.items()]
+        rows = [(f"fused {feature}", names) for feature, names in self.fused.items() if names]
         by_reason = defaultdict(list)
         for name, reason in self.skipped.items():
             by_reason[f"skipped: {reason}"].append(name)

@@ -41,7 +41,7 @@ def normalize(x: Tensor, gate: Tensor | None, weight: Tensor | None, bias: Tenso
         y = y + widen(bias)
     if gate is not None and form.join == "gate_after":
         y = y * gate
-    return y.to(form.dtype)
+    return y.to(form.dtype).contiguous()  # as the kernel's is, and `F.layer_norm`'s: models take views of it
 
 
 def rms_norm(
