@@ -99,9 +99,9 @@ class Watch(TorchFunctionMode):
 
 
 def test_a_graphs_inputs_need_no_answer_from_the_device_and_no_dense_mask(tiny):
-    model, _ = step.prepare(tiny("short"), CPU)
     reads = {}
     for name in ("short", "graph"):
+        model, _ = step.prepare(tiny(name), CPU)
         inputs = step.draw_inputs(model, tiny(name))
         with Watch() as watch:
             model(**inputs)

@@ -34,6 +34,12 @@ def compiled(model: nn.Module) -> Scope:
     return contextlib.nullcontext
 
 
+def with_tigon_compiled(model: nn.Module) -> Scope:
+    patch(model)
+    model.compile(fullgraph=True)
+    return contextlib.nullcontext
+
+
 def with_liger(model: nn.Module) -> Scope:
     """Liger also replaces names in the model's Python module. Those hold only during its own turn."""
     from liger_kernel.transformers import _apply_liger_kernel_to_instance

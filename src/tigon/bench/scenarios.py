@@ -11,6 +11,7 @@ class Scenario:
     accumulation: int = 1  # batches to an update
     lora_rank: int = 0  # on every projection, in fp32 under bf16 autocast, as PEFT and Trainer have it by default
     graph: bool = False
+    compiled: bool = False  # the only rival is the patched model under `torch.compile(fullgraph=True)`
 
     def __str__(self) -> str:
         parts = {
@@ -19,6 +20,7 @@ class Scenario:
             f"{self.accumulation} accumulation steps": self.accumulation > 1,
             f"LoRA of rank {self.lora_rank}": self.lora_rank,
             "in a CUDA graph": self.graph,
+            "patched, with and without torch.compile": self.compiled,
         }
         return ", ".join(part for part, applies in parts.items() if applies)
 
@@ -28,5 +30,6 @@ SCENARIOS = {
     "checkpointing": Scenario("Llama-3.2-1B", checkpointing=True, accumulation=4),
     "short": Scenario("Llama-3.2-1B", batch=(1, 512)),
     "lora": Scenario("Llama-3.2-1B", lora_rank=16),
+    "compiled": Scenario("Llama-3.2-1B", compiled=True),
     "graph": Scenario("Qwen3-0.6B", graph=True),
 }

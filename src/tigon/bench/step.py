@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from tigon.bench.architectures import build_model
-from tigon.bench.measure import FLOOR, Figure, Meter, Run, if_installed
-from tigon.bench.rivals import RIVALS, Scope, SetUp
+from tigon.bench.measure import FLOOR, TIGON, Figure, Meter, Run, if_installed
+from tigon.bench.rivals import RIVALS, Scope, SetUp, with_tigon_compiled
 from tigon.bench.scenarios import Scenario
 from tigon.runtime.graphs import Graph
 
@@ -28,7 +28,8 @@ def time_step(meter: Meter, scenario: Scenario, without: Collection[str] = ()) -
     model, optimizer = prepare(scenario, meter.device)
     inputs = draw_inputs(model, scenario)
     left_out = [*without, *(_NOT_IN_GRAPHS if scenario.graph else ())]
-    steps = rival_steps(model, optimizer, scenario, RIVALS, left_out)
+    rivals = {TIGON: RIVALS[TIGON], f"{TIGON}, compiled": with_tigon_compiled} if scenario.compiled else RIVALS
+    steps = rival_steps(model, optimizer, scenario, rivals, left_out)
     runs: dict[str, Run] = {name: functools.partial(step, **inputs) for name, step in steps.items()}
     if scenario.graph:
         return _time_graphs(meter, runs)
@@ -43,6 +44,8 @@ def prepare(scenario: Scenario, device: torch.device) -> tuple[Any, torch.optim.
     torch.compiler.reset()
     gc.collect()  # an earlier model would count towards this one's peak
     model: Any = build_model(scenario.architecture, device, torch.bfloat16)
+    if scenario.graph or scenario.compiled:
+        _drop_masks(model)
     if scenario.lora_rank:
         import peft
 
@@ -54,12 +57,17 @@ def prepare(scenario: Scenario, device: torch.device) -> tuple[Any, torch.optim.
 
 def draw_inputs(model: Any, scenario: Scenario) -> dict[str, Any]:
     ids = torch.randint(model.config.vocab_size, scenario.batch, device=model.device)
-    inputs: dict[str, Any] = {"input_ids": ids, "labels": ids}
-    if scenario.graph:
-        # Left to itself, transformers asks the device whether the rows are packed. While capturing it cannot, and
-        # builds a dense mask, which takes attention off its fast kernel. This says that there is no mask.
-        inputs["attention_mask"] = dict.fromkeys(model.config.layer_types)
-    return inputs
+    return {"input_ids": ids, "labels": ids}
+
+
+def _drop_masks(model: Any) -> None:
+    """transformers asks the device whether rows are packed. Under a capture or a compiler it cannot, and builds a dense
+    mask, which takes attention off its fast kernel. For attention under a name that it does not know, it builds none.
+    """
+    from transformers import AttentionInterface
+
+    AttentionInterface.register("unmasked", AttentionInterface()["sdpa"])
+    model.set_attn_implementation("unmasked")
 
 
 def rival_steps(

@@ -17,8 +17,10 @@ from tigon.patching.adapters import applied_adapters, is_dense, is_lora
 from tigon.patching.callers import is_called_from, is_training_step, warn_of_logits
 from tigon.patching.embedding import passed_on
 from tigon.patching.lazy import LazyLogits, call_for_loss
+from tigon.patching.parallel import column_style, lazy_logits
 from tigon.patching.swap import fuse, fusion_of, hooks_of, runs_class_forward
 from tigon.runtime.precision import product_dtype
+from tigon.runtime.sharding import any_dtensor
 
 HOOKED = "a hook expects to see the head's logits"
 # Hooks from these packages only move weights and inputs into place, which the fused loss needs too. One of ZeRO-3's
@@ -39,7 +41,10 @@ class Head:
         memory_budget = self.memory_budget
 
         def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
-            if _defers(self, args, kwargs):
+            if self._tigon_defers and (style := column_style(self)) is not None:
+                if len(args) == 1 and not kwargs and isinstance(args[0], Tensor) and not args[0].is_meta:
+                    return lazy_logits(self, style, args[0])
+            elif _defers(self, args, kwargs):
                 return LazyLogits.of(self, args[0])
             if is_training_step(self) and not is_called_from("tigon.patching.loss"):
                 remedy = "Pass labels to the model, or give the hidden states to tigon.linear_cross_entropy."
@@ -48,7 +53,8 @@ class Head:
 
         def loss(self: Any, hidden: Tensor, classes: int, low_rank: LowRank = (), **options: Any) -> Tensor | None:
             weight, bias = self.weight, self.bias
-            if not is_dense(weight) or weight.shape[0] != self.out_features:
+            by_class = options.pop("parallel", False) and any_dtensor(weight) and classes == self.out_features
+            if not is_dense(weight.to_local() if by_class else weight) or weight.shape[0] != self.out_features:
                 return None  # quantised or sharded, which shows only here, inside the hooks
             weight = passed_on(weight)
             if classes != self.out_features:
@@ -90,7 +96,8 @@ class LoraHead:
 def obstacle(head: Any) -> str | None:
     """Why this module cannot put off its logits now, if it cannot."""
     if not _is_lora(head):
-        return _linear_obstacle(head)
+        style = column_style(head)
+        return _linear_obstacle(head) if style is None else _linear_obstacle(head, style.hooks, wrapped=True)
     names = applied_adapters(head)
     if names is None or not runs_class_forward(head) or any(head.lora_bias[name] for name in names):
         return "the head's adapter is not plain LoRA"
@@ -135,13 +142,13 @@ def _is_lora(head: nn.Module) -> bool:
     return isinstance(fusion_of(head), LoraHead) or is_lora(head)
 
 
-def _linear_obstacle(module: nn.Module) -> str | None:
+def _linear_obstacle(module: nn.Module, known_hooks: tuple[Any, ...] = (), wrapped: bool = False) -> str | None:
     is_linear = isinstance(fusion_of(module), Head) or type(module).forward is nn.Linear.forward
-    if not is_linear or not runs_class_forward(module):
+    if not is_linear or not (wrapped or runs_class_forward(module)):
         return "the head is not a plain nn.Linear: it is quantised or wrapped, or has code of its own"
-    return HOOKED if _has_foreign_hooks(module) else None
+    return HOOKED if _has_foreign_hooks(module, known_hooks) else None
 
 
-def _has_foreign_hooks(module: nn.Module) -> bool:
-    hooks = [hook for hook in (*hooks_of(module), module.__dict__.get("_hf_hook")) if hook is not None]
+def _has_foreign_hooks(module: nn.Module, known: tuple[Any, ...] = ()) -> bool:
+    hooks = [hook for hook in (*hooks_of(module), module.__dict__.get("_hf_hook")) if hook not in (None, *known)]
     return any(not getattr(hook, "__module__", "").startswith(_PLACEMENT_PACKAGES) for hook in hooks)

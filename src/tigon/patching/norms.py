@@ -10,8 +10,9 @@ from tigon.ops.norm.op import Cast, normalize, rms_norm
 from tigon.ops.norm.reference import autocast_widens, cast_dtypes
 from tigon.patching.norm_probe import Formula, Trial, eps_names, find_formula, parameter_shapes, run_in_all_dtypes
 from tigon.patching.probe import FLOATS, describe
+from tigon.runtime.sharding import any_dtensor
 
-_PLAIN = nn.Parameter, Tensor  # a subclass, such as DTensor, is left to the module's own code
+_PLAIN = nn.Parameter, Tensor  # a subclass is left to the module's own code
 
 
 @dataclass(frozen=True)
@@ -27,9 +28,10 @@ class RMSNorm:
         weight_name, eps_name, offset, cast = self.weight_name, self.eps_name, self.offset, self.cast
 
         def forward(self: Any, *args: Any, **kwargs: Any) -> Tensor:
-            if len(args) == 1 and not kwargs and type(x := args[0]) is Tensor and x.dtype in FLOATS:
+            if len(args) == 1 and not kwargs and (type(x := args[0]) is Tensor or any_dtensor(x)) and x.dtype in FLOATS:
                 weight = _parameter(self, weight_name)
-                if weight is None or (type(weight) in _PLAIN and weight.shape == x.shape[-1:]):
+                alike = type(weight) in _PLAIN if type(x) is Tensor else any_dtensor(weight)
+                if weight is None or (alike and weight.shape == x.shape[-1:]):
                     return rms_norm(x, weight, eps=getattr(self, eps_name), offset=offset, cast=cast)
             return base.forward(self, *args, **kwargs)
 

@@ -10,6 +10,7 @@ from tigon.ops.gated.activation import GELU, GELU_TANH, SILU, Activation, clampe
 from tigon.runtime.checks import check_choice, check_dtype, check_floats, check_number, check_positive, check_shape
 from tigon.runtime.gate import runs_kernels
 from tigon.runtime.operator import Values, kernel_operator
+from tigon.runtime.sharding import any_dtensor, on_shards
 
 
 def swiglu(
@@ -56,6 +57,8 @@ def geglu(gate: Tensor, up: Tensor | None = None, *, approximate: str = "tanh", 
 
 def gated(gate: Tensor, up: Tensor | None, activation: Activation, interleaved: bool = False) -> Tensor:
     """Any activation, on arguments that the caller has checked."""
+    if any_dtensor(gate, up):
+        return on_shards(gated, (gate, up), whole=int(up is None), activation=activation, interleaved=interleaved)
     return (_forward if runs_kernels(gate) else reference.gated)(gate, up, activation, interleaved)
 
 

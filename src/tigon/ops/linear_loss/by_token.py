@@ -7,7 +7,7 @@ factor, which must be one number if the head is trained, and may be one a token 
 import torch
 from torch import Tensor
 
-from tigon.ops.linear_loss import folding, kernels, projection, restoring
+from tigon.ops.linear_loss import folding, kernels, projection, restoring, shards
 from tigon.ops.linear_loss.plan import ByToken
 from tigon.ops.linear_loss.problem import Cache, Gradients, Problem, Running, new_tile, split, tile_in
 from tigon.runtime.products import multiply
@@ -25,6 +25,7 @@ def forward(problem: Problem, plan: ByToken, running: Running) -> Cache:
         if rows.start == 0:
             running.settle_bet()
             d_hidden, d_weight, d_bias = problem.new_gradient_sums()
+        shards.join(part, so_far)
         hidden, factor = part.hidden, None
         if gain is None:
             folded.append(folding.start(part, so_far.sums))
@@ -63,7 +64,7 @@ def backward(problem: Problem, sums: Tensor, cache: Cache, upstream: Tensor, ove
         upstream = upstream / _gain(problem)
     if d_hidden is not None:
         factor = folding.start(problem, sums).factor.mul_(upstream) if problem.folded else upstream
-        d_hidden = scale(d_hidden, factor, problem.hidden.dtype)
+        d_hidden = scale(d_hidden, factor, problem.d_hidden_dtype)
     if d_weight is not None:
         d_weight = scale(d_weight, upstream, problem.weight_dtype)
     return d_hidden, d_weight, None if d_bias is None else d_bias * upstream

@@ -7,7 +7,7 @@ budget. Backward recomputes the rest.
 import torch
 from torch import Tensor
 
-from tigon.ops.linear_loss import folding, kernels, projection, restoring
+from tigon.ops.linear_loss import folding, kernels, projection, restoring, shards
 from tigon.ops.linear_loss.plan import ByVocabulary
 from tigon.ops.linear_loss.problem import Cache, Gradients, Problem, Running, new_tile, split, tile_in
 from tigon.runtime.device import limits
@@ -35,6 +35,7 @@ def forward(problem: Problem, plan: ByVocabulary, running: Running) -> Cache:
             for block in split(plan.kept.stop, classes, 16 * tile_classes):
                 projection.project(problem.rows(rows), running.rows(rows), block, None)
     running.settle_bet()
+    shards.join(problem, running)
     if not (problem.folded and blocks):
         return [d_weight, kept]
     folded = folding.start(problem, running.sums)
@@ -107,10 +108,12 @@ class _Walk:
         hidden, d_hidden = self.problem.hidden, self.d_hidden
         if self.d_weight is not None and self.folding is not None:
             restoring.restore_heavy_terms(hidden, self.folding, self.d_weight)
-        if d_hidden is not None and self.folding is not None:
+        if d_hidden is not None and self.folding is not None and self.problem.groups:
+            d_hidden.mul_(self.folding.factor[:, None])
+        elif d_hidden is not None and self.folding is not None:
             spent = self.scaled_hidden if self.problem.want_weight else torch.empty_like(hidden)
             d_hidden = kernels.scale_rows(d_hidden, self.folding.factor, spent)
-        return None if d_hidden is None else d_hidden.to(hidden.dtype), self.d_weight, self.d_bias
+        return None if d_hidden is None else d_hidden.to(self.problem.d_hidden_dtype), self.d_weight, self.d_bias
 
     def _add(self, rows: slice, classes: slice, tile: Tensor, weight_sum: Tensor | None) -> None:
         if self.d_hidden is not None:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from tigon.ops.linear_loss import plain
+from tigon.ops.linear_loss import plain, shards
 from tigon.ops.linear_loss.plan import ByToken, Plan
 from tigon.ops.linear_loss.problem import Cache, Gradients, Problem, Running
 from tigon.runtime.operator import on_device_of
@@ -14,7 +14,9 @@ def start(problem: Problem, predict: bool) -> Running:
         from tigon.ops.linear_loss import projection
 
         with on_device_of(problem.hidden):
-            sums = projection.start(problem)
+            sums = projection.start(shards.for_start(problem))
+        if problem.groups:
+            sums = shards.share_start(problem, sums)
     else:
         sums = plain.start(problem)
     if not predict:
@@ -24,9 +26,13 @@ def start(problem: Problem, predict: bool) -> Running:
 
 def forward(problem: Problem, plan: Plan, running: Running) -> Cache:
     """Completes `running`, and returns what backward can use."""
+    problem = shards.for_schedule(problem)
     if plan is None:
         plain.forward(problem, running)
+        shards.join_plain(problem, running)
         return []
+    if not problem.weight.shape[0]:
+        return shards.stand_by(problem, plan, running)
     from tigon.ops.linear_loss import by_token, by_vocabulary
 
     with on_device_of(problem.hidden):
@@ -39,7 +45,12 @@ def backward(problem: Problem, plan: Plan, sums: Tensor, cache: Cache, upstream:
     upstream = sums.new_empty(upstream.shape).copy_(upstream)  # a wrapper or an implicit zero has no memory to read
     if not problem.summed:  # an ignored token's loss is 0, where a root or a logarithm sends back infinity
         upstream.masked_fill_(problem.target < 0, 0)
-    if plan is None:
+    found = _backward(shards.for_schedule(problem), plan, sums, cache, upstream, overwrite)
+    return shards.add_up(problem, *found) if problem.groups else found
+
+
+def _backward(problem: Problem, plan: Plan, sums: Tensor, cache: Cache, upstream: Tensor, overwrite: bool) -> Gradients:
+    if plan is None or not problem.weight.shape[0]:
         return plain.backward(problem, sums, upstream)
     from tigon.ops.linear_loss import by_token, by_vocabulary
 

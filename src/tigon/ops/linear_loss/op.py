@@ -6,14 +6,16 @@ import torch
 from torch import Tensor
 
 from tigon.ops.cross_entropy import objective
+from tigon.ops.cross_entropy.exchange import ClassShard
 from tigon.ops.cross_entropy.op import Reduction
 from tigon.ops.cross_entropy.reference import CrossEntropyStats
-from tigon.ops.linear_loss import eager, traced
+from tigon.ops.linear_loss import eager, shards, traced
 from tigon.ops.linear_loss.problem import Problem
 from tigon.runtime.checks import check_floats, check_number, check_positive, check_shape
 from tigon.runtime.gate import runs_kernels
-from tigon.runtime.operator import is_traced
+from tigon.runtime.operator import Values, is_traced
 from tigon.runtime.precision import product_dtype
+from tigon.runtime.sharding import any_dtensor
 
 
 def linear_cross_entropy(
@@ -106,10 +108,47 @@ def _compute(
     with_stats: bool = False,
 ) -> Any:
     _check_head(hidden, linear_weight, bias, logit_scale, memory_budget)
-    classes, depth = linear_weight.shape
     objective.check_target(target, hidden, ignore_index, softcap)
-    objective.check_options(hidden, classes, weight, reduction, label_smoothing, z_loss)
-    dtype = product_dtype(hidden)
+    objective.check_options(hidden, linear_weight.shape[0], weight, reduction, label_smoothing, z_loss)
+    options: Values = (
+        logit_scale,
+        softcap,
+        temperature,
+        label_smoothing,
+        z_loss,
+        ignore_index,
+        memory_budget,
+        with_stats,
+    )
+    if not any_dtensor(hidden, linear_weight, target, bias, weight):
+        return _run(hidden, linear_weight, target, bias, weight, reduction, None, *options)
+    from tigon.ops.linear_loss import sharded
+
+    return sharded.linear_loss(
+        lambda *parts: _run(*parts, *options), hidden, linear_weight, target, bias, weight, ignore_index, reduction
+    )
+
+
+def _run(
+    hidden: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    bias: Tensor | None,
+    weight: Tensor | None,
+    reduction: str,
+    shard: ClassShard | None,
+    logit_scale: float,
+    softcap: float | None,
+    temperature: float,
+    label_smoothing: float,
+    z_loss: float,
+    ignore_index: int,
+    memory_budget: int | None,
+    with_stats: bool,
+) -> Any:
+    """On plain tensors. With a `shard`, the head and its bias are this rank's rows."""
+    rows, depth = linear_weight.shape
+    classes, dtype = rows if shard is None else shard.classes, product_dtype(hidden)
     wide = torch.promote_types(dtype, torch.float32)
 
     indices = objective.class_indices(target, classes, ignore_index)
@@ -138,6 +177,8 @@ def _compute(
         memory_budget=None if memory_budget is None else int(memory_budget),
         kernels=runs_kernels(hidden),
     )
+    if shard is not None:
+        problem = shards.of(problem, shard)
     run = traced.linear_loss if is_traced(hidden, linear_weight, bias) or hidden.is_meta else eager.LinearLoss.apply
     loss, sums, predicted = run(linear_weight, with_stats, *problem)[:3]
     return objective.result(loss, sums, predicted, coefficients, indices, target.shape, problem.summed)

@@ -74,7 +74,7 @@ def backward(problem: Problem, sums: Tensor, upstream: Tensor) -> Gradients:
                 d_bias[classes] += d_scores.sum(0)
         if d_weight is not None:
             d_weight[classes] = weight_sum
-    return None if d_hidden is None else d_hidden.to(problem.hidden.dtype), d_weight, d_bias
+    return None if d_hidden is None else d_hidden.to(problem.d_hidden_dtype), d_weight, d_bias
 
 
 def _logits(problem: Problem, hidden: Tensor, weight: Tensor, classes: slice) -> Tensor:

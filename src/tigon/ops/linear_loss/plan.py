@@ -44,6 +44,9 @@ def granule(device: Limits) -> int:
 def choose(problem: Problem) -> Plan:
     if not (problem.launches_kernels and (problem.want_hidden or problem.want_head)):
         return choose_without_keeping(problem)
+    if problem.groups:
+        common = choose(problem.as_widest())
+        return common if isinstance(common, ByToken) else _by_vocabulary(problem, limits(problem.hidden.device))
     by_vocabulary, classes = _by_vocabulary(problem, limits(problem.hidden.device)), problem.weight.shape[0]
     if problem.want_weight and classes - by_vocabulary.kept.stop <= _CHEAP_RECOMPUTE * classes:
         return by_vocabulary
@@ -65,7 +68,7 @@ def longest_chunk(problem: Problem) -> int:
         return 0
     if problem.squared and problem.hidden.dtype == torch.float16:  # no bound by which to fit the slopes into fp16
         return 0
-    device = limits(problem.hidden.device)
+    problem, device = problem.as_widest(), limits(problem.hidden.device)
     spare = _spare_bytes(problem, device)
     # A chunk reads the whole head, and reads and writes its fp32 gradient: short ones are bound by memory.
     step = device.logit_tile[0] // (8 if problem.want_weight else 32)

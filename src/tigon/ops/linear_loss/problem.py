@@ -36,6 +36,10 @@ class Problem(NamedTuple):
     weight_dtype: torch.dtype  # of the weight's gradient: under autocast, wider than `weight`
     memory_budget: int | None
     kernels: bool  # Triton kernels serve it, and not PyTorch code
+    # Where `weight` is one rank's rows of a head (`shards.py`), the fields of its `ClassShard`:
+    groups: str = ""
+    offset: int = 0
+    widest: int = 0
 
     @property
     def folded(self) -> bool:
@@ -54,6 +58,17 @@ class Problem(NamedTuple):
     @property
     def want_head(self) -> bool:
         return self.want_weight or self.want_bias
+
+    @property
+    def d_hidden_dtype(self) -> torch.dtype:
+        """Of the gradient that a schedule gives. One rank's part of it is not rounded yet."""
+        return self.coefficients.dtype if self.groups else self.hidden.dtype
+
+    def as_widest(self) -> "Problem":
+        """To plan by, since ranks must cut the tokens alike."""
+        if not self.groups:
+            return self
+        return self._replace(weight=self.weight.new_empty(()).expand(self.widest, self.weight.shape[1]), groups="")
 
     def new_gradient_sums(self) -> Gradients:
         """Buffers in which to sum the wanted gradients, in at least fp32. Only the bias's starts at zero."""

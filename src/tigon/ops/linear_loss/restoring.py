@@ -12,6 +12,7 @@ from torch import Tensor
 
 from tigon.ops.cross_entropy.kernels import NO_CLASS
 from tigon.ops.linear_loss.folding import Folding
+from tigon.ops.linear_loss.projection import IGNORED_LOGIT
 from tigon.runtime.device import limits
 from tigon.runtime.launch import kernel
 from tigon.runtime.pieces import load_tile, span, store_tile
@@ -87,12 +88,12 @@ def _restore_heavy(
 
 
 @triton.jit
-def _logits_are_near_zero(sums, classes, tokens):
+def _logits_are_near_zero(sums, tokens):
     excess = tl.zeros((2048,), tl.float32)
     for block in range(tl.cdiv(tokens, 2048)):
         token = span(block, 2048)
-        logit = tl.load(sums + token * 4, token < tokens, 0.0)
-        excess += tl.where(tl.load(classes + token * 2, token < tokens, -1) >= 0, tl.abs(logit) - NEAR_ZERO, 0.0)
+        logit = tl.load(sums + token * 4, token < tokens, IGNORED_LOGIT)
+        excess += tl.where(logit < IGNORED_LOGIT, tl.abs(logit) - NEAR_ZERO, 0.0)
     return tl.sum(excess) < 0
 
 
@@ -103,7 +104,7 @@ def _restore_light(
 ):  # fmt: skip
     """Adds to an fp32 product. One that is already rounded is formed again."""
     across = tl.cdiv(depth, COLUMNS)
-    jobs = tl.where(_logits_are_near_zero(sums, classes, tokens), tl.cdiv(width, ROWS) * across, 0)
+    jobs = tl.where(_logits_are_near_zero(sums, tokens), tl.cdiv(width, ROWS) * across, 0)
     for job in range(tl.program_id(0), jobs, tl.num_programs(0)):
         row, column = span(job // across, ROWS), span(job % across, COLUMNS)
         total = tl.zeros((ROWS, COLUMNS), tl.float32)

@@ -10,6 +10,7 @@ from tigon.ops.norm.reference import Form, cast_dtypes, promoted
 from tigon.runtime.checks import check_choice, check_floats, check_integer, check_number, check_shape
 from tigon.runtime.gate import runs_kernels
 from tigon.runtime.operator import Values, is_traced, kernel_operator
+from tigon.runtime.sharding import any_dtensor, on_shards
 
 Cast = Literal["late", "early"]
 
@@ -44,6 +45,8 @@ def add_rms_norm(
     """
     _check(x, weight, eps, offset, cast)
     _check_second_input("residual", residual, x)
+    if any_dtensor(x, residual, weight):
+        return on_shards(add_rms_norm, (x, residual), (weight,), eps=eps, offset=offset, cast=cast)
     if not runs_kernels(x, residual, weight):
         return reference.add_rms_norm(x, residual, weight, eps=eps, offset=offset, cast=cast)
     dtypes = cast_dtypes(promoted(x.dtype, residual.dtype), weight, cast)
@@ -105,6 +108,8 @@ def gated_rms_norm(
 
 def normalize(x: Tensor, gate: Tensor | None, weight: Tensor | None, bias: Tensor | None, form: Form) -> Tensor:
     """A norm of any form but a sum's. Its caller has checked the arguments."""
+    if any_dtensor(x, gate, weight, bias):
+        return on_shards(normalize, (x, gate), (weight, bias), form=form)
     if not runs_kernels(x, gate, weight, bias):
         return reference.normalize(x, gate, weight, bias, form)
     return _forward(x, gate, weight, bias, *form)[0]

@@ -11,6 +11,7 @@ from tigon.ops.rope.reference import HALVES, INTERLEAVED, Layout
 from tigon.runtime.checks import check_floats, check_shape
 from tigon.runtime.gate import runs_kernels
 from tigon.runtime.operator import Values, kernel_operator
+from tigon.runtime.sharding import any_dtensor, on_shards
 
 
 def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = False) -> tuple[Tensor, Tensor]:
@@ -26,6 +27,9 @@ def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = 
 
 def rotate(q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, layout: Layout, token_major: bool) -> Values:
     """`rope` in any layout, of one tensor or two, for a caller that has checked its arguments."""
+    if any_dtensor(q, k, cos, sin):  # with an axis for the heads, the tables broadcast
+        tables = cos.unsqueeze(1), sin.unsqueeze(1)
+        return on_shards(lambda q, k, c, s: rotate(q, k, c[:, 0], s[:, 0], layout, token_major), (q, k), tables)
     if not runs_kernels(q, k, cos, sin):
         return tuple(None if x is None else reference.rotate(x, cos, sin, layout) for x in (q, k))
     return _rotate(q, k, cos, sin, layout, False, token_major)
