@@ -225,7 +225,31 @@ def linear_calls(draw, options):
     return Call(arguments, dtype if autocast else None)
 
 
+@st.composite
+def projection_calls(draw, is_mlp):
+    """Sizes that are multiples of 16 reach the products with an epilogue."""
+    dtype, width, inner = draw(dtypes), draw(sizes(40) | st.just(32)), draw(sizes(70) | st.just(112))
+    plain, autocast = draw(st.booleans()), dtype != torch.float32 and draw(st.booleans())
+    given = torch.float32 if autocast else dtype
+    arguments = {"x": draw(floats((*draw(leading_axes(40)), width), given))}
+    if is_mlp:
+        ins = draw(one_of({"gate": (inner, width), "up": (inner, width)}, {"gate": (2 * inner, width)}))
+        shapes, arguments["tile"] = ins | {"down": (width, inner)}, draw(one_of(None, None, 7, 32))
+    else:
+        shapes, arguments["norm"] = {"q": (inner, width), "k": (width, width)}, draw(floats((width,), given, 0.3, 1.0))
+    for name, (outputs, inputs) in shapes.items():
+        arguments[name] = draw(floats((outputs, inputs), given, inputs**-0.5))
+        if not plain and draw(st.booleans()):
+            arguments[f"{name}_bias"] = draw(floats((outputs,), given, 0.3))
+        if not plain and draw(st.booleans()):
+            arguments[f"{name}_a"] = draw(floats((4, inputs), given, inputs**-0.5))
+            arguments[f"{name}_b"] = draw(floats((outputs, 4), given, 0.2))
+    return Call(arguments, dtype if autocast else None)
+
+
 CALLS = {
+    "normed_projections": projection_calls(is_mlp=False),
+    "gated_mlp": projection_calls(is_mlp=True),
     "rms_norm": norm_calls(),
     "norm_rope": norm_rope_calls(),
     **{name: sibling_norm_calls(name) for name in ("add_rms_norm", "layer_norm", "gated_rms_norm")},

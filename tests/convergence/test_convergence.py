@@ -9,10 +9,11 @@ import torch
 from convergence.batches import training_batches
 from convergence.drift import shares_of_limits
 from convergence.training import forward, starting_point, train
-from patching.compare import fused_calls
+from patching.compare import LAYERS, fused_calls
 from tiny_models import tiny_model
 
 import tigon
+from tigon.runtime.device import force_limits
 from tigon.runtime.gate import kernels_on_cpu
 
 STEPS, SHORT_STEPS = 32, 4
@@ -23,8 +24,8 @@ FUSED = {
     "qwen3": {"loss": 1, "norms": 9, "mlp": 2, "rope": 2},
     "gemma3_text": {"loss": 1, "norms": 13, "mlp": 2, "rope": 2},
     "qwen3_moe": {"loss": 1, "norms": 9, "mlp": 1, "rope": 2},
-    "qwen2_vl": {"loss": 1, "norms": 5, "mlp": 2, "rope": 2},
-    "gemma3": {"loss": 1, "norms": 14, "mlp": 2, "rope": 2},  # one norm is in the image projector
+    "qwen2_vl": {"loss": 1, "norms": 8, "mlp": 2, "rope": 3},
+    "gemma3": {"loss": 1, "norms": 17, "mlp": 2, "rope": 2},  # four norms are on the image's way
 }
 # For each op, the names of the modules in a Llama that its gradient passes, and the tensor there that carries it.
 FAULTS = {
@@ -49,6 +50,12 @@ def pytest_generate_tests(metafunc):
 def true_fp32_convolutions(monkeypatch):
     """cuDNN's default of TF32 would widen the limits of the multimodal models."""
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+
+
+@pytest.fixture(autouse=True)
+def tiny_activations_are_rebuilt():
+    with force_limits(worth_rebuilding=0):
+        yield
 
 
 def test_a_patched_model_trains_as_the_plain_one(model_type, dtype, steps, seed, device):
@@ -79,11 +86,12 @@ def test_a_gradient_wrong_by_5_percent_is_caught(op, dtype, steps, seed, device)
 def patched_model(model_type, dtype, seed, device):
     model = starting_point(tiny_model(model_type, seed=seed), getattr(torch, dtype), device)
     report = tigon.patch(model)
-    assert {feature: len(names) for feature, names in report.fused.items()} == FUSED[model_type]
+    assert {feature: len(report.fused[feature]) for feature in LAYERS} == FUSED[model_type]
+    assert report.fused["residuals"] and report.fused["projections"] and report.fused["embedding"]
     # Only the calls are counted here, which needs no interpreter.
     with fused_calls() as calls, kernels_on_cpu(False):
         assert forward(model, training_batches(model_type, 1, seed)[0]).logits is None
-    assert calls == FUSED[model_type]
+    assert {feature: calls[feature] for feature in LAYERS} == FUSED[model_type]
     return model
 
 

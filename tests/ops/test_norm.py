@@ -7,7 +7,7 @@ from calls import assert_same_bits
 from torch.utils.checkpoint import checkpoint
 
 from tigon.ops.norm import reference
-from tigon.ops.norm.op import add_rms_norm, gated_rms_norm, layer_norm, rms_norm, rms_norm_and_input
+from tigon.ops.norm.op import add_rms_norm, gated_rms_norm, layer_norm, residual_norm, rms_norm
 from tigon.ops.spec import Draw
 from tigon.testing import assert_accurate
 
@@ -15,6 +15,10 @@ from tigon.testing import assert_accurate
 @pytest.fixture
 def draw(device):
     return Draw(torch.bfloat16, device)
+
+
+def rms_norm_and_input(x, weight, cast="late"):
+    return residual_norm(x, None, weight, 1e-6, 0.0, cast)
 
 
 def saved_by(call):
@@ -28,7 +32,12 @@ def saved_by(call):
 def test_the_sum_is_rounded_before_it_is_normed(draw, stream, cast):
     x, residual, weight = draw.normal(7, 96), draw.normal(7, 96, dtype=stream), draw.normal(96)
     total = x + residual
-    assert_same_bits(add_rms_norm(x, residual, weight, cast=cast), (rms_norm(total, weight, cast=cast), total))
+    (normed, found), expected = add_rms_norm(x, residual, weight, cast=cast), rms_norm(total, weight, cast=cast)
+    assert_same_bits(found, total)
+    if total.dtype == torch.bfloat16:
+        assert_same_bits(normed, expected)
+    else:  # threads share a row by the width of its loads, so the squares are summed in another order
+        torch.testing.assert_close(normed, expected)
 
 
 def test_only_the_sum_is_saved(draw):

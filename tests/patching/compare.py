@@ -22,7 +22,7 @@ _FEATURES = {
     "projection": ["projections"],
     "embedding": ["embedding"],
 }
-_ALSO = {"add_rms_norm": ["residuals"], "rms_norm_and_input": ["residuals"], "gated_mlp": ["mlp"]}
+_ALSO = {"residual_norm": ["residuals"], "gated_mlp": ["mlp"]}
 
 
 def patched_copy(model, **options):

@@ -8,6 +8,7 @@ from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 from torch import nn
 
 from tigon.patching.adapters import projection_of
+from tigon.patching.blocks.calls import projections_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:Already found a `peft_config`")
 X = torch.linspace(-1, 1, 24).view(4, 6)
@@ -37,9 +38,9 @@ def disable(layer):
 
 
 def as_described(module, x):
-    weight, bias, a, b, scale, dropout = projection_of(module)
+    weight, bias, a, b, scale = projection_of(module)
     y = F.linear(x, weight, bias)
-    return y if a is None else y + F.linear(F.linear(F.dropout(x, dropout), a), b) * scale
+    return y if a is None else y + F.linear(F.linear(x, a), b) * scale
 
 
 class Marked(torch.Tensor):
@@ -57,7 +58,6 @@ EXACT = {
     "lora": lora,
     "rank-stabilised": lambda: lora(use_rslora=True),
     "rescaled": lambda: lora(lambda layer: layer.scale_layer(0.3)),
-    "dropout": lambda: lora(lora_dropout=0.5),
     "dropout in evaluation": lambda: lora(lora_dropout=0.5).eval(),
     "merged": lambda: lora(merge),
     "disabled": lambda: lora(disable),
@@ -72,6 +72,7 @@ REFUSED = {
     "weight subclass": lambda: lora(
         lambda layer: setattr(layer.base_layer, "weight", nn.Parameter(torch.ones(5, 6).as_subclass(Marked)))
     ),
+    "dropout": lambda: lora(lora_dropout=0.5),
     "DoRA": lambda: lora(use_dora=True),
     "lora_bias": lambda: lora(lora_bias=True),
     "two adapters": lambda: lora(lambda layer: layer.set_adapter(["default", "second"]), second={}),
@@ -97,14 +98,14 @@ def test_any_other_call_is_refused(case):
 
 @pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward", "full_backward_pre"])
 def test_a_hook_on_any_part_is_refused(kind):
-    layer = lora(lora_dropout=0.5)
+    layer = lora(lora_dropout=0.5).eval()
     parts = [part for part in layer.modules() if not isinstance(part, (nn.ModuleDict, nn.ParameterDict))]
     assert len(parts) == 5
     registers = [getattr(part, f"register_{kind}_hook") for part in parts]
     for register in (*registers, getattr(nn.modules.module, f"register_module_{kind}_hook")):
         with register(lambda *_: None):
-            assert projection_of(layer) is None
-        assert projection_of(layer) is not None
+            assert projections_of([layer], X) is None
+        assert projections_of([layer], X) is not None
 
 
 def test_accelerates_hook_is_refused():

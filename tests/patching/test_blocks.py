@@ -193,11 +193,12 @@ def test_bad_options_are_named(options, error):
 
 BLOCK = """
 from torch import nn
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 class Block(nn.Module):
     def __init__(self):
         super().__init__()
-        self.norm = nn.RMSNorm(8, eps=1e-6)
+        self.norm = LlamaRMSNorm(8)
         self.q, self.k, self.unused, self.spare, self.extra = (nn.Linear(8, 8) for _ in range(5))  # no MLP has five
 
     def forward(self, h, scale=2.0):

@@ -170,7 +170,7 @@ def check_trainer(folder):
             arguments = {"gradient_accumulation_steps": 2, "per_device_train_batch_size": 1}
             trainer = trainer_for(model, folder, ddp_backend="gloo" if DEVICE.type == "cpu" else "nccl", **arguments)
             results = train(trainer)
-            assert isinstance(trainer.model_wrapped, DistributedDataParallel)
+            assert isinstance(trainer.model_wrapped, DistributedDataParallel) == (dist.get_world_size() > 1)
             return on_cpu(results | {"evaluation": torch.tensor(trainer.evaluate()["eval_loss"])})
 
     plain = tiny_model(tie_word_embeddings=True).to(DEVICE)

@@ -6,7 +6,7 @@ from patching.compare import assert_as_close, patched_copy, step
 from tiny_models import tiny_batch, tiny_model
 
 
-def assert_one_graph_trains(family, device, backend, dynamic, autocast=None):
+def assert_one_graph_trains(family, device, backend, dynamic, autocast=None, **settings):
     def batch(length, device):
         inputs = tiny_batch(2, length, device=device)
         if not dynamic:
@@ -14,7 +14,7 @@ def assert_one_graph_trains(family, device, backend, dynamic, autocast=None):
                 torch._dynamo.mark_dynamic(x, 1)
         return inputs | {"use_cache": False}
 
-    plain, double = tiny_model(family, num_hidden_layers=1).to(device), tiny_model(family, num_hidden_layers=1).double()
+    plain, double = (tiny_model(family, num_hidden_layers=1, **settings).to(to) for to in (device, torch.float64))
     torch.compiler.reset()
     compiled = torch.compile(patched_copy(plain), fullgraph=True, backend=backend, dynamic=dynamic)
     for length, stance in ((9, "default"), (24, "fail_on_recompile")):
@@ -35,4 +35,6 @@ def test_traced(device):
     ("family", "dynamic", "autocast"), [("llama", None, None), ("qwen3", None, torch.bfloat16), ("gemma2", True, None)]
 )
 def test_inductor(family, dynamic, autocast, device):
-    assert_one_graph_trains(family, device, "inductor", dynamic, autocast)
+    # Inductor aligns a 16-bit SDPA mask only for some lengths, and so compiles twice, patched or not.
+    settings = {"attn_implementation": "eager"} if autocast else {}
+    assert_one_graph_trains(family, device, "inductor", dynamic, autocast, **settings)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import gc
 import random
 import statistics
 from collections.abc import Callable, Iterator, Mapping
@@ -70,6 +71,7 @@ class Meter:
     def _peak(self, run: Run, count_resident: bool) -> int | None:
         try:
             run()  # compiles, and allocates what stays: workspaces, optimizer state
+            gc.collect()  # a compiler's garbage may hold tensors
             resident = torch.accelerator.memory_allocated()
             torch.accelerator.reset_peak_memory_stats()
             run()

@@ -4,50 +4,38 @@ Adapters are switched, merged and hooked between calls, so ask at every call. Al
 """
 
 import sys
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
+from tigon.ops.projection.reference import Projection
+
 _PEFT_LORA = "peft.tuners.lora.layer"
 
 
-class Projection(NamedTuple):
-    """`F.linear(x, weight, bias) + scale * F.dropout(x, dropout) @ a.T @ b.T`, or only the first term.
-
-    An adapter may be wider than its layer, such as fp32 on bf16. PEFT then casts `x` to the dtype of `a`, and rounds
-    the sum to the dtype of the first term.
-    """
-
-    weight: Tensor  # [outputs, inputs]
-    bias: Tensor | None
-    a: Tensor | None = None  # [rank, inputs]
-    b: Tensor | None = None  # [outputs, rank]
-    scale: float = 0.0
-    dropout: float = 0.0  # the probability now: 0 in evaluation
-
-
 def projection_of(module: Any) -> Projection | None:
-    """What `module(x)` computes, if it is a plain `nn.Linear` or a LoRA layer over one, and no hook would see it."""
-    if has_global_hooks():
-        return None
+    """What `module(x)` computes, if it is a plain `nn.Linear` or a LoRA layer over one, and no hook of its own waits.
+
+    An adapter may be wider than its layer, such as fp32 on bf16. One that drops inputs now is refused.
+    """
     if type(module) is nn.Linear:
         return _linear(module)
     if not is_lora(module) or is_hooked(module):
         return None
-    base, names = _linear(module.base_layer), applied_adapters(module)
+    parts = module._modules  # several times quicker than `nn.Module.__getattr__`
+    base, names = _linear(parts["base_layer"]), applied_adapters(module)
     if base is None or names is None or len(names) > 1:
         return None
     if not names:
         return base
     (name,) = names
-    a, b, dropout = _linear(module.lora_A[name]), _linear(module.lora_B[name]), _rate(module.lora_dropout[name])
-    scale = module.scaling[name]
+    a, b, scale = _linear(parts["lora_A"][name]), _linear(parts["lora_B"][name]), module.scaling[name]
     if a is None or b is None or a.bias is not None or b.bias is not None:
         return None
-    if dropout is None or not isinstance(scale, (int, float)):
+    if not _drops_nothing(parts["lora_dropout"][name]) or not isinstance(scale, (int, float)):
         return None
-    return Projection(base.weight, base.bias, a.weight, b.weight, scale, dropout)
+    return Projection(base.weight, base.bias, a.weight, b.weight, scale)
 
 
 def is_lora(module: nn.Module) -> bool:
@@ -86,16 +74,14 @@ def is_dense(weight: Tensor) -> bool:
 def _linear(module: Any) -> Projection | None:
     if type(module) is not nn.Linear or is_hooked(module):
         return None
-    weight, bias = module.weight, module.bias
+    own = module._parameters  # FSDP1 and pruning set plain attributes in their place
+    weight, bias = (own["weight"], own["bias"]) if len(own) == 2 and "weight" in own else (module.weight, module.bias)
     return Projection(weight, bias) if is_dense(weight) and (bias is None or is_dense(bias)) else None
 
 
-def _rate(dropout: nn.Module) -> float | None:
-    if is_hooked(dropout):
-        return None
-    if type(dropout) is nn.Dropout and not dropout.inplace:
-        return dropout.p if dropout.training else 0.0
-    return 0.0 if type(dropout) is nn.Identity else None
+def _drops_nothing(dropout: nn.Module) -> bool:
+    idle = type(dropout) is nn.Identity or (type(dropout) is nn.Dropout and not (dropout.training and dropout.p))
+    return idle and not is_hooked(dropout)
 
 
 def is_hooked(module: nn.Module) -> bool:

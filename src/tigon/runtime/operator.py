@@ -20,16 +20,19 @@ from torch.autograd import forward_ad
 Values = tuple[Any, ...]
 
 _NO_SWITCH = contextlib.nullcontext()
-_PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter, type(None), bool, int, float, str, torch.dtype})
+_plain_types: set[type] = set()  # those seen so far that have no dispatch of their own
 
 
 def is_traced(*args: object) -> bool:
     """Whether a compiler, a dispatch mode or a tensor subclass has to see this call."""
     if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
         return True
-    if _PLAIN_TYPES.issuperset(map(type, args)):
+    if _plain_types.issuperset(map(type, args)):
         return False
-    return any(isinstance(x, Tensor) and type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__ for x in args)
+    if any(isinstance(x, Tensor) and type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__ for x in args):
+        return True
+    _plain_types.update(map(type, args))
+    return False
 
 
 def direct_apply(function: Any) -> Callable[..., Any]:

@@ -132,7 +132,8 @@ def _activate(x, CURVE: tl.constexpr, ALPHA: tl.constexpr):
             inner, inner_slope = x * ALPHA, ALPHA
         else:  # (1 + tanh(u)) / 2 = sigmoid(2u)
             inner, inner_slope = x * (GELU_LINEAR + GELU_CUBIC * x * x), GELU_LINEAR + 3 * GELU_CUBIC * x * x
-        sigmoid = 1 / (1 + exp(-inner))
+        root = tl.rsqrt(1 + exp(-inner))  # squared, it is a reciprocal at a third of a division's cost
+        sigmoid = root * root
         value = x * sigmoid
         slope = sigmoid + value * (1 - sigmoid) * inner_slope
     return value, slope

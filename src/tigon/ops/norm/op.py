@@ -47,25 +47,25 @@ def add_rms_norm(
     _check_second_input("residual", residual, x)
     if any_dtensor(x, residual, weight):
         return on_shards(add_rms_norm, (x, residual), (weight,), eps=eps, offset=offset, cast=cast)
-    if not runs_kernels(x, residual, weight):
-        return reference.add_rms_norm(x, residual, weight, eps=eps, offset=offset, cast=cast)
-    dtypes = cast_dtypes(promoted(x.dtype, residual.dtype), weight, cast)
-    return _forward(x, residual, weight, None, *Form(float(eps), *dtypes, float(offset), join="add"))[:2]
+    return residual_norm(x, residual, weight, eps, offset, cast)
 
 
-def rms_norm_and_input(
-    x: Tensor, weight: Tensor | None = None, *, eps: float = 1e-6, offset: float = 0.0, cast: Cast = "late"
+def residual_norm(
+    x: Tensor, residual: Tensor | None, weight: Tensor | None, eps: float, offset: float, cast: Cast
 ) -> tuple[Tensor, Tensor]:
-    """`rms_norm(x, ...)` and `x` again, for a residual branch: the norm's backward kernel adds that one's gradient.
+    """`add_rms_norm`, on arguments that the caller has checked.
 
-    Nothing is copied. Autograd refuses an in-place write to the second result.
+    With no residual the second result is `x` again, so that the backward kernel adds the gradient of a branch around
+    the norm. Nothing is copied, and autograd refuses an in-place write to it.
     """
-    _check(x, weight, eps, offset, cast)
-    # A registered op cannot return its input.
-    if is_traced(x, weight) or not (x.requires_grad and torch.is_grad_enabled() and runs_kernels(x, weight)):
-        return rms_norm(x, weight, eps=eps, offset=offset, cast=cast), x
-    form = Form(float(eps), *cast_dtypes(x.dtype, weight, cast), float(offset), join="add")
-    return _forward(x, None, weight, None, *form)[:2]
+    if residual is None:
+        # A registered op cannot return its input.
+        if is_traced(x, weight) or not (x.requires_grad and torch.is_grad_enabled() and runs_kernels(x, weight)):
+            return rms_norm(x, weight, eps=eps, offset=offset, cast=cast), x
+    elif not runs_kernels(x, residual, weight):
+        return reference.add_rms_norm(x, residual, weight, eps=eps, offset=offset, cast=cast)
+    dtypes = cast_dtypes(x.dtype if residual is None else promoted(x.dtype, residual.dtype), weight, cast)
+    return _forward(x, residual, weight, None, *Form(float(eps), *dtypes, float(offset), join="add"))[:2]
 
 
 def layer_norm(x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, *, eps: float = 1e-5) -> Tensor:

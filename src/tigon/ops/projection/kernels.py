@@ -18,6 +18,7 @@ from tigon.runtime.pieces import place_in_groups
 from tigon.runtime.sizes import ceil_div, warps_for
 
 _LEAST_FILL = 0.93  # of the processors over all waves; the library has more tile shapes, and wins below this
+_LEAST_WAVES = 3  # in fewer, the device saves less time than the descriptors cost the host
 _GROUP = 16
 _STAGES = 4
 
@@ -39,7 +40,10 @@ def _pays(rows: Tensor, width: int, *weights: Tensor) -> bool:
     tiles = _tiles(rows.shape[0], width, device)
     fills = tiles >= _LEAST_FILL * ceil_div(tiles, device.processors) * device.processors
     return (
-        fills and tiles > 0 and describable(rows) and all(describable(w) and w.device == rows.device for w in weights)
+        fills
+        and tiles >= _LEAST_WAVES * device.processors
+        and describable(rows)
+        and all(describable(w) and w.device == rows.device for w in weights)
     )
 
 
@@ -58,8 +62,8 @@ def forward(
     lower = gate_weight if distance > 0 else up_weight
     both = TensorDescriptor(lower, [2, width, depth], [abs(distance), lower.stride(0), 1], [2, columns // 2, step])
     _forward[(device.processors,)](
-        TensorDescriptor.from_tensor(x, [rows, step]), both, gate, up, gate.stride(0), y, int(distance < 0),
-        tokens, width, depth, activation, rows, columns // 2, step, _GROUP, device.processors,
+        TensorDescriptor.from_tensor(x, [rows, step]), both, gate, up, gate.stride(0), y,
+        tokens, width, depth, activation, distance < 0, rows, columns // 2, step, _GROUP, device.processors,
         num_warps=warps_for(rows * columns, 128, device), num_stages=_STAGES,
     )  # fmt: skip
 
@@ -97,9 +101,9 @@ def _inside(tokens, width, row, column, ROWS: tl.constexpr, COLUMNS: tl.constexp
     return (tl.arange(0, ROWS) < tokens - row)[:, None] & (tl.arange(0, COLUMNS) < width - column)
 
 
-@kernel(do_not_specialize=["swapped", "tokens"])
+@kernel(do_not_specialize=["tokens"])
 def _forward(
-    x, weights, gate, up, stride, y, swapped, tokens, width, depth, ACTIVATION: tl.constexpr,
+    x, weights, gate, up, stride, y, tokens, width, depth, ACTIVATION: tl.constexpr, UP_FIRST: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, GROUP: tl.constexpr, PROGRAMS: tl.constexpr,
 ):  # fmt: skip
     STRIP: tl.constexpr = COLUMNS // 2
@@ -117,7 +121,7 @@ def _forward(
         finished += PROGRAMS
         done_m, done_n = place_in_groups(finished, down, across, GROUP)
         lower, upper = _halves(sums.to(DTYPE))  # backward will see them rounded
-        gates, ups = _halves(tl.where(swapped != 0, upper, lower)), _halves(tl.where(swapped != 0, lower, upper))
+        gates, ups = _halves(upper if UP_FIRST else lower), _halves(lower if UP_FIRST else upper)
         for part in tl.static_range(2):
             row, column = done_m * ROWS, done_n * COLUMNS + part * STRIP
             inside = _inside(tokens, width, row, column, ROWS, STRIP)

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from tigon.ops.norm.op import Cast, add_rms_norm, rms_norm, rms_norm_and_input
+from tigon.ops.norm.op import Cast, residual_norm, rms_norm
 from tigon.ops.norm.reference import cast_dtypes
 from tigon.ops.norm_rope.op import MAX_CHANNELS, norm_rope
 from tigon.ops.projection import op as products
 from tigon.ops.projection.reference import Projection
 from tigon.ops.projection.saving import Recipe
-from tigon.patching.adapters import has_global_hooks, is_hooked, projection_of
+from tigon.patching.adapters import has_global_hooks, is_dense, is_hooked, projection_of
 from tigon.patching.norms import RMSNorm
 from tigon.patching.probe import FLOATS
 from tigon.patching.swap import fusion_of
@@ -41,14 +41,10 @@ class Calls:
         if found is None or not (y is None or (_is_plain(y) and y.shape == x.shape and y.device == x.device)):
             total = x if y is None else x + y
             return norm(total), total
-        weight = found.weight
-        options: dict[str, Any] = {"eps": found.eps, "offset": found.offset, "cast": found.cast}
-        if y is None:
-            normed, total = rms_norm_and_input(x, weight, **options)
-        else:
-            normed, total = add_rms_norm(y, x, weight, **options)
+        normed, total = residual_norm(x, y, *found)
         if self.recompute and _is_worth_rebuilding(normed):
-            vars(normed)["_tigon_recipe"] = Recipe(functools.partial(rms_norm, **options), (total, weight))
+            make = functools.partial(rms_norm, eps=found.eps, offset=found.offset, cast=found.cast)
+            vars(normed)["_tigon_recipe"] = Recipe(make, (total, found.weight))
         return normed, total
 
     def project(self, modules: Sequence[nn.Module], x: Any) -> tuple[Tensor, ...] | None:
@@ -80,17 +76,17 @@ class Calls:
 
 def projections_of(modules: Sequence[nn.Module], x: Any) -> list[Projection] | None:
     """What the modules compute, if each is a linear layer, with or without LoRA, whose products have one dtype."""
-    if not _is_plain(x):
+    if not _is_plain(x) or has_global_hooks():
         return None
     dtype, found = product_dtype(x), []
     for module in modules:
         seen = projection_of(module)
-        if seen is None or seen.dropout:
+        if seen is None or seen.weight.device != x.device:
             return None
         for tensor in seen[:4]:
             if tensor is not None and tensor.dtype != dtype and product_dtype(tensor) != dtype:
                 return None
-        found.append(Projection._make(seen[:5]))
+        found.append(seen)
     return found
 
 
@@ -115,8 +111,10 @@ def _norm_arguments(norm: Any, x: Any) -> _Norm | None:
     fusion = fusion_of(norm)
     if type(fusion) is not RMSNorm or not _is_plain(x) or is_hooked(norm) or has_global_hooks():
         return None
-    weight = None if fusion.weight_name is None else getattr(norm, fusion.weight_name)
-    if weight is not None and (type(weight) not in (nn.Parameter, Tensor) or weight.shape != x.shape[-1:]):
+    weight = norm._parameters.get(fusion.weight_name)  # several times quicker than `nn.Module.__getattr__`
+    if weight is None and fusion.weight_name:
+        weight = getattr(norm, fusion.weight_name)
+    if weight is not None and not (is_dense(weight) and weight.shape == x.shape[-1:] and weight.device == x.device):
         return None
     return _Norm(weight, getattr(norm, fusion.eps_name), fusion.offset, fusion.cast)
 
