@@ -48,6 +48,7 @@ def take_census(model: nn.Module, inputs: dict[str, Any]) -> Census:
     names = {module: name for name, module in model.named_modules()}
     census = Census(set(), collections.Counter(), {feature: set() for feature in FEATURES})
     visits: list[_Visit] = []
+    served: set[FrameType] = set()  # the callers of a rotary op
 
     def enter(frame: FrameType) -> None:
         if frame.f_code is nn.Module._call_impl.__code__ and (module := frame.f_locals["self"]) in names:
@@ -61,6 +62,8 @@ def take_census(model: nn.Module, inputs: dict[str, Any]) -> Census:
                 census.calls.update(feature for feature in features if not _is_called_by_op(frame, feature))
                 for visit in visits:
                     visit.ops.update(features)
+                if "rope" in features:
+                    served.update(caller for caller, _ in traceback.walk_stack(frame))
         elif visits and frame is visits[-1].frame:
             visit = visits.pop()
             census.ran.add(name := names[visit.module])
@@ -70,7 +73,7 @@ def take_census(model: nn.Module, inputs: dict[str, Any]) -> Census:
                 census.unfused["mlp"].add(name)
             if _is_rotary_layer(visit.module) and not visit.ops and _turns(frame.f_locals["args"], result):
                 census.unfused["rope"].add(name)
-        elif visits and _is_rotary_function(frame.f_code) and _trains(result):
+        elif visits and _is_rotary_function(frame.f_code) and frame not in served and _trains(result):
             census.unfused["rope"].add(names[visits[-1].module])
 
     def watch(frame: FrameType, event: str, result: Any) -> None:

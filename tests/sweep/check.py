@@ -24,14 +24,16 @@ def check_type(name: str, device: torch.device | str = "cpu", dtype: torch.dtype
         model, recipe = build(name)
     except Exception as error:  # a missing package, or a config that the rules get wrong
         return Outcome(name, Status.UNBUILT, _summary(error))
-    return check_model(name, model.to(device, dtype), recipe)
+    model._apply(lambda x: x.to(device, dtype if x.is_floating_point() else None))  # `to` makes complex tables real
+    return check_model(name, model, recipe)
 
 
 def check_model(name: str, model: Any, recipe: Recipe) -> Outcome:
     inputs = Inputs.IMAGES if recipe.images else Inputs.NO_IMAGES if takes_images(model) else Inputs.TEXT
     try:
-        comparison = compare_steps(model, lambda seed: recipe.draw(model, seed))
-        coverage = _coverage(model, recipe.draw(model, 0))
+        with warnings.catch_warnings(record=True, action="always") as caught:  # only the first patched step warns
+            comparison = compare_steps(model, lambda seed: recipe.draw(model, seed))
+            coverage = _coverage(model, recipe.draw(model, 0), [str(warning.message) for warning in caught or ()])
     except NoReference as reason:
         return Outcome(name, Status.UNCHECKED, f"without the patch: {_summary(reason.__cause__ or reason)}", inputs)
     except Exception as error:
@@ -50,15 +52,14 @@ def _verdict(comparison: Comparison) -> tuple[Status, str]:
     return Status.SAME, ""
 
 
-def _coverage(model: Any, inputs: dict[str, Any]) -> dict[str, Coverage]:
+def _coverage(model: Any, inputs: dict[str, Any], warned: list[str]) -> dict[str, Coverage]:
     torch.manual_seed(0)
     plain = take_census(model, inputs)
-    with _patched(model) as report, warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+    with _patched(model) as report:
         torch.manual_seed(0)
         patched = take_census(model, inputs)
 
-    coverage = {"loss": _loss_coverage(model, report, patched, [str(warning.message) for warning in caught])}
+    coverage = {"loss": _loss_coverage(model, report, patched, warned)}
     for feature in TARGETS.keys() - coverage:
         if sites := plain.unfused[feature]:
             left = sites & patched.unfused[feature] if patched.calls[feature] else sites

@@ -29,7 +29,6 @@ TEXT = {
     "gptj": "loss norms rope",
     "granite": "loss norms mlp rope",
     "inkling_text": "loss norms",
-    "llama4_text": "loss norms mlp rope",
     "mamba2": "loss norms",
     "mixtral": "loss norms rope",
     "olmo2": "loss norms mlp rope",
@@ -39,7 +38,9 @@ TEXT = {
 }
 IMAGES = {
     "gemma3": "loss norms mlp rope",
+    "gemma4": "loss norms mlp rope",
     "idefics3": "loss norms mlp rope",
+    "llama4": "loss norms mlp rope",
     "llava_next": "loss norms mlp rope",
     "mistral3": "loss norms mlp rope",
     "mllama": "loss norms mlp rope",
@@ -78,6 +79,12 @@ def test_a_head_that_builds_its_logits_is_not_fused(pytorch_path):
     model.lm_head = nn.Sequential(model.lm_head, nn.Tanh())
     fused, total, (reason,) = check(model).coverage["loss"]
     assert (fused, total) == (0, 1) and "head" in reason
+
+
+def test_logits_that_a_fused_head_builds_after_all_come_with_the_reason(pytorch_path):
+    assert check_type("chameleon").coverage["loss"] == Coverage(
+        0, 1, ["the model uses them for more than a cross entropy"]
+    )
 
 
 def test_a_wrong_gradient_differs(monkeypatch, pytorch_path):
