@@ -4,6 +4,7 @@ import copy
 import importlib
 import itertools
 import pickle
+import warnings
 from unittest import mock
 
 import pytest
@@ -309,10 +310,9 @@ class BiasedAndGated(nn.LayerNorm):
     [
         (lambda: nn.GroupNorm(2, 16), "channels last"),
         (lambda: nn.BatchNorm1d(16), "reads the buffer"),
-        (lambda: nn.RMSNorm(16), "values"),  # its eps follows the dtype
         (lambda: BiasedAndGated(16), "values"),
     ],
-    ids=["group", "batch", "no eps", "bias and gate"],
+    ids=["group", "batch", "bias and gate"],
 )
 def test_other_norms_are_left_alone(build, reason):
     assert_left_alone(build(), reason)
@@ -331,3 +331,54 @@ def test_a_parameter_that_zero_3_has_emptied_is_probed_at_its_full_size():
 def test_probing_leaves_autocast_off():
     tigon.patch(nn.LayerNorm(16), loss=False)
     assert not torch.is_autocast_enabled("cuda") and not torch.is_autocast_enabled("cpu")
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: Scaler(early),
+        lambda: Scaler(lambda m, x: late(m, x - x.mean(-1, keepdim=True))),
+        lambda: Scaler(lambda m, x: late(m, x).contiguous()),
+        lambda: nn.RMSNorm(16, eps=1e-5),
+        lambda: nn.LayerNorm(16),
+    ],
+    ids=["rms", "centred", "made contiguous", "torch's rms", "torch's layer"],
+)
+def test_results_lie_in_memory_as_the_modules_own_do(build, device):
+    patched, plain = patched_and_plain(build().to(device))
+    permuted = [randn(2, 3, 5, 16).movedim(0, 2), randn(2, 3, 5, 16).transpose(1, 2), randn(2, 16, 5).transpose(1, 2)]
+    permuted = [x.to(device) for x in permuted]
+    for x in (*permuted, *(x[:, ::2] for x in permuted), randn(2, 1, 5, 16).to(device).expand(2, 3, 5, 16)):
+        actual, fused = call_and_watch(patched, x)
+        torch.testing.assert_close(actual, plain(x), check_stride=True)
+        assert fused
+
+
+def test_a_view_of_a_transposed_result_compiles_with_its_gradients():
+    patched, plain = patched_and_plain(Scaler(early))
+
+    def channels_first(norm, x):
+        return norm(x.transpose(1, 2)).transpose(1, 2).view(len(x), -1)
+
+    torch.compiler.reset()
+    compiled = torch.compile(channels_first, fullgraph=True, dynamic=True, backend="aot_eager")
+    x = randn(2, 16, 5).requires_grad_()
+    found = compiled(patched, x), channels_first(plain, x)
+    torch.testing.assert_close(*((y, torch.autograd.grad(y, x, randn(2, 80))) for y in found))
+
+
+@pytest.mark.parametrize("dtype", [FP32, BF16, torch.float16, torch.float64])
+def test_torchs_rms_norm_is_fused_with_its_default_eps(dtype, device):
+    x = (1e-3 * randn(3, 16)).to(device, dtype)  # small enough for eps to show
+    assert_same_call(*patched_and_plain(nn.RMSNorm(16).to(device, dtype)), x, fused=dtype != torch.float64)
+
+
+def test_a_probe_keeps_its_warnings_to_itself(capfd):
+    before = torch.is_warn_always_enabled()
+    torch.set_warn_always(True)  # or only the first mix of dtypes in this process would warn
+    try:
+        with warnings.catch_warnings(action="error"):
+            patched_and_plain(nn.RMSNorm(16, eps=1e-5))
+    finally:
+        torch.set_warn_always(before)
+    assert not capfd.readouterr().err

@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch import nn
 from torch._dynamo.testing import EagerAndRecordGraphs
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import tigon
 from tigon.ops.rope import reference
@@ -275,3 +276,36 @@ def test_an_option_that_makes_it_no_rotation_is_not_reported_as_fused(monkeypatc
 
     monkeypatch.setitem(globals(), "apply_rotary", lambda q, k, cos, sin, scale=1: apply_halves(q * scale, k, cos, sin))
     assert tigon.patch(nn.Sequential(Attention(), Scaling()), loss=False).fused["rope"] == ["0"]
+
+
+def swapped_in_memory(x):
+    return x.detach().transpose(-2, -3).contiguous().transpose(-2, -3)
+
+
+@pytest.mark.parametrize("kernels", [False, True])
+@pytest.mark.parametrize("form", FORMS, indirect=True)
+def test_results_lie_in_memory_as_the_functions_own_do(form, kernels, device):
+    patched, plain, args = form
+    args = [x.detach().to(device) if isinstance(x, torch.Tensor) else x for x in args]
+    is_head = [isinstance(x, torch.Tensor) and x.shape in (*HEADS_FIRST, *TOKENS_FIRST, *PACKED) for x in args]
+    for given in (args, [swapped_in_memory(x) if head else x for x, head in zip(args, is_head, strict=True)]):
+        with kernels_on_cpu(kernels and device.type == "cpu"):
+            torch.testing.assert_close(patched(*given), plain(*given), check_stride=True)
+
+
+def test_only_standard_attention_that_takes_no_later_view_gets_the_order_that_saves_a_copy(monkeypatch, device):
+    class Standard(nn.Module):
+        def forward(self, q, k, cos, sin):
+            q = q.view(q.shape)
+            return apply_rotary(q, k, cos, sin)[0] if ALL_ATTENTION_FUNCTIONS else q
+
+    class Viewing(nn.Module):
+        def forward(self, q, k, cos, sin):
+            q, k = apply_rotary(q, k, cos, sin) if ALL_ATTENTION_FUNCTIONS else (q, k)
+            return q.view(8, 7, 16)
+
+    monkeypatch.setitem(globals(), "apply_rotary", of_transformers("glm"))
+    args = [x.to(device) for x in (*map(swapped_in_memory, randn(*HEADS_FIRST)), *randn((2, 7, 8), (2, 7, 8)))]
+    with kernels_on_cpu(device.type == "cpu"):
+        torch.testing.assert_close(*(module(*args) for module in patched_and_plain(Viewing())))
+        assert patched_and_plain(Standard())[0](*args).transpose(1, 2).is_contiguous()

@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_map_only
 
 from tigon.ops.norm import reference
 from tigon.ops.norm.reference import Form
+from tigon.patching.memory_order import reversed_in_memory
 from tigon.patching.probe import OnlyOps, Unrecognised, agree, run_forward, sample, settings, stand_in
 
 _OPS = (
@@ -23,7 +24,7 @@ _OPS = (
     "_fused_rms_norm", "native_layer_norm",
 )  # fmt: skip
 _PROBE_EPS = 0.03  # large enough to show in the result, which proves that the module reads it from that attribute
-_USUAL_EPS = 1e-5, 1e-6  # for a module that has it written in its code
+_USUAL_EPS = 1e-5, 1e-6, 2.0**-23  # for a module that has it in its code; the last is `nn.RMSNorm`'s default
 _PRIME_WIDTH = 67  # for a norm that takes any width: no norm over groups of channels can pass for a whole one
 _OTHER_ROUNDING = 0.02  # the share of bf16 results that another order of fp32 operations may flip
 _MORE_ROUNDING = 2 * torch.finfo(torch.bfloat16).eps  # the relative error of a norm with every step in bf16
@@ -65,6 +66,7 @@ class Trial(NamedTuple):
     parameters: dict[str | None, Tensor]
     y: Tensor
     leaves: list[Tensor]
+    contiguous: bool  # y was, before it was flattened
 
     def expected(self, formula: Formula, dtype: torch.dtype, rounding: torch.dtype | None) -> Tensor:
         weight, bias = self.parameters.get(formula.weight_name), self.parameters.get(formula.bias_name)
@@ -124,6 +126,15 @@ def run_in_all_dtypes(module: nn.Module) -> list[Trial]:
     return trials
 
 
+def keeps_order(module: nn.Module) -> bool:
+    """Whether its result lies in memory as its input does. Else it is contiguous, as that of `F.layer_norm` is."""
+    try:
+        trial = _run(module, next(_all_dtypes(module)), training=True, leading_axes=2, laid_out=reversed_in_memory)
+    except RuntimeError:  # it takes a view of its input
+        return False
+    return not trial.contiguous
+
+
 def _all_dtypes(module: nn.Module) -> Iterator[Dtypes]:
     both = torch.float32, torch.bfloat16
     gates, parameters = both if _is_gated(module) else (None,), both if parameter_shapes(module) else (None,)
@@ -170,7 +181,13 @@ def _agrees(trial: Trial, formula: Formula) -> bool:
     return torch.allclose(trial.y.float(), expected, rtol=0.01, atol=0.01) and agree(trial.y, expected, trial.leaves)
 
 
-def _run(module: nn.Module, dtypes: Dtypes, training: bool, leading_axes: int) -> Trial:
+def _run(
+    module: nn.Module,
+    dtypes: Dtypes,
+    training: bool,
+    leading_axes: int,
+    laid_out: Callable[[Tensor], Tensor] = Tensor.contiguous,
+) -> Trial:
     if len(names := eps_names(module)) > 1:
         raise Unrecognised("it has several float attributes for eps")
     double = stand_in(module, training=training)
@@ -194,13 +211,13 @@ def _run(module: nn.Module, dtypes: Dtypes, training: bool, leading_axes: int) -
         parameters[name] = leaf(width, seed=seed, dtype=dtypes.parameters)
         double._parameters[name] = parameters[name].view(normed)
     if gate is not None:
-        double.forward = lambda x: type(double).forward(double, x, gate.view(shape))
+        double.forward = lambda x: type(double).forward(double, x, laid_out(gate.view(shape)))
 
     with _accelerator_autocast() if dtypes.autocast else contextlib.nullcontext():
-        y = run_forward(double, x.view(shape), OnlyOps(*_OPS))
+        y = run_forward(double, laid_out(x.view(shape)), OnlyOps(*_OPS))
     if not isinstance(y, Tensor) or y.shape != shape:
         raise Unrecognised("its result is not a tensor of its input's shape")
-    return Trial(dtypes, x, gate, parameters, y.reshape(x.shape), leaves)
+    return Trial(dtypes, x, gate, parameters, y.reshape(x.shape), leaves, y.is_contiguous())
 
 
 @contextlib.contextmanager

@@ -8,7 +8,16 @@ from torch import Tensor, nn
 
 from tigon.ops.norm.op import Cast, normalize, rms_norm
 from tigon.ops.norm.reference import autocast_widens, cast_dtypes
-from tigon.patching.norm_probe import Formula, Trial, eps_names, find_formula, parameter_shapes, run_in_all_dtypes
+from tigon.patching.memory_order import in_order, order_of
+from tigon.patching.norm_probe import (
+    Formula,
+    Trial,
+    eps_names,
+    find_formula,
+    keeps_order,
+    parameter_shapes,
+    run_in_all_dtypes,
+)
 from tigon.patching.probe import FLOATS, describe
 from tigon.runtime.sharding import any_dtensor
 
@@ -23,16 +32,19 @@ class RMSNorm:
     eps_name: str
     offset: float
     cast: Cast
+    keeps_order: bool
 
     def members(self, base: type[nn.Module]) -> dict[str, Any]:
         weight_name, eps_name, offset, cast = self.weight_name, self.eps_name, self.offset, self.cast
+        keeps = self.keeps_order
 
         def forward(self: Any, *args: Any, **kwargs: Any) -> Tensor:
             if len(args) == 1 and not kwargs and (type(x := args[0]) is Tensor or any_dtensor(x)) and x.dtype in FLOATS:
                 weight = _parameter(self, weight_name)
                 alike = type(weight) in _PLAIN if type(x) is Tensor else any_dtensor(weight)
                 if weight is None or (alike and weight.shape == x.shape[-1:]):
-                    return rms_norm(x, weight, eps=getattr(self, eps_name), offset=offset, cast=cast)
+                    y = rms_norm(x, weight, eps=getattr(self, eps_name), offset=offset, cast=cast)
+                    return _laid_out(y, x, keeps)
             return base.forward(self, *args, **kwargs)
 
         return {"forward": forward}
@@ -44,11 +56,13 @@ class Norm:
 
     formula: Formula
     table: tuple[tuple[torch.dtype | None, ...], ...]  # rows of a call's `Dtypes`, then a form's dtype and rounding
+    keeps_order: bool
 
     def members(self, base: type[nn.Module]) -> dict[str, Any]:
         formula, shape, inputs = self.formula, self.formula.shape, 1 if self.formula.join == "none" else 2
         in_fp16 = [tuple(torch.float16 if dtype == torch.bfloat16 else dtype for dtype in row) for row in self.table]
         table: dict[Any, Any] = {row[:4]: row[4:] for row in (*self.table, *in_fp16)}
+        keeps = self.keeps_order
 
         def fused(module: Any, x: Any, gate: Any = None) -> Tensor | None:
             weight, bias = _parameter(module, formula.weight_name), _parameter(module, formula.bias_name)
@@ -69,7 +83,7 @@ class Norm:
 
         def forward(self: Any, *args: Any, **kwargs: Any) -> Tensor:
             y = fused(self, *args) if len(args) == inputs and not kwargs else None
-            return base.forward(self, *args, **kwargs) if y is None else y
+            return base.forward(self, *args, **kwargs) if y is None else _laid_out(y, args[0], keeps)
 
         return {"forward": forward}
 
@@ -83,18 +97,22 @@ def is_candidate(module: nn.Module) -> bool:
 
 
 def recognise(module: nn.Module) -> RMSNorm | Norm:
-    formula, trials = find_formula(module), run_in_all_dtypes(module)
+    formula, trials, keeps = find_formula(module), run_in_all_dtypes(module), keeps_order(module)
     simple = formula.join == "none" and formula.groups == 1 and not formula.centred and formula.bias_name is None
     if simple and isinstance(formula.eps, str) and len(formula.shape or [1]) == 1:
         casts: tuple[Cast, ...] = "late", "early"
         for cast in casts:
             if all(_casts_as(trial, formula, cast) for trial in trials):
-                return RMSNorm(formula.weight_name, formula.eps, formula.offset, cast)
-    return Norm(formula, tuple((*trial.dtypes, trial.y.dtype, trial.rounding(formula)) for trial in trials))
+                return RMSNorm(formula.weight_name, formula.eps, formula.offset, cast, keeps)
+    return Norm(formula, tuple((*trial.dtypes, trial.y.dtype, trial.rounding(formula)) for trial in trials), keeps)
 
 
 def _casts_as(trial: Trial, formula: Formula, cast: Cast) -> bool:
     return trial.rounds_as(formula, *cast_dtypes(trial.x.dtype, trial.parameters.get(formula.weight_name), cast))
+
+
+def _laid_out(y: Tensor, x: Tensor, keeps: bool) -> Tensor:
+    return in_order(y, order_of(x)) if keeps and not x.is_contiguous() else y.contiguous()
 
 
 def _parameter(module: Any, name: str | None) -> Any:

@@ -14,6 +14,7 @@ from torch import Tensor
 from tigon.ops.rope.op import rotate
 from tigon.ops.rope.reference import HALVES, Layout
 from tigon.patching.call_sites import CONSTANTS
+from tigon.patching.memory_order import in_order, order_of
 from tigon.patching.probe import FLOATS
 
 
@@ -32,9 +33,11 @@ class Rotation:
     partial: bool = False  # it takes tables narrower than the head, and passes the other channels through
     keeps_dtype: bool = False  # with wider tables, its results still have the dtype of q
     mixes_dtypes: bool = False  # the dtype of q has no say in that of k's result
+    # The order of its results' axes in memory, for whole heads and for partial ones; empty if it is the input's.
+    orders: tuple[tuple[int, ...], ...] | None = None  # None where no order matters
 
     def is_half_split(self) -> bool:
-        return replace(self, partial=False, keeps_dtype=False, mixes_dtypes=False) == Rotation()
+        return replace(self, partial=False, keeps_dtype=False, mixes_dtypes=False, orders=None) == Rotation()
 
     def apply(self, values: tuple[Any, ...]) -> Any:
         """The function's result, or None if these arguments are not for the kernel."""
@@ -50,12 +53,16 @@ class Rotation:
             return None
         if not self.keeps_dtype and (mixed or not (cos.dtype == q.dtype or _under_autocast(q))):
             q, k, v = (None if x is None else x.to(torch.promote_types(x.dtype, cos.dtype)) for x in (q, k, v))
-        token_major = axes != "bht" or bool(q.stride(1) < q.stride(2))
+        order = None if self.orders is None else self.orders[1 if self._turning(cos) < q.shape[-1] else 0]
+        token_major = axes != "bht" or (order[1] == 2 if order else bool(q.stride(1) < q.stride(2)))
         turned = rotate(q, k, cos, sin, self.layout, token_major)
         if v is not None:
             turned += rotate(v, None, cos, sin, self.layout, token_major)[:1]
         if axes != "bht":
             turned = tuple(_from_kernel_axes(y, axes) for y in turned)
+        if order is not None:
+            pairs = zip(turned, "qkv", strict=False)
+            turned = tuple(None if y is None else in_order(y, order or order_of(given[role])) for y, role in pairs)
         return turned if self.returns_tuple else turned[0]
 
     def _tables(self, given: dict[str, Any]) -> tuple[Any, Any]:
@@ -80,12 +87,15 @@ class Rotation:
         cos, sin = tables
         return cos, -sin if self.backwards else sin
 
+    def _turning(self, cos: Tensor) -> int:
+        return 2 * cos.shape[-1] if self.layout.column_per_pair else cos.shape[-1]
+
     def _fits(self, q: Tensor, cos: Tensor, sin: Tensor) -> bool:
         if cos.ndim != 3:
             return False
         batch, _, tokens, channels = q.shape
-        tables, rows, columns = table_shape = cos.shape
-        turning = 2 * columns if self.layout.column_per_pair else columns
+        tables, rows, _ = table_shape = cos.shape
+        turning = self._turning(cos)
         return (
             (tables == 1 or tables == batch)
             and (rows == tokens and sin.shape == table_shape)

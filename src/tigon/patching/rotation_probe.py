@@ -13,6 +13,7 @@ from torch import Tensor
 
 from tigon.ops.rope.reference import Layout
 from tigon.patching.call_sites import UNKNOWN, Site
+from tigon.patching.memory_order import order_of
 from tigon.patching.probe import OnlyOps, agree, sample
 from tigon.patching.rotation import Rotation, kind_of_call
 from tigon.runtime.gate import kernels_on_cpu
@@ -56,7 +57,7 @@ def rotations_of(function: Callable[..., Any], site: Site) -> dict[Hashable, Rot
             rotation = replace(guess, axes=axes, table_axes=table_axes)
             kind = kind_of_call(probe.arguments(rotation, _columns(rotation, _CHANNELS)), site.keywords)
             if kind not in found and (confirmed := probe.confirmed(rotation)):
-                found[kind] = confirmed
+                found[kind] = confirmed if site.any_order else probe.with_orders(confirmed)
     return found
 
 
@@ -96,6 +97,21 @@ class _Probe:
             if all(_each(actual, each.apply(values), lambda a, b: a.dtype == b.dtype) for actual, values in served):
                 return each
         return None
+
+    def with_orders(self, rotation: Rotation) -> Rotation:
+        widths = (_CHANNELS, _CHANNELS // 3) if rotation.partial else (_CHANNELS,)
+        return replace(rotation, orders=tuple(self.order(rotation, turning) for turning in widths))
+
+    def order(self, rotation: Rotation, turning: int) -> tuple[int, ...]:
+        """That of the result in memory, or none if it changes with the order of the heads and tokens that go in."""
+        values = self.arguments(rotation, _columns(rotation, turning))
+        swapped = tuple(
+            x.transpose(-2, -3).contiguous().transpose(-2, -3) if role in ("q", "k", "v") else x
+            for role, x in zip(rotation.roles, values, strict=True)
+        )
+        results = filter(lambda y: y is not None, (self.call(values), self.call(swapped)))
+        orders = {order_of(y[0] if rotation.returns_tuple else y) for y in results}
+        return orders.pop() if len(orders) == 1 else ()
 
     def agrees(self, rotation: Rotation, turning: int) -> bool:
         values = self.arguments(rotation, _columns(rotation, turning))
