@@ -50,6 +50,11 @@ def test_the_weights_may_lie_in_any_order_or_be_one(gate_at, up_at, fused, given
     assert ("forward" in epilogues) == fused
 
 
+def test_an_input_of_another_width_is_refused(given):
+    with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
+        MLP.op(**given | {"x": given["x"][:, :16].contiguous()})
+
+
 def test_epilogues_leave_the_saved_halves_to_a_second_backward(given):
     y = MLP.op(**given)
     assert_same_bits(gradients(y, given, retain_graph=True), gradients(y, given))

@@ -10,9 +10,10 @@ import torch
 from patching.compare import assert_trains_alike, fused_calls, patched_copy, step
 from tiny_models import tiny_batch, tiny_model
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import tigon
-from tigon.ops.projection import group
+from tigon.ops.projection import group, kernels
 from tigon.runtime.device import force_limits
 
 HIDDEN, INNER, TOKENS, LAYERS = 32, 48, 16, 2  # of the tiny models and their batch
@@ -47,13 +48,13 @@ def tiny_activations_are_rebuilt():
 @pytest.fixture
 def groups(monkeypatch):
     """The size of each group of projections that runs as one, and how many of them have an adapter."""
-    seen, forward = [], group.forward
+    seen, results = [], group.results
 
-    def recorded(x, projections):
+    def recorded(x, low, projections):
         seen.append((len(projections), sum(projection.a is not None for projection in projections)))
-        return forward(x, projections)
+        return results(x, low, projections)
 
-    monkeypatch.setattr(group, "forward", recorded)
+    monkeypatch.setattr(group, "results", recorded)
     return seen
 
 
@@ -169,6 +170,57 @@ def test_a_norms_result_that_was_written_to_is_not_made_again(device):
     assert_trains_alike(patched, plain)
 
 
+def test_nor_is_one_that_a_hook_may_have_changed_without_a_trace(pytorch_path):
+    def halve(module, args):
+        args[0].data.mul_(0.5)
+
+    plain = tiny_model(num_hidden_layers=1)
+    patched = patched_copy(plain)
+    for model in (patched, plain):
+        model.model.layers[0].mlp.register_forward_pre_hook(halve)
+    assert_trains_alike(patched, plain)
+
+
+def test_a_checkpointed_mlp_under_offloading(device):
+    plain = tiny_model(num_hidden_layers=1).to(device)
+    patched = patched_copy(plain)
+    layer = patched.model.layers[0]
+    layer.mlp = checkpoint_wrapper(layer.mlp)
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda x: x):
+        found = step(patched)
+    torch.testing.assert_close(list(found.values()), list(step(plain).values()), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("tile", [None, TOKENS // 2])
+def test_a_checkpoint_does_not_repeat_the_last_product(tile, groups, pytorch_path):
+    model = patched_copy(tiny_model(num_hidden_layers=1), mlp_tile=tile)
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    loss = model(**tiny_batch()).loss
+    groups.clear()
+    loss.backward()
+    assert groups == [(3, 0)] + [(2, 0)] * (2 if tile else 1)
+
+
+def test_epilogues_can_be_turned_off(device, monkeypatch):
+    asked = []
+    monkeypatch.setattr(kernels, "_pays", lambda *_: asked.append(True))
+    for epilogues in (False, True):
+        step(patched_copy(tiny_model(num_hidden_layers=1).to(device), epilogues=epilogues))
+        assert len(asked) == 2 * epilogues
+
+
+def test_a_forward_that_was_replaced_since_the_last_patch_is_used(monkeypatch, pytorch_path):
+    def forward(self, hidden_states, **_):
+        residual = hidden_states
+        hidden_states = self.input_layernorm(hidden_states)
+        return residual + self.mlp(hidden_states)
+
+    plain = tiny_model()
+    patched_copy(plain)
+    monkeypatch.setattr(type(plain.model.layers[0]), "forward", forward)
+    assert_trains_alike(patched_copy(plain), plain)
+
+
 def test_stacked_fusions_pickle_and_come_off(pytorch_path):
     plain = tiny_model("qwen3")
     loaded = pickle.loads(pickle.dumps(patched_copy(plain)))
@@ -192,6 +244,7 @@ def test_bad_options_are_named(options, error):
 # The rules, on small modules of our own.
 
 BLOCK = """
+from __future__ import annotations
 from torch import nn
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
@@ -221,6 +274,9 @@ def load_block(statements, folder):
         ("h = h + scale; r = h; h = self.norm(h); return r + h", "residuals"),  # the sum is not of two tensors
         ("h = h + h[0]; r = h; h = self.norm(h); return r + h", "residuals"),  # it broadcasts
         ("r = h; h = self.norm(h); return r + h", "residuals"),
+        ("def f(x: Undefined): return x; r = h; h = self.norm(h); return f(r + h)", "residuals"),
+        ("h = h.T.contiguous().T; r = h; h = self.norm(h); return (r + h).T.view(1, -1), h.T.view(-1)", "residuals"),
+        ("h = h.T.contiguous().T; h = h + h; r = h; h = self.norm(h); return (r + h).T.view(1, -1)", "residuals"),
         ("h = h.sin(); r = h; h = self.norm(h); return r.view(-1), h", ""),
         ("q = self.q(h).view(h.shape); k = self.k(h); return q * k", "projections"),
         ("q = self.q(h); k = self.k(h); q.clamp_(max=0.1); return q * k", "projections"),
@@ -244,8 +300,9 @@ def test_rules_keep_the_meaning(statements, fused, tmp_path, device):
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
 
 
-def test_a_source_file_that_has_changed_is_not_trusted(tmp_path):
+@pytest.mark.parametrize(("old", "new"), [("r + h", "r + h + 1"), ("import nn", "import")])
+def test_a_source_file_that_has_changed_is_not_trusted(old, new, tmp_path):
     block, path = load_block("r = h; h = self.norm(h); return r + h", tmp_path)
-    path.write_text(path.read_text().replace("r + h", "r + h + 1"))
+    path.write_text(path.read_text().replace(old, new))
     report = tigon.patch(nn.Sequential(block))
     assert report.fused["residuals"] == [] and "source has changed" in report.skipped["0"]

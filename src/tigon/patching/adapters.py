@@ -74,7 +74,7 @@ def is_dense(weight: Tensor) -> bool:
 def _linear(module: Any) -> Projection | None:
     if type(module) is not nn.Linear or is_hooked(module):
         return None
-    own = module._parameters  # FSDP1 and pruning set plain attributes in their place
+    own: Any = module._parameters  # FSDP1 and pruning set plain attributes in their place
     weight, bias = (own["weight"], own["bias"]) if len(own) == 2 and "weight" in own else (module.weight, module.bias)
     return Projection(weight, bias) if is_dense(weight) and (bias is None or is_dense(bias)) else None
 

@@ -32,6 +32,7 @@ def patch(
     qk_norms: bool = True,
     projections: bool = True,
     recompute: bool = True,
+    epilogues: bool = True,
     mlp_tile: int | None = None,
     memory_budget: int | None = None,
 ) -> PatchReport:
@@ -44,19 +45,20 @@ def patch(
         loss: Fuse the language-model head with its cross entropy. A training call with `labels` then returns
             `logits=None`, unless it passes `skip_logits=False`.
         norms: Fuse RMS norms, layer norms and gated norms.
-        mlp: Fuse the activation of SwiGLU and GeGLU blocks.
+        mlp: Fuse the activation of gated MLPs.
         rope: Fuse rotary position embeddings.
         embedding: Fuse embeddings, and add a tied one's gradient to the head's in place.
         residuals: Fuse a fused RMS norm with the residual add before it, and with the branch around it.
         qk_norms: Fuse the fused RMS norms of q and k with the fused rotation after them.
         projections: Run linear layers that share an input, and their LoRA adapters, as one operation.
         recompute: Do not save what backward can make again: a gated activation, and the input of such projections.
+        epilogues: With `recompute`, apply an MLP's gating inside its matrix products, on a device where that pays.
         mlp_tile: Run gated MLPs on this many tokens at a time, and again in backward. For very long sequences.
         memory_budget: As in `linear_cross_entropy`.
     """
     features = {"loss": loss, "norms": norms, "mlp": mlp, "rope": rope, "embedding": embedding}
     features |= {"residuals": residuals, "qk_norms": qk_norms, "projections": projections}
-    _check_switches(features | {"recompute": recompute})
+    _check_switches(features | {"recompute": recompute, "epilogues": epilogues})
     _check_count("memory_budget", memory_budget, "bytes", least=0)
     _check_count("mlp_tile", mlp_tile, "tokens", least=1)
     if mlp_tile is not None and not (mlp and projections):
@@ -66,7 +68,7 @@ def patch(
     for feature, recogniser in RECOGNISERS.items():
         if features[feature]:
             _patch_layers(model, recogniser, report.fused[feature], report.skipped)
-    _patch_blocks(model, features, recompute, mlp_tile, report)
+    _patch_blocks(model, features, recompute, epilogues, mlp_tile, report)
     if loss:
         _patch_heads(model, memory_budget, report.fused["loss"], report.skipped)
     if not any(report.fused.values()):
@@ -128,13 +130,18 @@ def _judge(module: nn.Module, recogniser: ModuleType) -> Fusion | str:
 
 
 def _patch_blocks(
-    model: nn.Module, features: dict[str, bool], recompute: bool, mlp_tile: int | None, report: PatchReport
+    model: nn.Module,
+    features: dict[str, bool],
+    recompute: bool,
+    epilogues: bool,
+    mlp_tile: int | None,
+    report: PatchReport,
 ) -> None:
     """These build on the fusions of single layers."""
     wanted = tuple(feature for feature in rewriting.FEATURES if features[feature])
     for name, module in model.named_modules():
         if isinstance(fusion := fusion_of(module), fused_mlp.GatedMLP):
-            if features["projections"] and (whole := whole_mlp.extend(fusion, recompute, mlp_tile)):
+            if features["projections"] and (whole := whole_mlp.extend(fusion, recompute, epilogues, mlp_tile)):
                 fuse(module, whole)
                 report.fused["projections"] += [name] if whole.order else []
         elif wanted and runs_class_forward(module):

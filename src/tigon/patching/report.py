@@ -15,7 +15,7 @@ class PatchReport:
     """Modules go by their names in `model.named_modules()`. Printed, the report is a short table."""
 
     fused: dict[str, list[str]]
-    """For each of `patch`'s switches but `recompute`, the modules that are now fused."""
+    """For each of `patch`'s switches but `recompute` and `epilogues`, the modules that are now fused."""
     skipped: dict[str, str]
     """For each module that looked like one of those and was left alone, the reason."""
 
@@ -45,4 +45,7 @@ class PatchReport:
 
 def _summarise(names: Iterable[str]) -> str:
     """One line for all the names that differ only in a layer's number."""
-    return "\n".join(dict.fromkeys(re.sub(r"\b\d+\b", "*", name) or "(the model)" for name in names))
+    alike = defaultdict(list)
+    for name in names:
+        alike[re.sub(r"\b\d+\b", "*", name)].append(name or "(the model)")
+    return "\n".join(pattern if len(found) > 1 else found[0] for pattern, found in alike.items())

@@ -45,8 +45,14 @@ def hooks_of(module: nn.Module) -> list[Callable[..., Any]]:
     return [hook for table in tables for hook in table.values()]
 
 
-@functools.cache
 def _subclass(base: Any, *fusions: Fusion) -> type[nn.Module]:
+    return _subclass_for(base.forward, base, *fusions)
+
+
+@functools.cache
+def _subclass_for(forward: object, base: Any, *fusions: Fusion) -> type[nn.Module]:
+    """`forward` is part of the key: fusions build on it, and other code may replace it."""
+
     def __reduce_ex__(self: nn.Module, protocol: int) -> tuple[Any, ...]:
         return _blank, (base, *fusions), self.__getstate__()
 

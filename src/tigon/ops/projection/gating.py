@@ -21,14 +21,19 @@ class Gating(NamedTuple):
     """The "halves" are the gate and up, as two matrices or as one packed one."""
 
     activation: Activation
-    interleaved: bool
+    interleaved: bool = False
+    epilogues: bool = True
+
+    @property
+    def _may_fuse(self) -> bool:
+        return self.epilogues and not self.interleaved
 
     def apply(self, halves: Sequence[Tensor]) -> Tensor:
-        return gated(*_pair(halves), *self)
+        return gated(*_pair(halves), self.activation, self.interleaved)
 
     def forward(self, x: Tensor, ins: Sequence[Projection]) -> tuple[Tensor, list[Tensor], Tensor | None]:
         """From a matrix: the activation, the halves and the adapters' low ranks."""
-        if all(p.bias is None and p.a is None for p in ins) and not self.interleaved and runs_kernels(x):
+        if self._may_fuse and all(p.bias is None and p.a is None for p in ins) and runs_kernels(x):
             kernels, weights = _kernels()[0], _apart([projection.weight for projection in ins], 0)
             if kernels.forward_pays(x, *weights):
                 halves = [x.new_empty(x.shape[0], projection.weight.shape[0]) for projection in ins]
@@ -47,21 +52,28 @@ class Gating(NamedTuple):
             d_activated, d_low = group.backward_to_input([down], [d_y], d_y.dtype)
             with torch.enable_grad():
                 leaves = [half.detach().requires_grad_() for half in halves]
-                again = gated_reference.gated(*_pair(leaves), *self)
+                again = gated_reference.gated(*_pair(leaves), self.activation, self.interleaved)
             return list(torch.autograd.grad(again, leaves, d_activated)), again.detach(), d_low
 
         kernels, gated_kernels = _kernels()
         halves = [half.contiguous() for half in halves]  # a hook on saved tensors may have changed their layout
         d_halves = halves if overwrite else [torch.empty_like(half) for half in halves]
         with on_device_of(d_y):
-            if down.a is None and not self.interleaved and kernels.backward_pays(d_y, down.weight):
+            if self._may_fuse and down.a is None and kernels.backward_pays(d_y, down.weight):
                 activated = d_y.new_empty(d_y.shape[0], down.weight.shape[1]) if want_activated else None
                 kernels.backward(d_y, down.weight, *_apart(halves, 1), self.activation, *_apart(d_halves, 1), activated)
                 return d_halves, activated, None
             d_activated, d_low = group.backward_to_input([down], [d_y], d_y.dtype)
             activated = d_activated if want_activated else None
             gated_kernels.backward(
-                d_activated, *_pair(halves), *self, True, len(halves) == 2, *_pair(d_halves), activated
+                d_activated,
+                *_pair(halves),
+                self.activation,
+                self.interleaved,
+                True,
+                len(halves) == 2,
+                *_pair(d_halves),
+                activated,
             )
         return d_halves, activated, d_low
 

@@ -37,7 +37,12 @@ def low_ranks_of(low: Tensor | None, group: Sequence[Projection], positions: Seq
 
 def forward(x: Tensor, group: Sequence[Projection]) -> tuple[list[Tensor], Tensor | None]:
     """The results and the low ranks."""
-    low, ys = low_ranks(x, group), []
+    low = low_ranks(x, group)
+    return results(x, low, group), low
+
+
+def results(x: Tensor, low: Tensor | None, group: Sequence[Projection]) -> list[Tensor]:
+    ys = []
     for (weight, bias, _, b, scale), own in zip(group, _by_adapter(low, group), strict=True):
         if own is None or b is None:
             y = F.linear(x, weight, bias)
@@ -45,7 +50,7 @@ def forward(x: Tensor, group: Sequence[Projection]) -> tuple[list[Tensor], Tenso
             y = add_product(None, own, b.t(), x.dtype, scale) if bias is None else bias.addmm(own, b.t(), alpha=scale)
             y = y.addmm_(rows_of(x), weight.t()).view(*x.shape[:-1], len(weight))
         ys.append(y.detach() if y._is_view() else y)  # autograd refuses a model's in-place write to a function's view
-    return ys, low
+    return ys
 
 
 def backward_to_input(

@@ -26,7 +26,8 @@ _STAGES = 4
 def forward_pays(x: Tensor, gate_weight: Tensor, up_weight: Tensor) -> bool:
     distance = abs(up_weight.data_ptr() - gate_weight.data_ptr())
     spans_both = gate_weight.nbytes <= distance < 2**40 and gate_weight.stride() == up_weight.stride()
-    return spans_both and _pays(x, 2 * gate_weight.shape[0], gate_weight, up_weight)
+    fits = gate_weight.shape == up_weight.shape and gate_weight.shape[1] == x.shape[1]  # or else the library objects
+    return fits and spans_both and _pays(x, 2 * gate_weight.shape[0], gate_weight, up_weight)
 
 
 def backward_pays(d_y: Tensor, down_weight: Tensor) -> bool:

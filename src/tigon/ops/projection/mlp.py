@@ -1,5 +1,6 @@
 """A gated MLP as one autograd node. It saves the gate and up and nothing else, or in tiles not even those."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,27 +12,48 @@ from tigon.ops.projection.gating import Gating
 from tigon.ops.projection.group import Sums
 from tigon.ops.projection.reference import Projection
 from tigon.ops.projection.saving import Recipe
-from tigon.runtime.operator import Values, refuse_second_order
+from tigon.runtime.operator import Values, direct_apply, refuse_second_order
+
+Later = list[Callable[[], Tensor]]
 
 
-class GatedMLP(torch.autograd.Function):
+def gated_mlp(
+    x: Tensor, projections: Sequence[Projection], gating: Gating, tile: int | None, recipe: Recipe | None
+) -> Tensor:
+    fields = [field for projection in projections for field in projection]
+    if saving.saving_hooks() is None:
+        return _apply(x, (gating, tile, recipe, None), *fields)
+    # A checkpoint stops repeating forward once it has all that was saved, and a node saves only when it returns. So
+    # the node returns first, and leaves for later the work that backward has no use for.
+    later: Later = []
+    y = _apply(x, (gating, tile, recipe, later), *fields)
+    with torch.no_grad():
+        y.data = later[0]()
+    return y
+
+
+class _GatedMLP(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, settings: tuple[Gating, int | None, Recipe | None], *fields: Any) -> Tensor:
-        ctx.gating, tile, recipe = settings
-        ctx.tile = tile = tile if tile and x.shape[:-1].numel() > tile else None
-        x, projections = saving.operands(ctx, x, fields, wide=tile is not None)
+    def forward(
+        ctx: Any, x: Tensor, settings: tuple[Gating, int | None, Recipe | None, Later | None], *fields: Any
+    ) -> Tensor:
+        gating, tile, recipe, later = settings
+        ctx.gating, ctx.tile = gating, tile if tile and x.shape[:-1].numel() > tile else None
+        x, projections = saving.operands(ctx, x, fields, wide=ctx.tile is not None)
         *ins, down = projections
-        if tile is None:
-            activated, halves, low = ctx.gating.forward(group.rows_of(x), ins)
-            (y,), down_low = group.forward(activated.view(*x.shape[:-1], activated.shape[1]), [down])
+        if ctx.tile is None:
+            activated, halves, low = gating.forward(group.rows_of(x), ins)
+            down_low = group.low_ranks(activated, [down])
             source = (recipe or x) if any(map(group.needs_input, ctx.wanted[:-1])) else None
             saving.save(ctx, source, projections, low, down_low, *halves)
-            return y
-        y = x.new_empty(*x.shape[:-1], down.weight.shape[0])
-        for x_tile, y_tile in zip(group.rows_of(x).split(tile), group.rows_of(y).split(tile), strict=True):
-            y_tile.copy_(group.forward(ctx.gating.forward(x_tile, ins)[0], [down])[0][0])
-        saving.save(ctx, recipe or x, projections)
-        return y
+            finish = functools.partial(_down, activated.view(*x.shape[:-1], activated.shape[1]), down_low, down)
+        else:
+            saving.save(ctx, recipe or x, projections)
+            finish = functools.partial(_in_tiles, x, projections, gating, ctx.tile)
+        if later is None:
+            return finish()
+        later.append(finish)
+        return x.new_empty_strided((*x.shape[:-1], down.weight.shape[0]), (0,) * x.ndim)
 
     @staticmethod
     def backward(ctx: Any, d_y: Tensor | None) -> Values:
@@ -54,6 +76,21 @@ class GatedMLP(torch.autograd.Function):
                 if d_x is not None and d_x_tile is not None:
                     d_x[rows] = d_x_tile
         return saving.gradients(ctx, d_x, sums)
+
+
+_apply = direct_apply(_GatedMLP)
+
+
+def _down(activated: Tensor, low: Tensor | None, down: Projection) -> Tensor:
+    return group.results(activated, low, [down])[0]
+
+
+def _in_tiles(x: Tensor, projections: Sequence[Projection], gating: Gating, tile: int) -> Tensor:
+    *ins, down = projections
+    y = x.new_empty(*x.shape[:-1], down.weight.shape[0])
+    for x_tile, y_tile in zip(group.rows_of(x).split(tile), group.rows_of(y).split(tile), strict=True):
+        y_tile.copy_(group.forward(gating.forward(x_tile, ins)[0], [down])[0][0])
+    return y
 
 
 def _step_back_tile(

@@ -6,11 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tigon.ops.gated.activation import Activation
-from tigon.ops.gated.op import gated
-from tigon.ops.projection import group, reference, saving, traced
+from tigon.ops.projection import group, mlp, reference, saving, traced
 from tigon.ops.projection.gating import Gating
-from tigon.ops.projection.mlp import GatedMLP
 from tigon.ops.projection.reference import Projection
 from tigon.ops.projection.saving import Recipe
 from tigon.runtime.gate import runs_kernels
@@ -26,22 +23,17 @@ def project(x: Tensor, projections: Sequence[Projection], recipe: Recipe | None 
 
 
 def gated_mlp(
-    x: Tensor,
-    projections: Sequence[Projection],
-    activation: Activation,
-    interleaved: bool = False,
-    tile: int | None = None,
-    recipe: Recipe | None = None,
+    x: Tensor, projections: Sequence[Projection], gating: Gating, tile: int | None = None, recipe: Recipe | None = None
 ) -> Tensor:
     """The projections are the gate's, up and down; or a packed one and down. Only an eager call works in tiles."""
     if not is_traced(x):
-        fields = [field for projection in projections for field in projection]
-        return _gated_mlp(x, (Gating(activation, interleaved), tile, recipe), *fields)
-    if len(projections) == 3 and all(p.bias is None and p.a is None for p in projections) and runs_kernels(x):
+        return mlp.gated_mlp(x, projections, gating, tile, recipe)
+    bare = len(projections) == 3 and all(p.bias is None and p.a is None for p in projections)
+    if bare and gating.epilogues and runs_kernels(x):
         operands = [tensor.to(product_dtype(x)) for tensor in (group.rows_of(x), *[p.weight for p in projections])]
-        y = traced.gated_mlp(*operands, activation)[0]
+        y = traced.gated_mlp(*operands, gating.activation)[0]
         return y.view(*x.shape[:-1], y.shape[1])
-    return reference.gated_mlp(x, projections, lambda gate, up: gated(gate, up, activation, interleaved))
+    return reference.project(gating.apply(reference.project(x, projections[:-1])), projections[-1:])[0]
 
 
 class _Project(torch.autograd.Function):
@@ -73,4 +65,4 @@ class _Project(torch.autograd.Function):
         return saving.gradients(ctx, d_x, sums)
 
 
-_project, _gated_mlp = direct_apply(_Project), direct_apply(GatedMLP)
+_project = direct_apply(_Project)

@@ -23,6 +23,11 @@ class Recipe(NamedTuple):
     tensors: tuple[Tensor | None, ...]
 
 
+def saving_hooks() -> object:
+    """The hooks through which tensors are saved now, as under checkpointing or offloading. None if there are none."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
 def operands(ctx: Any, x: Tensor, fields: Sequence[Any], wide: bool = False) -> tuple[Tensor, list[Projection]]:
     """`x` and the projections, in the dtype in which `F.linear` would take them. Notes which gradients are wanted.
 

@@ -12,6 +12,7 @@ from tigon.ops.gated.activation import GELU, SILU, Activation, clamped_silu
 from tigon.ops.norm import reference as norm_reference
 from tigon.ops.norm.op import rms_norm
 from tigon.ops.projection import op, reference
+from tigon.ops.projection.gating import Gating
 from tigon.ops.projection.reference import Projection
 from tigon.ops.projection.saving import Recipe
 from tigon.ops.spec import HALVES, Arguments, Case, Draw, Spec
@@ -31,7 +32,7 @@ def _plain_projections(x: Tensor, norm: Tensor, **parameters: Tensor) -> tuple[T
 def gated_mlp(
     x: Tensor, activation: Activation = SILU, interleaved: bool = False, tile: int | None = None, **parameters: Tensor
 ) -> Tensor:
-    return op.gated_mlp(x, _projections(parameters, ("gate", "up", "down")), activation, interleaved, tile)
+    return op.gated_mlp(x, _projections(parameters, ("gate", "up", "down")), Gating(activation, interleaved), tile)
 
 
 def _plain_mlp(

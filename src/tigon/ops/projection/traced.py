@@ -12,7 +12,7 @@ from tigon.runtime.operator import Operator, Values
 
 
 def _forward(x: Tensor, gate: Tensor, up: Tensor, down: Tensor, activation: Sequence[float]) -> Values:
-    activated, halves, _ = Gating(Activation._make(activation), False).forward(x, [Projection(gate), Projection(up)])
+    activated, halves, _ = Gating(Activation._make(activation)).forward(x, [Projection(gate), Projection(up)])
     return activated.mm(down.t()), *halves
 
 
@@ -24,7 +24,7 @@ def _fake_forward(
 
 
 def _backward(d_y: Tensor, down: Tensor, gate: Tensor, up: Tensor, activation: Sequence[float], again: bool) -> Values:
-    gating = Gating(Activation._make(activation), False)
+    gating = Gating(Activation._make(activation))
     d_halves, activated, _ = gating.backward(d_y.contiguous(), Projection(down), [gate, up], again, overwrite=False)
     return *d_halves, activated if again else None
 

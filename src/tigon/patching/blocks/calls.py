@@ -17,10 +17,10 @@ from tigon.ops.projection import op as products
 from tigon.ops.projection.reference import Projection
 from tigon.ops.projection.saving import Recipe
 from tigon.patching.adapters import has_global_hooks, is_dense, is_hooked, projection_of
+from tigon.patching.blocks import recipes
 from tigon.patching.norms import RMSNorm
 from tigon.patching.probe import FLOATS
 from tigon.patching.swap import fusion_of
-from tigon.runtime.device import limits
 from tigon.runtime.precision import product_dtype
 
 
@@ -38,23 +38,28 @@ class Calls:
     def add_and_norm(self, norm: nn.Module, x: Any, y: Any = None) -> tuple[Any, Any]:
         """`norm(x + y)` and `x + y`."""
         found = _norm_arguments(norm, x)
-        if found is None or not (y is None or (_is_plain(y) and y.shape == x.shape and y.device == x.device)):
+        # The kernel's results are contiguous, and PyTorch's would follow the layout of x.
+        if (
+            found is None
+            or not x.is_contiguous()
+            or not (y is None or (_is_plain(y) and y.shape == x.shape and y.device == x.device))
+        ):
             total = x if y is None else x + y
             return norm(total), total
         normed, total = residual_norm(x, y, *found)
-        if self.recompute and _is_worth_rebuilding(normed):
+        if self.recompute and recipes.is_worth_rebuilding(normed):
             make = functools.partial(rms_norm, eps=found.eps, offset=found.offset, cast=found.cast)
-            vars(normed)["_tigon_recipe"] = Recipe(make, (total, found.weight))
+            recipes.note(normed, Recipe(make, (total, found.weight)))
         return normed, total
 
-    def project(self, modules: Sequence[nn.Module], x: Any) -> tuple[Tensor, ...] | None:
+    def project(self, owner: nn.Module, modules: Sequence[nn.Module], x: Any) -> tuple[Tensor, ...] | None:
         """Each module's result, or None if they must be called."""
         projections = None if torch.compiler.is_compiling() else projections_of(modules, x)
-        return None if projections is None else products.project(x, projections, recipe_of(x))
+        return None if projections is None else products.project(x, projections, recipes.recipe_for(x, owner))
 
-    def project_one(self, module: nn.Module, x: Any) -> Any:
+    def project_one(self, owner: nn.Module, module: nn.Module, x: Any) -> Any:
         """Alone, only an adapter gains anything."""
-        fused = None if type(module) is nn.Linear else self.project((module,), x)
+        fused = None if type(module) is nn.Linear else self.project(owner, (module,), x)
         return module(x) if fused is None else fused[0]
 
     def norm_and_rotate(
@@ -88,18 +93,6 @@ def projections_of(modules: Sequence[nn.Module], x: Any) -> list[Projection] | N
                 return None
         found.append(seen)
     return found
-
-
-def recipe_of(x: Tensor) -> Recipe | None:
-    """How to make a norm's result again, unless something has written to it since."""
-    recipe = None if torch.compiler.is_compiling() else x.__dict__.get("_tigon_recipe")
-    return recipe if recipe is not None and x._version == 0 else None
-
-
-def _is_worth_rebuilding(x: Tensor) -> bool:
-    if torch.compiler.is_compiling() or not x.requires_grad or x.is_meta:
-        return False
-    return x.nbytes >= limits(x.device).worth_rebuilding
 
 
 def _is_plain(x: Any) -> bool:

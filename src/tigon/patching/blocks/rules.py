@@ -37,7 +37,7 @@ def fuse_residuals(body: list[ast.stmt], norms: Collection[str]) -> bool:
 
 
 def fuse_projections(body: list[ast.stmt], projections: Collection[str]) -> bool:
-    """`self.q(h)` and `self.k(h)` take their results from one `project((self.q, self.k), h)`, if it gives any."""
+    """`self.q(h)` and `self.k(h)` take their results from one call of `project`, if it gives any."""
     readers: dict[str, list[tuple[int, ast.Call]]] = defaultdict(list)
     for at, statement in enumerate(body):
         if isinstance(statement, ast.Assign) and not any(isinstance(n, _CONDITIONAL) for n in ast.walk(statement)):
@@ -50,14 +50,14 @@ def fuse_projections(body: list[ast.stmt], projections: Collection[str]) -> bool
     name, calls = shared[0]
     results, replacements = f"{CALLS}_projected", {}
     for call in (call for statement in body for call in _calls_of(projections, statement)):  # such as the output's
-        replacements[call] = f"{CALLS}.project_one({ast.unparse(call.func)}, {ast.unparse(call.args[0])})"
+        replacements[call] = f"{CALLS}.project_one(self, {ast.unparse(call.func)}, {ast.unparse(call.args[0])})"
     for position, (_, call) in enumerate(calls):
         replacements[call] = f"{results}[{position}] if {results} else {ast.unparse(call)}"
     modules = ", ".join(ast.unparse(call.func) for _, call in calls)
     first, last = calls[0][0], calls[-1][0]
     body[:] = [_Replace(replacements).visit(statement) for statement in body]
     body.insert(last + 1, _statement(f"{results} = None", body[last]))  # holds them no longer than the original
-    body.insert(first, _statement(f"{results} = {CALLS}.project(({modules}), {name})", body[first]))
+    body.insert(first, _statement(f"{results} = {CALLS}.project(self, ({modules}), {name})", body[first]))
     return True
 
 

@@ -1,9 +1,12 @@
 """Reads a method's statements from its source, and makes a method of edited ones."""
 
+import __future__
+
 import ast
 import functools
 import inspect
 import linecache
+import tokenize
 from collections.abc import Iterator
 from types import CellType, CodeType, FunctionType
 from typing import Any
@@ -22,7 +25,7 @@ def parse(method: Any) -> ast.FunctionDef | None:
     try:
         lines, first = inspect.getsourcelines(function)
         block: Any = ast.parse("\n" * (first - 2) + "if True:\n" + "".join(lines)).body[0]
-    except (OSError, SyntaxError):
+    except (OSError, SyntaxError, tokenize.TokenError):
         return None
     return block.body[0] if isinstance(block.body[0], ast.FunctionDef) else None
 
@@ -41,7 +44,8 @@ def with_body(method: Any, definition: ast.FunctionDef, calls: object) -> Functi
     function = inspect.unwrap(method)
     enclosing: Any = ast.parse(f"def enclosing({CALLS}): pass")  # makes `CALLS` a closure variable
     enclosing.body[0].body = [definition]
-    module = compile(ast.fix_missing_locations(enclosing), function.__code__.co_filename, "exec", dont_inherit=True)
+    file, flags = function.__code__.co_filename, function.__code__.co_flags & __future__.annotations.compiler_flag
+    module = compile(ast.fix_missing_locations(enclosing), file, "exec", flags, dont_inherit=True)
     (code,) = (code for code in _nested(module) if code.co_name == definition.name)
     edited = FunctionType(code, function.__globals__, function.__name__, function.__defaults__, (CellType(calls),))
     edited.__kwdefaults__, edited.__annotations__ = function.__kwdefaults__, function.__annotations__
@@ -51,7 +55,10 @@ def with_body(method: Any, definition: ast.FunctionDef, calls: object) -> Functi
 
 @functools.lru_cache(maxsize=8)
 def _compiled_from(text: str) -> list[CodeType]:
-    return list(_nested(compile(text, "", "exec", dont_inherit=True)))
+    try:
+        return list(_nested(compile(text, "", "exec", dont_inherit=True)))
+    except SyntaxError:
+        return []
 
 
 def _nested(code: CodeType) -> Iterator[CodeType]:

@@ -10,11 +10,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from tigon.ops.gated.op import gated
+from tigon.ops.projection.gating import Gating
 from tigon.ops.projection.op import gated_mlp, project
-from tigon.patching.blocks.calls import projections_of, recipe_of
+from tigon.patching.blocks.calls import projections_of
+from tigon.patching.blocks.recipes import recipe_for
 from tigon.patching.mlp import GatedMLP, is_as_probed
 from tigon.patching.swap import hooks_of
+from tigon.runtime.operator import is_traced
 
 
 @dataclass(frozen=True)
@@ -22,11 +24,12 @@ class WholeMLP:
     mlp: GatedMLP
     order: tuple[str, ...]  # the gate, up and down, or a packed one and down; empty if the MLP does more than that
     recompute: bool
+    epilogues: bool
     tile: int | None
 
     def members(self, base: type[nn.Module]) -> dict[str, Any]:
         mlp, order, recompute, tile = self.mlp, self.order, self.recompute, self.tile
-        activation, interleaved = mlp.activation, mlp.interleaved
+        gating = Gating(mlp.activation, mlp.interleaved, self.epilogues)
 
         def forward(self: Any, *args: Any, **kwargs: Any) -> Tensor:
             if len(args) != 1 or kwargs:
@@ -38,19 +41,20 @@ class WholeMLP:
                 if tile is None or torch.compiler.is_compiling():
                     return base.forward(self, x)
                 return _call_in_tiles(self, functools.partial(base.forward, self), x, tile)
+            if tile and not torch.compiler.is_compiling() and is_traced(x):
+                _warn_of_no_tiles(self, "a dispatch mode, such as selective checkpointing, must see its products")
             if recompute or tile:
-                return gated_mlp(x, projections, activation, interleaved, tile, recipe_of(x))
-            gate, *up = project(x, projections[:-1])
-            return project(gated(gate, up[0] if up else None, activation, interleaved), projections[-1:])[0]
+                return gated_mlp(x, projections, gating, tile, recipe_for(x, self))
+            return project(gating.apply(project(x, projections[:-1])), projections[-1:])[0]
 
         return {"forward": forward}
 
 
-def extend(mlp: GatedMLP, recompute: bool, tile: int | None) -> WholeMLP | None:
+def extend(mlp: GatedMLP, recompute: bool, epilogues: bool, tile: int | None) -> WholeMLP | None:
     order: tuple[str, ...] = ()
     if mlp.is_plain and mlp.output and (mlp.gate_first or len(mlp.inputs) == 2):
         order = (*(mlp.inputs if mlp.gate_first else mlp.inputs[::-1]), mlp.output)
-    return WholeMLP(mlp, order, recompute, tile) if order or tile else None
+    return WholeMLP(mlp, order, recompute, epilogues, tile) if order or tile else None
 
 
 def _call_in_tiles(module: nn.Module, call: Callable[[Tensor], Tensor], x: Tensor, tile: int) -> Tensor:
@@ -64,5 +68,9 @@ def _call_in_tiles(module: nn.Module, call: Callable[[Tensor], Tensor], x: Tenso
     else:
         tiles = [checkpoint(call, rows[None], use_reentrant=False)[0] for rows in x.flatten(0, -2).split(tile)]
         return torch.cat(tiles).unflatten(0, x.shape[:-1])
-    warnings.warn(f"Tigon ignores mlp_tile in a {type(module).__name__}, because {reason}.", stacklevel=1)
+    _warn_of_no_tiles(module, reason)
     return call(x)
+
+
+def _warn_of_no_tiles(module: nn.Module, reason: str) -> None:
+    warnings.warn(f"Tigon ignores mlp_tile in a {type(module).__name__}, because {reason}.", stacklevel=1)
