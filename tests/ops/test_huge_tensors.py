@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.utils._pytree import tree_map
 
 import tigon
 from tigon.ops.spec import Draw, all_specs
@@ -10,7 +11,8 @@ from tigon.testing import assert_accurate
 pytestmark = pytest.mark.gpu
 
 PAST = 2**31 + 2**20
-REFERENCE = {name: spec.reference for name, spec in all_specs().items()}
+SPECS = all_specs()
+REFERENCE = {name: spec.reference for name, spec in SPECS.items()}
 
 
 @pytest.fixture
@@ -33,6 +35,49 @@ def test_rms_norm(draw, rows, width):
         return tigon.rms_norm(behind(rows, x), weight)[rows:]
 
     assert_accurate(huge, REFERENCE["rms_norm"], draw.normal(8, width), draw.normal(width))
+
+
+@pytest.mark.parametrize(("name", "activations"), [("add_rms_norm", 2), ("gated_rms_norm", 2), ("layer_norm", 1)])
+def test_other_norms(draw, name, activations):
+    filler = PAST // 4096
+
+    def huge(*given):
+        result = getattr(tigon, name)(*[behind(filler, x) for x in given[:-1]], given[-1])
+        return tree_map(lambda y: y[filler:], result)
+
+    assert_accurate(huge, REFERENCE[name], *[draw.normal(8, 4096) for _ in range(activations)], draw.normal(4096))
+
+
+def test_norm_rope(draw):
+    filler = PAST // (32 * 128)
+
+    def huge(q, k, q_weight, k_weight, cos, sin):
+        heads, tables = [behind(filler, x, 2) for x in (q, k)], [behind(filler, x, 1) for x in (cos, sin)]
+        return tuple(y[:, :, filler:] for y in SPECS["norm_rope"].op(*heads, q_weight, k_weight, *tables))
+
+    heads, weights = (draw.normal(1, 32, 4, 128), draw.normal(1, 2, 4, 128)), (draw.normal(128), draw.normal(128))
+    tables = draw.normal(1, 4, 128, grad=False), draw.normal(1, 4, 128, grad=False)
+    assert_accurate(huge, REFERENCE["norm_rope"], *heads, *weights, *tables)
+
+
+@pytest.mark.parametrize(("tokens", "rows"), [(PAST // 4096, 0), (0, PAST // 4096)], ids=["ids", "table"])
+def test_embedding(draw, tokens, rows):
+    def huge(ids, weight):
+        return tigon.embedding(behind(tokens, ids) + rows, behind(rows, weight))[tokens:]
+
+    assert_accurate(huge, REFERENCE["embedding"], draw.integers(16, below=8), draw.normal(8, 4096))
+
+
+def test_gated_mlp(draw):
+    filler = PAST // 8192
+
+    def huge(x, **weights):
+        return SPECS["gated_mlp"].op(behind(filler, x), **weights)[filler:]
+
+    weights = {name: draw.normal(8192, 64, scale=1 / 8) for name in ("gate", "up")}
+    assert_accurate(
+        huge, REFERENCE["gated_mlp"], draw.normal(32, 64), **weights, down=draw.normal(64, 8192, scale=0.01)
+    )
 
 
 @pytest.mark.parametrize("name", ["swiglu", "geglu"])
