@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test test-convergence sweep lint
+.PHONY: demo test test-convergence sweep chart lint
 
 demo: $(INSTALLED)
 	$(BIN)/tigon demo $(ARGS)
@@ -15,6 +15,10 @@ test-convergence: $(INSTALLED)
 
 sweep: $(INSTALLED)
 	PYTHONPATH=tests $(BIN)/python -m sweep $(ARGS)
+
+chart: $(INSTALLED)
+	$(BIN)/python -m pip install matplotlib
+	$(BIN)/python docs/chart.py
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
