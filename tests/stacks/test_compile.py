@@ -35,6 +35,6 @@ def test_traced(device):
     ("family", "dynamic", "autocast"), [("llama", None, None), ("qwen3", None, torch.bfloat16), ("gemma2", True, None)]
 )
 def test_inductor(family, dynamic, autocast, device):
-    # Inductor aligns a 16-bit SDPA mask only for some lengths, and so compiles twice, patched or not.
+    # Inductor's lowering of SDPA guards on the alignment of a 16-bit mask, which depends on the length.
     settings = {"attn_implementation": "eager"} if autocast else {}
     assert_one_graph_trains(family, device, "inductor", dynamic, autocast, **settings)
