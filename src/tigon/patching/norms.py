@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from tigon.ops.norm.op import Cast, normalize, rms_norm
 from tigon.ops.norm.reference import autocast_widens, cast_dtypes
+from tigon.patching.adapters import is_dense
 from tigon.patching.memory_order import in_order, order_of
 from tigon.patching.norm_probe import (
     Formula,
@@ -20,8 +21,6 @@ from tigon.patching.norm_probe import (
 )
 from tigon.patching.probe import FLOATS, describe
 from tigon.runtime.sharding import any_dtensor
-
-_PLAIN = nn.Parameter, Tensor  # a subclass is left to the module's own code
 
 
 @dataclass(frozen=True)
@@ -40,8 +39,8 @@ class RMSNorm:
 
         def forward(self: Any, *args: Any, **kwargs: Any) -> Tensor:
             if len(args) == 1 and not kwargs and (type(x := args[0]) is Tensor or any_dtensor(x)) and x.dtype in FLOATS:
-                weight = _parameter(self, weight_name)
-                alike = type(weight) in _PLAIN if type(x) is Tensor else any_dtensor(weight)
+                weight = parameter_of(self, weight_name)
+                alike = is_dense(weight) if type(x) is Tensor else any_dtensor(weight)
                 if weight is None or (alike and weight.shape == x.shape[-1:]):
                     y = rms_norm(x, weight, eps=getattr(self, eps_name), offset=offset, cast=cast)
                     return _laid_out(y, x, keeps)
@@ -65,10 +64,10 @@ class Norm:
         keeps = self.keeps_order
 
         def fused(module: Any, x: Any, gate: Any = None) -> Tensor | None:
-            weight, bias = _parameter(module, formula.weight_name), _parameter(module, formula.bias_name)
+            weight, bias = parameter_of(module, formula.weight_name), parameter_of(module, formula.bias_name)
             if type(x) is not Tensor or x.is_nested or x.ndim == 0 or (shape and x.shape[-len(shape) :] != shape):
                 return None
-            if not (_fits(gate, x.shape, x) and _fits(weight, shape, x) and _fits(bias, shape, x)):
+            if not (fits(gate, x.shape, x) and fits(weight, shape, x) and fits(bias, shape, x)):
                 return None
             autocast = torch.get_autocast_dtype(x.device.type) if autocast_widens(x) else None
             dtypes = table.get((x.dtype, _dtype(gate), _dtype(weight), autocast))
@@ -115,15 +114,15 @@ def _laid_out(y: Tensor, x: Tensor, keeps: bool) -> Tensor:
     return in_order(y, order_of(x)) if keeps and not x.is_contiguous() else y.contiguous()
 
 
-def _parameter(module: Any, name: str | None) -> Any:
+def parameter_of(module: Any, name: str | None) -> Any:
     if name is None:
         return None
     found = module._parameters.get(name)  # several times quicker than `nn.Module.__getattr__`
     return getattr(module, name) if found is None else found
 
 
-def _fits(value: Any, shape: object, x: Tensor) -> bool:
-    return value is None or (type(value) in _PLAIN and value.shape == shape and value.device == x.device)
+def fits(value: Any, shape: object, x: Tensor) -> bool:
+    return value is None or (is_dense(value) and value.shape == shape and value.device == x.device)
 
 
 def _dtype(value: Tensor | None) -> torch.dtype | None:

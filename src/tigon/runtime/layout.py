@@ -1,5 +1,6 @@
 """Brings tensors into the layouts that the kernels address, with a copy only where no view will do."""
 
+import torch
 from torch import Tensor
 
 
@@ -10,6 +11,28 @@ def dense_last_axis(x: Tensor) -> Tensor:
 def as_rows(x: Tensor) -> Tensor:
     """`x` as a matrix whose rows are dense, and any distance apart."""
     return dense_last_axis(x.flatten(0, -2) if x.ndim > 1 else x.view(1, -1))
+
+
+def dense_vector(x: Tensor | None) -> Tensor | None:
+    return x if x is None else x.contiguous()
+
+
+def strided_heads(x: Tensor | None) -> tuple[Tensor | None, int, int, int]:
+    """A tensor whose channels are dense, with its batch, head and token strides."""
+    if x is None:
+        return None, 0, 0, 0
+    batch_stride, head_stride, token_stride, channel_stride = x.stride()
+    if channel_stride != 1 and x.shape[3] != 1:
+        return strided_heads(x.contiguous())
+    return x, batch_stride, head_stride, token_stride
+
+
+def empty_heads(x: Tensor, token_major: bool, dtype: torch.dtype | None = None) -> Tensor:
+    """Models transpose [batch, tokens, heads, channels]. Keeping that order in memory saves them a copy."""
+    _, heads, tokens, channels = shape = x.shape
+    if token_major:
+        return x.new_empty_strided(shape, (tokens * heads * channels, channels, heads * channels, 1), dtype=dtype)
+    return x.new_empty(shape, dtype=dtype)
 
 
 def describable(matrix: Tensor) -> bool:

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from tigon.runtime.device import Limits, limits
 from tigon.runtime.launch import kernel
-from tigon.runtime.layout import as_rows
+from tigon.runtime.layout import as_rows, dense_vector
 from tigon.runtime.pieces import exp, load_tile, span, store_tile
 from tigon.runtime.sizes import ceil_div, power_of_two_above, row_tile, warps_for
 
@@ -62,7 +62,7 @@ def forward(
     rows = inverse_rms.numel() // groups
     tile = forward_settings(width, limits(x.device))
     _forward[(ceil_div(rows, tile.rows) * groups,)](
-        *_matrix(x), *_matrix(other), _vector(weight), _vector(bias), y, total, mean, inverse_rms,
+        *_matrix(x), *_matrix(other), dense_vector(weight), dense_vector(bias), y, total, mean, inverse_rms,
         rows, width, eps, offset, join, activation, _ROUNDINGS[rounding], groups,
         width <= tile.columns, tile.rows, tile.columns, num_warps=tile.warps,
     )  # fmt: skip
@@ -86,7 +86,7 @@ def backward(
     rows, width = inverse_rms.numel() // groups, channels // groups
     tile = backward_settings(width, bytes_read, join, device)
     row_blocks, column_blocks = ceil_div(rows, tile.rows), ceil_div(width, tile.columns) * groups
-    inputs = (*_matrix(d_y), *_matrix(x), *_matrix(other), _vector(weight), mean, inverse_rms)
+    inputs = (*_matrix(d_y), *_matrix(x), *_matrix(other), dense_vector(weight), mean, inverse_rms)
     switches = (join, activation, groups, tile.rows, tile.columns)
 
     overlaps = None
@@ -130,10 +130,6 @@ def _matrix(x: Tensor | None) -> tuple[Tensor | None, int]:
         return x, x.shape[-1]
     x = as_rows(x)
     return x, x.stride(0)
-
-
-def _vector(x: Tensor | None) -> Tensor | None:
-    return x if x is None else x.contiguous()
 
 
 def _zero(*outputs: Tensor | None) -> None:

@@ -13,7 +13,7 @@ from tigon.ops.norm.kernels import add_up
 from tigon.ops.norm_rope.op import MAX_CHANNELS
 from tigon.runtime.device import Limits, limits
 from tigon.runtime.launch import kernel
-from tigon.runtime.layout import dense_last_axis
+from tigon.runtime.layout import dense_vector, strided_heads
 from tigon.runtime.pieces import span
 from tigon.runtime.sizes import ceil_div, row_tile, warps_for
 
@@ -35,7 +35,8 @@ def forward(
         return
     rows, columns, warps = settings(channels // 2, device.max_block // 16, device)
     _forward[(ceil_div(q_rows, rows) + ceil_div(k_rows, rows),)](
-        *_strided(q), _vector(q_weight), new_q, q_rows, q_eps, *_strided(k), _vector(k_weight), new_k, k_rows, k_eps,
+        *strided_heads(q), dense_vector(q_weight), new_q, q_rows, q_eps,
+        *strided_heads(k), dense_vector(k_weight), new_k, k_rows, k_eps,
         *_tables(cos, sin), tokens, offset, q_heads or 1, k_heads or 1, channels // 2, token_major, cast == "early",
         rows, columns, num_warps=warps,
     )  # fmt: skip
@@ -56,30 +57,17 @@ def backward(
     q_sums = None if d_q_weight is None else q.new_empty((walkers, channels), dtype=torch.float32)
     k_sums = None if d_k_weight is None else q.new_empty((walkers, channels), dtype=torch.float32)
     _backward[(walkers,)](
-        *_strided(d_new_q), *_strided(q), _vector(q_weight), d_q, q_sums, q_rows, q_eps,
-        *_strided(d_new_k), *_strided(k), _vector(k_weight), d_k, k_sums, k_rows, k_eps,
+        *strided_heads(d_new_q), *strided_heads(q), dense_vector(q_weight), d_q, q_sums, q_rows, q_eps,
+        *strided_heads(d_new_k), *strided_heads(k), dense_vector(k_weight), d_k, k_sums, k_rows, k_eps,
         *_tables(cos, sin), tokens, offset, q_heads or 1, k_heads or 1, channels // 2, token_major,
         rows, columns, num_warps=warps,
     )  # fmt: skip
     add_up(q_sums, d_q_weight, k_sums, d_k_weight, walkers, channels, device)
 
 
-def _strided(x: Tensor | None) -> tuple[Tensor | None, int, int, int]:
-    """A tensor with its batch, head and token strides."""
-    if x is None:
-        return None, 0, 0, 0
-    x = dense_last_axis(x)
-    batch_stride, head_stride, token_stride, _ = x.stride()
-    return x, batch_stride, head_stride, token_stride
-
-
 def _tables(cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, int]:
     """Both tables, and how many of their rows lie between one sequence and the next."""
     return cos.contiguous(), sin.contiguous(), 0 if cos.shape[0] == 1 else cos.shape[1]
-
-
-def _vector(x: Tensor | None) -> Tensor | None:
-    return x if x is None else x.contiguous()
 
 
 @triton.jit

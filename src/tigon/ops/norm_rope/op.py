@@ -10,6 +10,7 @@ from tigon.ops.norm.reference import cast_dtypes
 from tigon.ops.norm_rope import reference
 from tigon.runtime.checks import check_choice, check_floats, check_number, check_shape
 from tigon.runtime.gate import runs_kernels
+from tigon.runtime.layout import empty_heads
 from tigon.runtime.operator import Values, kernel_operator
 
 MAX_CHANNELS = 512  # a warp then holds a whole head
@@ -72,21 +73,14 @@ def _check_tables(cos: Tensor, sin: Tensor, q: Tensor) -> None:
     check_shape("sin", sin, cos.shape, "as cos has")
 
 
-def _empty_heads(x: Tensor, dtype: torch.dtype, token_major: bool) -> Tensor:
-    _, heads, tokens, channels = shape = x.shape
-    if token_major:
-        return x.new_empty_strided(shape, (tokens * heads * channels, channels, heads * channels, 1), dtype=dtype)
-    return x.new_empty(shape, dtype=dtype)
-
-
 @kernel_operator("norm_rope", "tigon.ops.norm_rope.kernels:forward")
 def _forward(
     q: Tensor, k: Tensor, q_weight: Tensor | None, k_weight: Tensor | None, cos: Tensor, sin: Tensor,
     q_eps: float, k_eps: float, offset: float, token_major: bool, cast: str,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     return (
-        _empty_heads(q, cast_dtypes(q.dtype, q_weight, cast)[0], token_major),
-        _empty_heads(k, cast_dtypes(k.dtype, k_weight, cast)[0], token_major),
+        empty_heads(q, token_major, cast_dtypes(q.dtype, q_weight, cast)[0]),
+        empty_heads(k, token_major, cast_dtypes(k.dtype, k_weight, cast)[0]),
     )
 
 
@@ -97,8 +91,8 @@ def _backward(
     q_eps: float, k_eps: float, offset: float, token_major: bool, wanted: list[bool],
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]:  # fmt: skip
     return (
-        _empty_heads(q, q.dtype, token_major) if wanted[0] else None,
-        _empty_heads(k, k.dtype, token_major) if wanted[1] else None,
+        empty_heads(q, token_major, q.dtype) if wanted[0] else None,
+        empty_heads(k, token_major, k.dtype) if wanted[1] else None,
         q_weight.new_empty(q_weight.shape) if wanted[2] and q_weight is not None else None,
         k_weight.new_empty(k_weight.shape) if wanted[3] and k_weight is not None else None,
     )

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from tigon.runtime.device import Limits, limits
 from tigon.runtime.launch import kernel
+from tigon.runtime.layout import strided_heads
 from tigon.runtime.pieces import load_tile, span, store_tile
 from tigon.runtime.sizes import power_of_two_above, row_tile, warps_for
 
@@ -52,7 +53,8 @@ def rotate(
         cos, sin = cos.contiguous(), sin.contiguous()
     tile_heads, tile_pairs, warps = settings(heads, half or channels, limits(cos.device))
     _rotate[(batch * tokens,)](
-        *_strided(q), *_strided(new_q), *_strided(k), *_strided(new_k), cos, sin, tables * tokens, tokens,
+        *strided_heads(q), *strided_heads(new_q), *strided_heads(k), *strided_heads(new_k),
+        cos, sin, tables * tokens, tokens,
         0 if q is None else q.shape[1], 0 if k is None else k.shape[1], half, channels, columns,
         x_interleaved, y_interleaved, column_per_pair, trailing, transposed, tile_heads, tile_pairs, num_warps=warps,
     )  # fmt: skip
@@ -70,20 +72,10 @@ def table_gradients(d_y: Tensor, x: Tensor, cos: Tensor, layout: Sequence[bool],
     half = columns if column_per_pair else columns // 2
     tile_heads, tile_pairs, warps = settings(heads, half, limits(cos.device))
     _table_gradients[(tables * tokens,)](
-        *_strided(d_y), *_strided(x), d_cos, d_sin, batch // tables, tokens,
+        *strided_heads(d_y), *strided_heads(x), d_cos, d_sin, batch // tables, tokens,
         heads, half, channels - 2 * half if trailing else 0,
         x_interleaved, y_interleaved, column_per_pair, tile_heads, tile_pairs, num_warps=warps,
     )  # fmt: skip
-
-
-def _strided(x: Tensor | None) -> tuple[Tensor | None, int, int, int]:
-    """A tensor with its batch, head and token strides."""
-    if x is None:
-        return None, 0, 0, 0
-    batch_stride, head_stride, token_stride, channel_stride = x.stride()
-    if channel_stride != 1 and x.shape[3] != 1:
-        return _strided(x.contiguous())
-    return x, batch_stride, head_stride, token_stride
 
 
 @kernel(do_not_specialize=["table_rows", "tokens"])

@@ -10,6 +10,7 @@ from tigon.ops.rope import reference
 from tigon.ops.rope.reference import HALVES, INTERLEAVED, Layout
 from tigon.runtime.checks import check_floats, check_shape
 from tigon.runtime.gate import runs_kernels
+from tigon.runtime.layout import empty_heads
 from tigon.runtime.operator import Values, kernel_operator
 from tigon.runtime.sharding import any_dtensor, on_shards
 
@@ -55,16 +56,6 @@ def _check(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) ->
         raise TypeError(f"interleaved is {interleaved!r}; expected True or False")
 
 
-def _empty_heads(x: Tensor | None, token_major: bool) -> Tensor | None:
-    """Models transpose [batch, tokens, heads, channels]. Keeping that order in memory saves them a copy."""
-    if x is None:
-        return None
-    _, heads, tokens, channels = x.shape
-    if token_major:
-        return x.new_empty_strided(x.shape, (tokens * heads * channels, channels, heads * channels, 1))
-    return x.new_empty(x.shape)
-
-
 @kernel_operator("rope", "tigon.ops.rope.kernels:rotate")
 def _rotate(
     q: Tensor | None,
@@ -76,7 +67,7 @@ def _rotate(
     token_major: bool,
 ) -> tuple[Tensor | None, Tensor | None]:
     """The rotation is linear, so its backward is itself, `transposed`."""
-    return _empty_heads(q, token_major), _empty_heads(k, token_major)
+    return None if q is None else empty_heads(q, token_major), None if k is None else empty_heads(k, token_major)
 
 
 @kernel_operator("rope_table_gradients", "tigon.ops.rope.kernels:table_gradients")

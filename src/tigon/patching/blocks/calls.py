@@ -16,9 +16,9 @@ from tigon.ops.norm_rope.op import MAX_CHANNELS, norm_rope
 from tigon.ops.projection import op as products
 from tigon.ops.projection.reference import Projection
 from tigon.ops.projection.saving import Recipe
-from tigon.patching.adapters import has_global_hooks, is_dense, is_hooked, projection_of
+from tigon.patching.adapters import has_global_hooks, is_hooked, projection_of
 from tigon.patching.blocks import recipes
-from tigon.patching.norms import RMSNorm
+from tigon.patching.norms import RMSNorm, fits, parameter_of
 from tigon.patching.probe import FLOATS
 from tigon.patching.swap import fusion_of
 from tigon.runtime.precision import product_dtype
@@ -104,10 +104,8 @@ def _norm_arguments(norm: Any, x: Any) -> _Norm | None:
     fusion = fusion_of(norm)
     if type(fusion) is not RMSNorm or not _is_plain(x) or is_hooked(norm) or has_global_hooks():
         return None
-    weight = norm._parameters.get(fusion.weight_name)  # several times quicker than `nn.Module.__getattr__`
-    if weight is None and fusion.weight_name:
-        weight = getattr(norm, fusion.weight_name)
-    if weight is not None and not (is_dense(weight) and weight.shape == x.shape[-1:] and weight.device == x.device):
+    weight = parameter_of(norm, fusion.weight_name)
+    if not fits(weight, x.shape[-1:], x):
         return None
     return _Norm(weight, getattr(norm, fusion.eps_name), fusion.offset, fusion.cast)
 
