@@ -1,10 +1,12 @@
-"""bf16 under the mended interpreter, or on a GPU, against PyTorch's."""
+"""bf16 and fp8 under the mended interpreter, or on a GPU, against PyTorch's."""
 
+import pytest
 import torch
 import triton
 import triton.language as tl
 
 import tigon.runtime.pieces  # noqa: F401 (mends the interpreter)
+from tigon.runtime.device import limits
 
 
 @triton.jit
@@ -31,3 +33,54 @@ def test_bf16_casts_arithmetic_and_products_are_pytorchs(device):
     assert torch.equal(arithmetic, -rounded * narrow)
     assert torch.equal(less, rounded < narrow)
     assert torch.equal(product, 3 * narrow.float() @ narrow.float())
+
+
+@triton.jit
+def _convert(source, out, count, SIZE: tl.constexpr):
+    at = tl.arange(0, SIZE)
+    tl.store(out + at, tl.load(source + at, at < count, 0.0).to(out.dtype.element_ty), at < count)
+
+
+@triton.jit
+def _product(left, right, out):
+    at = tl.arange(0, 32)[:, None] * 32 + tl.arange(0, 32)[None, :]
+    tl.store(out + at, tl.dot(tl.load(left + at), tl.load(right + at), max_num_imprecise_acc=0))
+
+
+@pytest.fixture(params=[torch.float8_e4m3fn, torch.float8_e4m3fnuz], ids=str)
+def fp8(request, device):
+    if device.type != "cpu" and limits(device).fp8 != request.param:
+        pytest.skip("another vendor's type")
+    return request.param
+
+
+def converted(x, dtype, device):
+    out = torch.empty_like(x, dtype=dtype, device=device)
+    _convert[(1,)](x.to(device), out, len(x), 2048)
+    return out.cpu()
+
+
+def assert_same(found, expected):
+    torch.testing.assert_close(found.float(), expected.float(), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("wide", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_fp8_widens_exactly_and_rounds_to_nearest_even_within_its_range(fp8, wide, device):
+    every = torch.arange(256, dtype=torch.uint8).view(fp8)
+    finite = every.float()[every.float().isfinite()].unique()
+    assert_same(converted(finite.to(fp8), wide, device), finite)
+    assert_same(converted(every, torch.float32, device), every)
+
+    ties, nudge, largest = (finite[1:] + finite[:-1]) / 2, torch.finfo(wide).eps, torch.finfo(fp8).max
+    within = torch.cat([finite, ties, ties * (1 + nudge), ties * (1 - nudge)]).to(wide)
+    assert_same(converted(within, fp8, device), within.to(fp8))
+    beyond = torch.tensor([1.1 * largest, -6e4, torch.inf, -torch.inf, torch.nan], dtype=wide)
+    assert_same(converted(beyond, fp8, device), torch.tensor([largest, -largest, largest, -largest, torch.nan]))
+
+
+def test_fp8_products_are_exact(fp8, device):
+    draws = torch.randint(-8, 9, (2, 32, 32), generator=torch.Generator().manual_seed(0))
+    left, right = (draws[0] / 512).to(fp8), (draws[1] * 4.0).to(fp8)  # subnormals on the left; the sums are exact
+    out = torch.empty(32, 32, device=device)
+    _product[(1,)](left.to(device), right.to(device), out)
+    assert_same(out.cpu(), left.float() @ right.float())

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from tigon.runtime.device import limits
+
 _FLOATS = (torch.bfloat16, torch.float32, torch.float16, torch.float64)
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
@@ -29,6 +31,13 @@ def check_shape(name: str, value: Tensor, shape: Sequence[int], meaning: str) ->
 def check_dtype(name: str, value: Tensor, dtype: torch.dtype, meaning: str) -> None:
     if value.dtype != dtype:
         raise TypeError(f"{name} has dtype {value.dtype}; expected {dtype}, {meaning}")
+
+
+def check_device_has(name: str, dtype: torch.dtype, device: torch.device) -> None:
+    """The kernels can take this dtype on this device. Vendors differ only in their 8-bit floats."""
+    if dtype.itemsize == 1 and dtype.is_floating_point and dtype != (own := limits(device).fp8):
+        expected = f"expected {own}, its 8-bit float" if own else "it has no 8-bit float, so use bfloat16 or float16"
+        raise TypeError(f"{name} has dtype {dtype}, which {device} lacks; {expected}")
 
 
 def check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:

@@ -19,6 +19,8 @@ class Limits:
     shared_memory: int = 64 * 1024
     descriptors: bool = False  # tiles can be moved by a copy engine, through tensor descriptors
     rivals_library: bool = False  # a Triton product with descriptors is as fast as the vendor's
+    dependent_launch: bool = False  # a kernel can start while the one before it ends, and wait for it inside
+    fp8: torch.dtype | None = None  # the e4m3 type of its matrix units
     exact_product: str = "ieee"  # the fastest `input_precision` of `tl.dot` that is as accurate as fp32
     max_block: int = 16384  # elements of a row that one program holds at a time
     product_tile: tuple[int, int, int] = (128, 128, 64)  # rows, columns and depth of one 16-bit matrix step
@@ -63,6 +65,7 @@ def _read_limits(device: torch.device) -> Limits:
             shared_memory=227 * 1024,
             descriptors=True,
             rivals_library=True,
+            fp8=torch.float8_e4m3fn,
             worth_rebuilding=0,
             exact_product="tf32x3",
             product_tile=(128, 256, 64),
@@ -71,7 +74,8 @@ def _read_limits(device: torch.device) -> Limits:
         return Limits(processors=torch.xpu.get_device_properties(device).gpu_subslice_count, max_block=4096)
     found: Any = torch.cuda.get_device_properties(device)
     if torch.version.hip:
-        return Limits(processors=found.multi_processor_count, warp_size=found.warp_size)
+        fp8 = {"gfx942": torch.float8_e4m3fnuz, "gfx950": torch.float8_e4m3fn}.get(found.gcnArchName.partition(":")[0])
+        return Limits(processors=found.multi_processor_count, warp_size=found.warp_size, fp8=fp8)
     shared_memory = found.shared_memory_per_block_optin
     roomy = found.major >= 9 and shared_memory >= 200 * 1024
     return Limits(
@@ -79,6 +83,8 @@ def _read_limits(device: torch.device) -> Limits:
         shared_memory=shared_memory,
         descriptors=roomy,
         rivals_library=roomy and found.major == 9,
+        dependent_launch=found.major == 9,
+        fp8=torch.float8_e4m3fn if (found.major, found.minor) >= (8, 9) else None,
         exact_product="tf32x3" if found.major >= 8 else "ieee",
         product_tile=(128, 256, 64) if roomy else (128, 128, 64),
     )

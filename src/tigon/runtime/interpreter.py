@@ -1,7 +1,7 @@
-"""Makes Triton's interpreter round bf16 as a GPU does, and spares it some repeated work.
+"""Makes Triton's interpreter round bf16 and fp8 as a GPU does, and spares it some repeated work.
 
-Left alone it truncates on casts, and does bf16 arithmetic on the raw bits. This is the only place that touches its
-private API.
+Left alone it truncates on casts, loses fp8's carries and subnormals, and does bf16 arithmetic on the raw bits. This is
+the only place that touches its private API.
 """
 
 import dataclasses
@@ -14,6 +14,9 @@ import torch
 import triton.language as tl
 from triton.runtime import interpreter
 
+# NumPy has none of these, so the interpreter holds their bits as integers.
+_NARROW = {"bf16": torch.bfloat16, "fp8e4nv": torch.float8_e4m3fn, "fp8e4b8": torch.float8_e4m3fnuz}
+
 
 @functools.cache
 def mend_interpreter() -> None:
@@ -24,14 +27,17 @@ def mend_interpreter() -> None:
 def _mend_arithmetic() -> None:
     builder = interpreter.InterpreterBuilder
     cast, convert, binary, unary = builder.cast_impl, builder.create_fp_to_fp, builder.binary_op, builder.unary_op
-    dot, patch_tensor = builder.create_dot, interpreter._patch_lang_tensor
+    dot, patch_tensor, patch_core = builder.create_dot, interpreter._patch_lang_tensor, interpreter._patch_lang_core
 
     def mended_cast(self: Any, source: Any, dtype: Any) -> Any:
-        return _narrow(_widen(source).data) if dtype.scalar == tl.bfloat16 else cast(self, _widen(source), dtype)
+        wide = _widen(source)
+        return _narrow(wide.data, dtype.scalar) if dtype.scalar.name in _NARROW else cast(self, wide, dtype)
 
     def mended_convert(self: Any, source: Any, dtype: Any, rounding: Any) -> Any:
-        truncates = rounding == interpreter._ir.ROUNDING_MODE.RTZ
-        return convert(self, source, dtype, rounding) if truncates else mended_cast(self, source, dtype)
+        mended = source.dtype.scalar.name in _NARROW or dtype.scalar.name in _NARROW
+        if mended and rounding != interpreter._ir.ROUNDING_MODE.RTZ:
+            return mended_cast(self, source, dtype)
+        return convert(self, source, dtype, rounding)
 
     def mended_binary(self: Any, left: Any, right: Any, operation: Any) -> Any:
         return _like(left, binary(self, _widen(left), _widen(right), operation))
@@ -44,11 +50,17 @@ def _mend_arithmetic() -> None:
         patch_tensor(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
+    def mended_patch_core(language: Any, scope: Any) -> None:
+        # Triton 3.6 forgets AMD's fp8 here.
+        patch_core(language, scope)
+        to_ir = language.dtype.to_ir
+        scope.set_attr(language.dtype, "to_ir", lambda self, at: self if self.name == "fp8e4b8" else to_ir(self, at))
+
     builder.cast_impl, builder.create_fp_to_fp = mended_cast, mended_convert
     builder.binary_op, builder.unary_op = mended_binary, mended_unary
     builder.create_dot = lambda self, left, right, *rest: dot(self, _widen(left), _widen(right), *rest)
-    builder.get_bf16 = lambda self, value: _narrow([value])
-    interpreter._patch_lang_tensor = mended_patch_tensor
+    builder.get_bf16 = lambda self, value: _narrow([value], tl.bfloat16)
+    interpreter._patch_lang_tensor, interpreter._patch_lang_core = mended_patch_tensor, mended_patch_core
 
 
 def _skip_repeated_work() -> None:
@@ -73,22 +85,31 @@ def _skip_repeated_work() -> None:
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
 
 
-def _is_bf16(handle: Any) -> bool:
-    return handle.dtype.scalar == tl.bfloat16
-
-
 def _widen(handle: Any) -> Any:
-    if not _is_bf16(handle):
+    name = handle.dtype.scalar.name
+    if name not in _NARROW:
         return handle
-    return interpreter.TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+    if name == "bf16":
+        return interpreter.TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+    return interpreter.TensorHandle(_every_value(_NARROW[name])[handle.data], tl.float32)
 
 
-def _narrow(values: Any) -> Any:
-    rounded = torch.from_numpy(np.array(values, dtype=np.float32)).bfloat16()
-    return interpreter.TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
+@functools.cache
+def _every_value(fp8: torch.dtype) -> np.ndarray:
+    return torch.arange(256, dtype=torch.uint8, device="cpu").view(fp8).float().numpy()
+
+
+def _narrow(values: Any, dtype: Any) -> Any:
+    target, wide = _NARROW[dtype.name], torch.from_numpy(np.array(values, dtype=np.float32))
+    if target == torch.bfloat16:
+        return interpreter.TensorHandle(wide.bfloat16().view(torch.uint16).numpy(), dtype)
+    largest = torch.finfo(target).max  # a GPU saturates, where PyTorch may give NaN
+    return interpreter.TensorHandle(wide.clamp(-largest, largest).to(target).view(torch.uint8).numpy(), dtype)
 
 
 def _like(operand: Any, result: Any) -> Any:
-    if not _is_bf16(operand):
+    if operand.dtype.scalar.name not in _NARROW:
         return result
-    return interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == bool else _narrow(result.data)
+    if result.data.dtype == bool:
+        return interpreter.TensorHandle(result.data, tl.int1)
+    return _narrow(result.data, operand.dtype.scalar)
