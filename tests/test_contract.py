@@ -239,7 +239,7 @@ def test_replays_from_a_cuda_graph(spec, sample):
     graph.replay()
     # A captured linear loss cannot drop its ignored tokens. With that alone the same, so are the bits.
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("tigon.ops.linear_loss.eager.is_capturing", lambda device: True)
+        patch.setattr("tigon.ops.linear_loss.bet.is_capturing", lambda device: True)
         assert_same_bits(replayed, outputs_and_gradients(spec.op, static))
 
 

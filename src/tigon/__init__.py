@@ -8,6 +8,8 @@ from tigon.ops.gated.op import geglu, swiglu
 from tigon.ops.linear_loss.op import linear_cross_entropy, linear_cross_entropy_stats, linear_logprobs
 from tigon.ops.norm.op import add_rms_norm, gated_rms_norm, layer_norm, rms_norm
 from tigon.ops.rope.op import rope
+from tigon.ops.token_stats.op import linear_token_stats, token_stats
+from tigon.ops.token_stats.reference import TokenStats
 from tigon.patching import PatchReport, patch, unpatch
 
 __version__ = "0.1.0"
@@ -15,6 +17,7 @@ __version__ = "0.1.0"
 __all__ = [
     "CrossEntropyStats",
     "PatchReport",
+    "TokenStats",
     "add_rms_norm",
     "cross_entropy",
     "cross_entropy_stats",
@@ -25,10 +28,12 @@ __all__ = [
     "linear_cross_entropy",
     "linear_cross_entropy_stats",
     "linear_logprobs",
+    "linear_token_stats",
     "patch",
     "rms_norm",
     "rope",
     "swiglu",
     "testing",
+    "token_stats",
     "unpatch",
 ]

@@ -13,6 +13,12 @@ def any_dtensor(*values: object) -> bool:
     return False
 
 
+def refuse_dtensors(**arguments: object) -> None:
+    for name, value in arguments.items():
+        if any_dtensor(value):
+            raise TypeError(f"{name} is a DTensor; expected a plain tensor here, such as its full_tensor()")
+
+
 def on_shards(
     op: Callable[..., Any],
     activations: tuple[Tensor | None, ...],

@@ -13,7 +13,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 import tigon
 from tigon.ops.cross_entropy.spec import EVERY_OPTION
 from tigon.ops.linear_loss import plan, projection
-from tigon.ops.linear_loss.spec import _inputs
+from tigon.ops.linear_loss.spec import inputs
 from tigon.ops.spec import Case, Draw, all_specs
 from tigon.runtime.device import CRAMPED, force_limits
 from tigon.runtime.gate import kernels_on_cpu
@@ -28,21 +28,21 @@ LOSS, STATS, LOGPROBS = "linear_cross_entropy", "linear_cross_entropy_stats", "l
 
 def near_zero_with_early_targets(draw):
     """The last rank has no target by which to tell that the logits are near zero."""
-    given = _inputs(33, 64, 300, spread=3e-3, frozen=("hidden",))(draw)
+    given = inputs(33, 64, 300, spread=3e-3, frozen=("hidden",))(draw)
     return given | {"target": given["target"] % 100}
 
 
 OWN_CASES = (
     Case("near-zero", near_zero_with_early_targets, limits={"many_classes": 0}),
-    Case("three-classes", _inputs(20, 16, 3, bias=True, ignored=0.3, **EVERY_OPTION)),
+    Case("three-classes", inputs(20, 16, 3, bias=True, ignored=0.3, **EVERY_OPTION)),
     # Two ranks have 64 and 63 classes: one folds, one does not, and their own plans would differ.
-    Case("ranks-differ", _inputs(70, 16, 127, ignored=0.3, bias=True), limits=CRAMPED),
-    Case("empty-shard", _inputs(40, 16, 1, bias=True, z_loss=0.1, ignored=0.3), limits=CRAMPED),
-    Case("empty-shard-token-chunks", _inputs(300, 4, 1, z_loss=0.1, memory_budget=0), limits=CRAMPED),
-    Case("folded-token-chunks", _inputs(130, 16, 131, bias=True, weighted=True, memory_budget=0), limits=CRAMPED),
-    Case("raw-token-chunks", _inputs(130, 16, 101, memory_budget=0, **EVERY_OPTION), limits=CRAMPED, loss_scale=1024.0),
-    Case("mean-of-everything", _inputs(21, 16, 51, bias=True, ignored=0.3, **EVERY_OPTION)),
-    Case("one-token", _inputs(1, 16, 51, reduction="none")),
+    Case("ranks-differ", inputs(70, 16, 127, ignored=0.3, bias=True), limits=CRAMPED),
+    Case("empty-shard", inputs(40, 16, 1, bias=True, z_loss=0.1, ignored=0.3), limits=CRAMPED),
+    Case("empty-shard-token-chunks", inputs(300, 4, 1, z_loss=0.1, memory_budget=0), limits=CRAMPED),
+    Case("folded-token-chunks", inputs(130, 16, 131, bias=True, weighted=True, memory_budget=0), limits=CRAMPED),
+    Case("raw-token-chunks", inputs(130, 16, 101, memory_budget=0, **EVERY_OPTION), limits=CRAMPED, loss_scale=1024.0),
+    Case("mean-of-everything", inputs(21, 16, 51, bias=True, ignored=0.3, **EVERY_OPTION)),
+    Case("one-token", inputs(1, 16, 51, reduction="none")),
 )
 
 
@@ -54,7 +54,7 @@ def judge(op, case, dtype, mesh, **layouts):
 
 
 def sample(place, tokens=24, depth=16, classes=301, **options):
-    return _inputs(tokens, depth, classes, **options)(Draw(fp32, place))
+    return inputs(tokens, depth, classes, **options)(Draw(fp32, place))
 
 
 @pytest.mark.parametrize(

@@ -54,26 +54,30 @@ def check_options(
     check_number("z_loss", z_loss, least=0)
 
 
-def _class_indices(target: Tensor, classes: int, ignore_index: int) -> Tensor:
-    """The targets in a row, with -1 for an ignored one. Whatever they were, these are safe as addresses."""
-    target = target.reshape(-1).long()
-    safe = target.clamp(0, classes - 1)
-    ignored = target == ignore_index
-    valid = (safe == target).logical_or_(ignored)
-    expected = f"expected a class from 0 to {classes - 1}, or ignore_index ({ignore_index})"
-    if not target.is_cpu:
-        torch._assert_async(valid.all(), f"target is out of bounds; {expected}")
+def _safe_indices(name: str, indices: Tensor, classes: int, absent: int, absent_name: str) -> Tensor:
+    """The indices in a row, with -1 for an absent one. Whatever they were, these are safe as addresses."""
+    indices = indices.reshape(-1).long()
+    safe = indices.clamp(0, classes - 1)
+    ignored = indices == absent
+    valid = (safe == indices).logical_or_(ignored)
+    expected = f"expected a class from 0 to {classes - 1}, or {absent_name} ({absent})"
+    if not indices.is_cpu:
+        torch._assert_async(valid.all(), f"{name} is out of bounds; {expected}")
     elif not valid.all():
-        raise IndexError(f"target {int(target[~valid][0])} is out of bounds; {expected}")
+        raise IndexError(f"{name} {int(indices[~valid][0])} is out of bounds; {expected}")
     return safe.masked_fill_(ignored, -1)
 
 
-def _fake_class_indices(target: Tensor, classes: int, ignore_index: int) -> Tensor:
-    return target.new_empty(target.numel(), dtype=torch.int64)
+def _fake_safe_indices(name: str, indices: Tensor, classes: int, absent: int, absent_name: str) -> Tensor:
+    return indices.new_empty(indices.numel(), dtype=torch.int64)
 
 
 # An operator, so that no compiler drops the check.
-class_indices = Operator("class_indices", _class_indices, _fake_class_indices)
+safe_indices = Operator("safe_indices", _safe_indices, _fake_safe_indices)
+
+
+def class_indices(target: Tensor, classes: int, ignore_index: int) -> Tensor:
+    return safe_indices("target", target, classes, ignore_index, "ignore_index")
 
 
 def coefficients_for(

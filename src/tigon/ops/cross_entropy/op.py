@@ -49,6 +49,12 @@ def cross_entropy_stats(
     return _compute(logits, target, weight, ignore_index, reduction, label_smoothing, z_loss, softcap, True)
 
 
+def check_logits(logits: Tensor, name: str = "logits") -> None:
+    check_floats(name, logits, min_axes=1)
+    if logits.shape[-1] == 0:
+        raise ValueError(f"{name} has shape {list(logits.shape)}; expected at least one class on the last axis")
+
+
 def _compute(
     logits: Tensor,
     target: Tensor,
@@ -60,12 +66,9 @@ def _compute(
     softcap: float | None,
     with_stats: bool,
 ) -> Any:
-    check_floats("logits", logits, min_axes=1)
-    classes = logits.shape[-1]
-    if classes == 0:
-        raise ValueError(f"logits has shape {list(logits.shape)}; expected at least one class on the last axis")
+    check_logits(logits)
     objective.check_target(target, logits, ignore_index, softcap)
-    objective.check_options(logits, classes, weight, reduction, label_smoothing, z_loss)
+    objective.check_options(logits, logits.shape[-1], weight, reduction, label_smoothing, z_loss)
     options: Values = (ignore_index, label_smoothing, z_loss, softcap, with_stats)
     if not any_dtensor(logits, target, weight):
         return _run(logits, target, weight, reduction, None, *options)

@@ -39,7 +39,7 @@ def with_options(
     return {"target": target, **({"weight": 0.25 + 2 * draw.uniform(classes)} if weighted else {}), **options}
 
 
-def _inputs(*shape: int, spread: float = 3.0, mean: float = 0.0, lead: float = 0.0, **options: Any) -> Callable:
+def inputs(*shape: int, spread: float = 3.0, mean: float = 0.0, lead: float = 0.0, **options: Any) -> Callable:
     """`lead` is added to each target's logit."""
 
     def build(draw: Draw) -> Arguments:
@@ -51,8 +51,8 @@ def _inputs(*shape: int, spread: float = 3.0, mean: float = 0.0, lead: float = 0
     return build
 
 
-def _masked_classes(draw: Draw) -> Arguments:
-    given = _inputs(5, 300, reduction="none")(draw)
+def masked_classes(draw: Draw) -> Arguments:
+    given = inputs(5, 300, reduction="none")(draw)
     allowed = (draw.uniform(5, 300) < 0.3) & (torch.arange(300, device=draw.device) >= 150)
     allowed.scatter_(1, given["target"][:, None], True)
     return {**given, "logits": given["logits"].masked_fill(~allowed, -torch.inf)}
@@ -71,7 +71,7 @@ def _liger_in_place() -> Callable[..., Any]:
 
 
 def _sample(draw: Draw, tokens: int) -> Arguments:
-    return _inputs(tokens, 208, ignored=0.2, **EVERY_OPTION)(draw)
+    return inputs(tokens, 208, ignored=0.2, **EVERY_OPTION)(draw)
 
 
 SPECS = (
@@ -79,40 +79,40 @@ SPECS = (
         op.cross_entropy,
         reference.cross_entropy,
         cases=(
-            Case("mean", _inputs(3, 7, 211, ignored=0.2), quick=True),
-            Case("sum", _inputs(9, 64, reduction="sum", ignore_index=0, ignored=0.3)),
-            Case("per-token", _inputs(2, 9, 100, reduction="none", ignored=0.2)),
-            Case("one-token", _inputs(600)),
-            Case("one-class", _inputs(4, 1)),
-            Case("class-weights", _inputs(20, 100, weighted=True, ignored=0.2)),
-            Case("smoothing", _inputs(20, 100, label_smoothing=0.1)),
-            Case("z-loss", _inputs(20, 100, z_loss=1e-2)),
-            Case("softcap", _inputs(20, 100, softcap=5.0)),
-            Case("loose-softcap", _inputs(20, 100, softcap=1e4)),
-            Case("every-option", _inputs(21, 150, ignored=0.2, **EVERY_OPTION), quick=True, limits=CRAMPED),
-            Case("small-logits", _inputs(20, 100, spread=3e-3)),
-            Case("offset-logits", _inputs(20, 100, mean=-100.0, label_smoothing=0.1)),
-            Case("confident", _inputs(20, 100, lead=15.0, reduction="none")),
-            Case("unlikely-targets", _inputs(20, 100, lead=-500.0, reduction="none")),
-            Case("masked-classes", _masked_classes, limits=CRAMPED),
-            Case("long-rows", _inputs(3, 32003, spread=0.5, reduction="none")),
-            Case("autocast", _inputs(20, 100), dtypes=HALVES, autocast=True),
-            Case("loss-scale", _inputs(64, 1000), dtypes=(torch.float16,), loss_scale=1024.0),
-            Case("model-sized", _inputs(128, 128256, ignored=0.1), large=True),
+            Case("mean", inputs(3, 7, 211, ignored=0.2), quick=True),
+            Case("sum", inputs(9, 64, reduction="sum", ignore_index=0, ignored=0.3)),
+            Case("per-token", inputs(2, 9, 100, reduction="none", ignored=0.2)),
+            Case("one-token", inputs(600)),
+            Case("one-class", inputs(4, 1)),
+            Case("class-weights", inputs(20, 100, weighted=True, ignored=0.2)),
+            Case("smoothing", inputs(20, 100, label_smoothing=0.1)),
+            Case("z-loss", inputs(20, 100, z_loss=1e-2)),
+            Case("softcap", inputs(20, 100, softcap=5.0)),
+            Case("loose-softcap", inputs(20, 100, softcap=1e4)),
+            Case("every-option", inputs(21, 150, ignored=0.2, **EVERY_OPTION), quick=True, limits=CRAMPED),
+            Case("small-logits", inputs(20, 100, spread=3e-3)),
+            Case("offset-logits", inputs(20, 100, mean=-100.0, label_smoothing=0.1)),
+            Case("confident", inputs(20, 100, lead=15.0, reduction="none")),
+            Case("unlikely-targets", inputs(20, 100, lead=-500.0, reduction="none")),
+            Case("masked-classes", masked_classes, limits=CRAMPED),
+            Case("long-rows", inputs(3, 32003, spread=0.5, reduction="none")),
+            Case("autocast", inputs(20, 100), dtypes=HALVES, autocast=True),
+            Case("loss-scale", inputs(64, 1000), dtypes=(torch.float16,), loss_scale=1024.0),
+            Case("model-sized", inputs(128, 128256, ignored=0.1), large=True),
         ),
         sample=_sample,
         bad_arguments=(("logits", lambda given: given["logits"][:, :0]), *BAD_TARGETS, *BAD_OPTIONS),
-        workloads=(Workload("8192 x 128256", _inputs(8192, 128256), lambda given: 3 * given["logits"].nbytes),),
+        workloads=(Workload("8192 x 128256", inputs(8192, 128256), lambda given: 3 * given["logits"].nbytes),),
         peers={"Liger": _liger, "Liger, in place": _liger_in_place},
     ),
     Spec(
         op.cross_entropy_stats,
         reference.cross_entropy_stats,
         cases=(
-            Case("mean", _inputs(3, 7, 211, ignored=0.2, z_loss=1e-3), quick=True),
-            Case("every-option", _inputs(6, 150, ignored=0.2, reduction="none", **EVERY_OPTION), limits=CRAMPED),
-            Case("masked-classes", _masked_classes, limits=CRAMPED),
-            Case("model-sized", _inputs(128, 128256, ignored=0.1, z_loss=1e-4), large=True),
+            Case("mean", inputs(3, 7, 211, ignored=0.2, z_loss=1e-3), quick=True),
+            Case("every-option", inputs(6, 150, ignored=0.2, reduction="none", **EVERY_OPTION), limits=CRAMPED),
+            Case("masked-classes", masked_classes, limits=CRAMPED),
+            Case("model-sized", inputs(128, 128256, ignored=0.1, z_loss=1e-4), large=True),
         ),
         sample=_sample,
         bad_arguments=(*BAD_TARGETS, *BAD_OPTIONS),

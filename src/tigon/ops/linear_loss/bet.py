@@ -11,7 +11,7 @@ import math
 import torch
 from torch import Tensor
 
-from tigon.runtime.device import read_later
+from tigon.runtime.device import is_capturing, read_later
 
 # Gathering the scored tokens and scattering their gradients costs about as much as scoring this share more.
 _WORTH_DROPPING = 1 / 64
@@ -30,8 +30,11 @@ class Bet:
         self.least = math.ceil((1 - _WORTH_DROPPING) * target.shape[0])
         self._wait_for_count = read_later(self.count)
 
+    def is_lost(self) -> bool:
+        return self._known_count < self.least
+
     def settle(self) -> None:
-        if self._known_count < self.least:
+        if self.is_lost():
             raise Lost
 
     def scored_positions(self) -> Tensor:
@@ -40,3 +43,14 @@ class Bet:
     @functools.cached_property
     def _known_count(self) -> int:
         return self._wait_for_count()
+
+
+def place(target: Tensor) -> Bet | None:
+    """None while a graph is captured, where the host cannot read the count."""
+    return None if is_capturing(target.device) else Bet(target)
+
+
+def tokens_to_keep(target: Tensor) -> Tensor | None:
+    """The scored tokens' positions, if dropping the others is worth it. It waits for their count at once."""
+    bet = place(target)
+    return bet.scored_positions() if bet is not None and bet.is_lost() else None

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from tigon.ops.linear_loss import folding, kernels, projection, restoring, shards
 from tigon.ops.linear_loss.plan import ByToken
-from tigon.ops.linear_loss.problem import Cache, Gradients, Problem, Running, new_tile, split, tile_in
+from tigon.ops.linear_loss.problem import Cache, Gradients, Problem, Reader, Running, new_tile, split, tile_in
 from tigon.runtime.products import multiply
 
 
-def forward(problem: Problem, plan: ByToken, running: Running) -> Cache:
+def forward(problem: Problem, plan: ByToken, running: Running, reader: Reader | None) -> Cache:
     classes, chunks = slice(0, len(problem.weight)), split(0, len(problem.hidden), plan.chunk)
     buffer = new_tile(problem, chunks[0].stop, classes)
     gain = None if problem.folded else _gain(problem)
@@ -31,8 +31,11 @@ def forward(problem: Problem, plan: ByToken, running: Running) -> Cache:
             folded.append(folding.start(part, so_far.sums))
             folding.finish_tile(so_far.sums, folded[-1], 0, tile, parts)
             factor = folded[-1].factor
-        else:
+        elif reader is None:
             kernels.scores_to_gradient(part, so_far.sums, gain, classes, tile)
+        else:
+            reader.read(rows, classes, tile)
+            reader.to_gradient(rows, classes, tile, gain)
         del parts
         if d_hidden is not None:
             multiply(tile, problem.weight, d_hidden[rows])

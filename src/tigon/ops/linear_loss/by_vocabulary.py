@@ -4,12 +4,14 @@ Forward keeps what logits it can, first inside the weight gradient, which nothin
 budget. Backward recomputes the rest.
 """
 
+import itertools
+
 import torch
 from torch import Tensor
 
 from tigon.ops.linear_loss import folding, kernels, projection, restoring, shards
 from tigon.ops.linear_loss.plan import ByVocabulary
-from tigon.ops.linear_loss.problem import Cache, Gradients, Problem, Running, new_tile, split, tile_in
+from tigon.ops.linear_loss.problem import Cache, Gradients, Problem, Reader, Running, new_tile, split, tile_in
 from tigon.runtime.device import limits
 from tigon.runtime.products import multiply
 
@@ -17,8 +19,8 @@ from tigon.runtime.products import multiply
 _UNSPLIT_OUTPUTS = 2**23
 
 
-def forward(problem: Problem, plan: ByVocabulary, running: Running) -> Cache:
-    tokens, classes = len(problem.hidden), len(problem.weight)
+def forward(problem: Problem, plan: ByVocabulary, running: Running, reader: Reader | None) -> Cache:
+    tokens = len(problem.hidden)
     d_weight = _new_weight_gradient(problem) if plan.hosted else None
     blocks, kept = _hosted_blocks(problem, plan, d_weight), None
     parts = [projection.project(problem, running, *block) for block in blocks]
@@ -28,12 +30,11 @@ def forward(problem: Problem, plan: ByVocabulary, running: Running) -> Cache:
         kept = new_tile(problem, tokens, plan.kept)
         blocks.append(_kept_block(problem, plan, kept))
         parts.append(projection.project(problem, running, *blocks[-1]))
-    if plan.kept.stop < classes:
-        # Unkept logits leave only two numbers a tile, so one launch can cover many tiles' worth.
-        tile_tokens, tile_classes = limits(problem.hidden.device).logit_tile
-        for rows in split(0, tokens, tile_tokens):
-            for block in split(plan.kept.stop, classes, 16 * tile_classes):
-                projection.project(problem.rows(rows), running.rows(rows), block, None)
+    if reader is not None:
+        for block, tile in blocks:
+            reader.read(slice(0, tokens), block, tile)
+    if plan.kept.stop < len(problem.weight):
+        _project_unkept(problem, plan.kept.stop, running, reader)
     running.settle_bet()
     shards.join(problem, running)
     if not (problem.folded and blocks):
@@ -44,14 +45,29 @@ def forward(problem: Problem, plan: ByVocabulary, running: Running) -> Cache:
     return [d_weight, kept, *folded]
 
 
-def backward(problem: Problem, plan: ByVocabulary, sums: Tensor, cache: Cache, upstream: Tensor) -> Gradients:
+def _project_unkept(problem: Problem, first_class: int, running: Running, reader: Reader | None) -> None:
+    """Logits that nobody reads leave only two numbers a tile, so one launch can cover many tiles' worth."""
+    tile_tokens, tile_classes = limits(problem.hidden.device).logit_tile
+    chunks = split(0, len(problem.hidden), tile_tokens)
+    blocks = split(first_class, len(problem.weight), tile_classes * (16 if reader is None else 1))
+    buffer = None if reader is None else new_tile(problem, chunks[0].stop, blocks[0])
+    for rows, classes in itertools.product(chunks, blocks):
+        tile = None if buffer is None else tile_in(buffer, 0, rows.stop - rows.start, classes)
+        projection.project(problem.rows(rows), running.rows(rows), classes, tile)
+        if reader is not None and tile is not None:
+            reader.read(rows, classes, tile)
+
+
+def backward(
+    problem: Problem, plan: ByVocabulary, sums: Tensor, cache: Cache, upstream: Tensor, reader: Reader | None
+) -> Gradients:
     d_weight, kept = cache[:2]
     fields = [field for field in cache[2:] if field is not None]
     folded = folding.Folding(*fields) if fields else folding.start(problem, sums) if problem.folded else None
     cache.clear()
     if d_weight is None and problem.want_weight:
         d_weight = _new_weight_gradient(problem)
-    walk = _Walk(problem, sums, upstream, d_weight, folded)
+    walk = _Walk(problem, sums, upstream, d_weight, folded, reader)
     for block, tile in _hosted_blocks(problem, plan, d_weight):
         walk.use_kept(block, tile)
     if kept is not None:
@@ -65,13 +81,19 @@ class _Walk:
     """Adds up the gradients, tile by tile."""
 
     def __init__(
-        self, problem: Problem, sums: Tensor, upstream: Tensor, d_weight: Tensor | None, folded: folding.Folding | None
+        self,
+        problem: Problem,
+        sums: Tensor,
+        upstream: Tensor,
+        d_weight: Tensor | None,
+        folded: folding.Folding | None,
+        reader: Reader | None,
     ) -> None:
         hidden = problem.hidden
         self.problem, self.sums, self.upstream, self.d_weight = problem, sums, upstream.expand(len(hidden)), d_weight
         self.d_hidden = torch.empty_like(hidden, dtype=torch.float32) if problem.want_hidden else None
         self.d_bias = sums.new_zeros(len(problem.weight)) if problem.want_bias else None
-        self.scaled_hidden, self.folding = hidden, folded
+        self.scaled_hidden, self.folding, self.reader = hidden, folded, reader
         if self.folding is not None:
             factor = self.folding.factor.mul_(self.upstream)
             if problem.want_weight:
@@ -79,7 +101,7 @@ class _Walk:
 
     def use_kept(self, classes: slice, tile: Tensor) -> None:
         if not self.problem.folded:
-            kernels.scores_to_gradient(self.problem, self.sums, self.upstream, classes, tile)
+            self._to_gradient(slice(0, len(tile)), classes, tile)
         weight_sum = self._weight_sum(classes, pieces=1)
         self._add(slice(0, len(tile)), classes, tile, weight_sum)
         self._round(classes, weight_sum)
@@ -97,7 +119,7 @@ class _Walk:
                 tile = tile_in(buffer, 0, len(sums), classes)
                 parts = projection.project(part, Running(sums), classes, tile, merge=False)
                 if self.folding is None:
-                    kernels.scores_to_gradient(part, sums, self.upstream[rows], classes, tile)
+                    self._to_gradient(rows, classes, tile)
                 else:
                     folding.finish_tile(sums, self.folding.rows(rows), classes.start, tile, parts)
                 self._add(rows, classes, tile, weight_sum)
@@ -114,6 +136,12 @@ class _Walk:
             spent = self.scaled_hidden if self.problem.want_weight else torch.empty_like(hidden)
             d_hidden = kernels.scale_rows(d_hidden, self.folding.factor, spent)
         return None if d_hidden is None else d_hidden.to(self.problem.d_hidden_dtype), self.d_weight, self.d_bias
+
+    def _to_gradient(self, rows: slice, classes: slice, tile: Tensor) -> None:
+        if self.reader is None:
+            kernels.scores_to_gradient(self.problem.rows(rows), self.sums[rows], self.upstream[rows], classes, tile)
+        else:
+            self.reader.to_gradient(rows, classes, tile, self.upstream[rows])
 
     def _add(self, rows: slice, classes: slice, tile: Tensor, weight_sum: Tensor | None) -> None:
         if self.d_hidden is not None:

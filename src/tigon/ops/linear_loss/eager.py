@@ -8,9 +8,8 @@ from torch import Tensor
 
 from tigon.ops.cross_entropy.objective import loss_from
 from tigon.ops.linear_loss import engine, plan
-from tigon.ops.linear_loss.bet import Bet, Lost
+from tigon.ops.linear_loss.bet import Lost, place
 from tigon.ops.linear_loss.problem import TENSORS, Problem
-from tigon.runtime.device import is_capturing
 from tigon.runtime.operator import Values, refuse_second_order
 
 
@@ -20,7 +19,7 @@ class LinearLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, parameter: Tensor, predict: bool, *fields: Any) -> Values:
         whole = problem = Problem(*fields)
-        bet = None if is_capturing(parameter.device) else Bet(whole.target)
+        bet = place(whole.target)
         found = running = engine.start(whole, predict)
         ctx.plan, cache, scored = plan.choose(whole), None, None
         with contextlib.suppress(Lost):

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from tigon.ops.linear_loss import plain, shards
 from tigon.ops.linear_loss.plan import ByToken, Plan
-from tigon.ops.linear_loss.problem import Cache, Gradients, Problem, Running
+from tigon.ops.linear_loss.problem import Cache, Gradients, Problem, Reader, Running
 from tigon.runtime.operator import on_device_of
 
 
@@ -24,11 +24,11 @@ def start(problem: Problem, predict: bool) -> Running:
     return Running(sums, sums.new_full(problem.target.shape, -torch.inf), torch.zeros_like(problem.target))
 
 
-def forward(problem: Problem, plan: Plan, running: Running) -> Cache:
+def forward(problem: Problem, plan: Plan, running: Running, reader: Reader | None = None) -> Cache:
     """Completes `running`, and returns what backward can use."""
     problem = shards.for_schedule(problem)
     if plan is None:
-        plain.forward(problem, running)
+        plain.forward(problem, running, reader)
         shards.join_plain(problem, running)
         return []
     if not problem.weight.shape[0]:
@@ -37,24 +37,34 @@ def forward(problem: Problem, plan: Plan, running: Running) -> Cache:
 
     with on_device_of(problem.hidden):
         if isinstance(plan, ByToken):
-            return by_token.forward(problem, plan, running)
-        return by_vocabulary.forward(problem, plan, running)
+            return by_token.forward(problem, plan, running, reader)
+        return by_vocabulary.forward(problem, plan, running, reader)
 
 
-def backward(problem: Problem, plan: Plan, sums: Tensor, cache: Cache, upstream: Tensor, overwrite: bool) -> Gradients:
+def backward(
+    problem: Problem,
+    plan: Plan,
+    sums: Tensor,
+    cache: Cache,
+    upstream: Tensor,
+    overwrite: bool,
+    reader: Reader | None = None,
+) -> Gradients:
     upstream = sums.new_empty(upstream.shape).copy_(upstream)  # a wrapper or an implicit zero has no memory to read
     if not problem.summed:  # an ignored token's loss is 0, where a root or a logarithm sends back infinity
         upstream.masked_fill_(problem.target < 0, 0)
-    found = _backward(shards.for_schedule(problem), plan, sums, cache, upstream, overwrite)
+    found = _backward(shards.for_schedule(problem), plan, sums, cache, upstream, overwrite, reader)
     return shards.add_up(problem, *found) if problem.groups else found
 
 
-def _backward(problem: Problem, plan: Plan, sums: Tensor, cache: Cache, upstream: Tensor, overwrite: bool) -> Gradients:
+def _backward(
+    problem: Problem, plan: Plan, sums: Tensor, cache: Cache, upstream: Tensor, overwrite: bool, reader: Reader | None
+) -> Gradients:
     if plan is None or not problem.weight.shape[0]:
-        return plain.backward(problem, sums, upstream)
+        return plain.backward(problem, sums, upstream, reader)
     from tigon.ops.linear_loss import by_token, by_vocabulary
 
     with on_device_of(problem.hidden):
         if isinstance(plan, ByToken):
             return by_token.backward(problem, sums, cache, upstream, overwrite)
-        return by_vocabulary.backward(problem, plan, sums, cache, upstream)
+        return by_vocabulary.backward(problem, plan, sums, cache, upstream, reader)

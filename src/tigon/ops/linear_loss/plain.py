@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from tigon.ops.cross_entropy.reference import cap
-from tigon.ops.linear_loss.problem import Gradients, Problem, Running, split
+from tigon.ops.linear_loss.problem import Gradients, Problem, Reader, Running, split
 
 _TOKENS, _CLASSES = 1024, 2048
 
@@ -16,14 +16,17 @@ def start(problem: Problem) -> Tensor:
     return sums
 
 
-def forward(problem: Problem, running: Running) -> None:
+def forward(problem: Problem, running: Running, reader: Reader | None) -> None:
     running.settle_bet()
     target, (sums, best, predicted, _) = problem.target, running
     target_logit, shift, rest, logit_sum = sums.unbind(1)
     for classes in split(0, len(problem.weight), _CLASSES):
         weight = problem.weight[classes].to(sums.dtype)
         for rows in split(0, len(target), _TOKENS):
-            logits = _logits(problem, problem.hidden[rows].to(sums.dtype), weight, classes)
+            scores = _scores(problem, problem.hidden[rows].to(sums.dtype), weight, classes)
+            if reader is not None:
+                reader.read(rows, classes, scores)
+            logits = _logits(problem, scores)
             column, here = _target_columns(target[rows], classes)
             if problem.smoothed:
                 logit_sum[rows] += (logits * _class_weights(problem, classes)).sum(1)
@@ -39,15 +42,8 @@ def forward(problem: Problem, running: Running) -> None:
             shift[rows] = new_shift
 
 
-def backward(problem: Problem, sums: Tensor, upstream: Tensor) -> Gradients:
-    target_logit, shift, rest, _ = sums[:, :, None].unbind(1)
-    gain = upstream.expand(len(sums))[:, None] * (problem.scale / problem.temperature)
-    d_logprob, d_lse, per_weight, z_loss = (problem.coefficients * gain)[:, :, None].unbind(1)
-    own = (target_logit - shift).exp().masked_fill(problem.target[:, None] < 0, 1)
-    total = own + rest
-    d_lse = d_lse + 2 * z_loss * (shift + total.log())
-    per_exp, at_target = (d_lse - d_logprob) / total, (d_logprob * rest + d_lse * own) / total
-
+def backward(problem: Problem, sums: Tensor, upstream: Tensor, reader: Reader | None) -> Gradients:
+    upstream = upstream.expand(len(sums))
     d_hidden = torch.zeros_like(problem.hidden, dtype=sums.dtype) if problem.want_hidden else None
     d_weight = (
         problem.weight.new_empty(problem.weight.shape, dtype=problem.weight_dtype) if problem.want_weight else None
@@ -58,14 +54,11 @@ def backward(problem: Problem, sums: Tensor, upstream: Tensor) -> Gradients:
         weight_sum = torch.zeros_like(weight)
         for rows in split(0, len(sums), _TOKENS):
             hidden = problem.hidden[rows].to(sums.dtype)
-            logits = _logits(problem, hidden, weight, classes)
-            column, here = _target_columns(problem.target[rows], classes)
-            d_scores = (logits - shift[rows]).exp_().mul_(per_exp[rows])
-            d_scores.scatter_(1, column, at_target[rows].where(here, d_scores.gather(1, column)))
-            if problem.smoothed:
-                d_scores += per_weight[rows] * _class_weights(problem, classes)
-            if problem.softcap is not None:
-                d_scores *= 1 - (logits * (problem.temperature / problem.softcap)).square()
+            d_scores = _scores(problem, hidden, weight, classes)
+            if reader is None:
+                d_scores = _gradient(problem.rows(rows), sums[rows], upstream[rows], classes, d_scores)
+            else:
+                reader.to_gradient(rows, classes, d_scores, upstream[rows])
             if d_hidden is not None:
                 d_hidden[rows].addmm_(d_scores, weight)
             if d_weight is not None:
@@ -77,10 +70,32 @@ def backward(problem: Problem, sums: Tensor, upstream: Tensor) -> Gradients:
     return None if d_hidden is None else d_hidden.to(problem.d_hidden_dtype), d_weight, d_bias
 
 
-def _logits(problem: Problem, hidden: Tensor, weight: Tensor, classes: slice) -> Tensor:
+def _gradient(problem: Problem, sums: Tensor, upstream: Tensor, classes: slice, scores: Tensor) -> Tensor:
+    target_logit, shift, rest, _ = sums[:, :, None].unbind(1)
+    gain = upstream[:, None] * (problem.scale / problem.temperature)
+    d_logprob, d_lse, per_weight, z_loss = (problem.coefficients * gain)[:, :, None].unbind(1)
+    own = (target_logit - shift).exp().masked_fill(problem.target[:, None] < 0, 1)
+    total = own + rest
+    d_lse = d_lse + 2 * z_loss * (shift + total.log())
+    per_exp, at_target = (d_lse - d_logprob) / total, (d_logprob * rest + d_lse * own) / total
+
+    logits = _logits(problem, scores)
+    column, here = _target_columns(problem.target, classes)
+    d_scores = (logits - shift).exp_().mul_(per_exp)
+    d_scores.scatter_(1, column, at_target.where(here, d_scores.gather(1, column)))
+    if problem.smoothed:
+        d_scores += per_weight * _class_weights(problem, classes)
+    if problem.softcap is not None:
+        d_scores *= 1 - (logits * (problem.temperature / problem.softcap)).square()
+    return d_scores
+
+
+def _scores(problem: Problem, hidden: Tensor, weight: Tensor, classes: slice) -> Tensor:
     scores = torch.mm(hidden, weight.T, out=hidden.new_empty(len(hidden), len(weight)))  # autocast leaves `out=` alone
-    if problem.bias is not None:
-        scores += problem.bias[classes]
+    return scores if problem.bias is None else scores.add_(problem.bias[classes])
+
+
+def _logits(problem: Problem, scores: Tensor) -> Tensor:
     logits = cap(scores if problem.scale == 1 else scores.mul_(problem.scale), problem.softcap)
     return logits if problem.temperature == 1 else logits.div_(problem.temperature)
 

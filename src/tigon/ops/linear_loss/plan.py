@@ -57,7 +57,16 @@ def choose_without_keeping(problem: Problem) -> Plan:
     """The best plan in which no logits outlive forward."""
     if not problem.launches_kernels:
         return None
-    return _by_token(problem) or ByVocabulary((), slice(0, 0), _tile(problem, limits(problem.hidden.device)))
+    return _by_token(problem) or choose_by_vocabulary(problem, keep=False)
+
+
+def choose_by_vocabulary(problem: Problem, keep: bool) -> Plan:
+    """For a gradient that forward cannot form."""
+    if not problem.launches_kernels:
+        return None
+    if keep and (problem.want_hidden or problem.want_head):
+        return _by_vocabulary(problem, limits(problem.hidden.device))
+    return ByVocabulary((), slice(0, 0), _tile(problem, limits(problem.hidden.device)))
 
 
 def longest_chunk(problem: Problem) -> int:

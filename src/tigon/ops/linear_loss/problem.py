@@ -1,6 +1,6 @@
 """What a linear loss is asked to compute, and what it keeps between forward and backward."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -40,10 +40,16 @@ class Problem(NamedTuple):
     groups: str = ""
     offset: int = 0
     widest: int = 0
+    raw: bool = False  # a `Reader` needs tiles of raw scores
 
     @property
     def folded(self) -> bool:
-        """Whether kept tiles hold exponentials, ready for the products, and not raw scores that need one more pass.
+        """Whether kept tiles hold exponentials, ready for the products, and not raw scores that need one more pass."""
+        return self.foldable and not self.raw
+
+    @property
+    def foldable(self) -> bool:
+        """The sums are then over unrounded scores, so that a `Reader` does not change a log-probability's bits.
 
         Exponentials outrun fp16's range, and smoothing adds a term that is no multiple of them. For a small head, the
         pass saved is not worth the extra rounding of the hidden states.
@@ -78,6 +84,15 @@ class Problem(NamedTuple):
             self.coefficients.new_zeros(self.weight.shape[0]) if self.want_bias else None,
         )
 
+    def new_gradients(self) -> Gradients:
+        """Tensors like those that backward gives."""
+        d_hidden, d_weight, d_bias = self.new_gradient_sums()
+        return (
+            None if d_hidden is None else d_hidden.to(self.hidden.dtype),
+            None if d_weight is None else d_weight.to(self.weight_dtype),
+            d_bias,
+        )
+
     def rows(self, tokens: slice | Tensor) -> "Problem":
         return self._replace(
             hidden=self.hidden[tokens], target=self.target[tokens], coefficients=self.coefficients[tokens]
@@ -99,6 +114,23 @@ class Running(NamedTuple):
     def settle_bet(self) -> None:
         if self.bet is not None:
             self.bet.settle()
+
+
+class Reader(Protocol):
+    """A loss that needs more of the logits than the four sums, and brings its own passes over the tiles.
+
+    A tile holds `hidden[rows] @ weight[classes].T + bias[classes]`, before scale, softcap and temperature. The kernels
+    round it to the dtype of `hidden`, and pad its rows to the alignment. PyTorch code keeps it in at least fp32.
+    """
+
+    def read(self, rows: slice, classes: slice, scores: Tensor) -> None:
+        """Forward shows each score once, and a token's classes in order."""
+
+    def to_gradient(self, rows: slice, classes: slice, scores: Tensor, upstream: Tensor) -> None:
+        """Overwrites a tile with its gradient, once its tokens are wholly read. `upstream` is one number, or one a row.
+
+        The schedule by token calls it in forward, with a gain that assumes slopes within the `coefficients`' size.
+        """
 
 
 # What forward leaves for backward. Backward empties the list, so that each buffer is freed as soon as it is used.

@@ -83,7 +83,7 @@ def start(problem: Problem) -> Tensor:
     rows, columns = row_tile(depth, min(16 * device.max_block, 2048), min(device.max_block, 2048))
     _start[(ceil_div(tokens, rows),)](
         hidden, weight, *weight.stride(), problem.bias, problem.target, sums, tokens, depth, *squash_of(problem),
-        problem.folded, rows, columns,
+        not problem.foldable, rows, columns,
     )  # fmt: skip
     return sums
 
@@ -118,8 +118,8 @@ def project(problem: Problem, running: Running, classes: slice, kept: Tensor | N
         problem.bias, problem.class_weight if problem.smoothed else None, problem.target, running.sums,
         *parts, *((problem.target, 0) if bet is None else (bet.count, bet.least)),
         tokens, width, depth, classes.start, *squash,
-        _TRITON_DTYPES[hidden.dtype], problem.folded, problem.weight.shape[0] % strip_width != 0, described, precision,
-        tile.rows, tile.columns, tile.depth, tile.group, tile.programs,
+        _TRITON_DTYPES[hidden.dtype], not problem.foldable, problem.folded, problem.weight.shape[0] % strip_width != 0,
+        described, precision, tile.rows, tile.columns, tile.depth, tile.group, tile.programs,
         num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=squash.may_fuse,
     )  # fmt: skip
     if merge:
@@ -135,7 +135,7 @@ _TRITON_DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.
 @kernel(do_not_specialize=["tokens"])
 def _start(
     hidden, weight, class_stride, depth_stride, bias, target, sums, tokens, depth, inner, outer,
-    FOLDED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    ROUNDED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     row = span(tl.program_id(0), ROWS)
     label = tl.load(target + row, row < tokens, -1)
@@ -149,7 +149,7 @@ def _start(
     score = tl.sum(products, 1)
     if bias is not None:
         score += tl.load(bias + label, scored, 0.0)
-    if not FOLDED:  # as its rivals are, so that equal scores stay equal
+    if ROUNDED:  # as its rivals are, so that equal scores stay equal
         score = score.to(hidden.dtype.element_ty).to(tl.float32)
     logit, _ = squash(score, inner, outer)
     logit = tl.where(scored, logit, IGNORED_LOGIT)
@@ -177,8 +177,8 @@ def _project(
     hidden, weight, kept, class_stride, depth_stride, kept_rows, kept_stride, bias, class_weight, target, sums,
     shifts, rests, logit_sums, bests, best_classes, pitch, scored, least_scored,
     tokens, width, depth, first_class, inner, outer,
-    DTYPE: tl.constexpr, FOLDED: tl.constexpr, RAGGED: tl.constexpr, DESCRIBED: tl.constexpr, PRECISION: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    DTYPE: tl.constexpr, ROUNDED: tl.constexpr, FOLDED: tl.constexpr, RAGGED: tl.constexpr, DESCRIBED: tl.constexpr,
+    PRECISION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
     GROUP: tl.constexpr, PROGRAMS: tl.constexpr,
 ):  # fmt: skip
     """The matrix units rest during the epilogue, so each instruction a logit there shows in the total.
@@ -212,7 +212,7 @@ def _project(
         at, column = done_n.to(tl.int64) * pitch + row, first + tl.arange(0, COLUMNS)
         if bias is not None:
             scores += tl.load(bias + first_class + column, column < width, 0.0)
-        if not FOLDED:  # backward will see the rounded score, and must find the same exponential
+        if ROUNDED:  # backward will see the rounded score, and must find the same exponential
             scores = scores.to(DTYPE).to(tl.float32)
         if bests is not None:
             best, best_class = first_largest(tl.where(column < width, scores, -float("inf")), column[None, :], 1)

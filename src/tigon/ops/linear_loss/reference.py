@@ -19,7 +19,7 @@ def linear_cross_entropy(
     memory_budget: int | None = None,
     **options: Any,
 ) -> Tensor:
-    return cross_entropy(_logits(hidden, linear_weight, linear_bias, logit_scale), target, **options)
+    return cross_entropy(head_logits(hidden, linear_weight, linear_bias, logit_scale), target, **options)
 
 
 def linear_cross_entropy_stats(
@@ -32,7 +32,7 @@ def linear_cross_entropy_stats(
     memory_budget: int | None = None,
     **options: Any,
 ) -> CrossEntropyStats:
-    return cross_entropy_stats(_logits(hidden, linear_weight, linear_bias, logit_scale), target, **options)
+    return cross_entropy_stats(head_logits(hidden, linear_weight, linear_bias, logit_scale), target, **options)
 
 
 def linear_logprobs(
@@ -47,11 +47,11 @@ def linear_logprobs(
     temperature: float = 1.0,
     memory_budget: int | None = None,
 ) -> Tensor:
-    logits = cap(_logits(hidden, linear_weight, linear_bias, logit_scale), softcap)
+    logits = cap(head_logits(hidden, linear_weight, linear_bias, logit_scale), softcap)
     logits = logits if temperature == 1 else logits / temperature
     return -cross_entropy(logits, target, ignore_index=ignore_index, reduction="none")
 
 
-def _logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, scale: float) -> Tensor:
+def head_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, scale: float) -> Tensor:
     logits = widen(F.linear(hidden, weight, bias))
     return logits if scale == 1 else logits * scale

@@ -13,7 +13,7 @@ from tigon.runtime.device import CRAMPED
 
 _NO_DESCRIPTORS = {**CRAMPED, "descriptors": False}
 _EIGHT_TOKENS = {**CRAMPED, "logit_tile": (8, 64)}
-_BAD_HEADS: tuple[tuple[str, Callable[[Arguments], Any]], ...] = (
+BAD_HEADS: tuple[tuple[str, Callable[[Arguments], Any]], ...] = (
     ("linear_weight", lambda given: given["linear_weight"].T),
     ("linear_weight", lambda given: given["linear_weight"][:0]),
     ("linear_weight", lambda given: given["linear_weight"].double()),
@@ -24,7 +24,7 @@ _BAD_HEADS: tuple[tuple[str, Callable[[Arguments], Any]], ...] = (
 )
 
 
-def _inputs(
+def inputs(
     tokens: int,
     depth: int,
     classes: int,
@@ -50,11 +50,11 @@ def _inputs(
     return build
 
 
-def _with_rivals(tokens: int, depth: int, classes: int, gaps: tuple[float, ...], **options: Any) -> Callable:
+def with_rivals(tokens: int, depth: int, classes: int, gaps: tuple[float, ...], **options: Any) -> Callable:
     """Each token has one class whose logit lies about one of the `gaps` above the others'."""
 
     def build(draw: Draw) -> Arguments:
-        given = _inputs(tokens, depth, classes, spread=1.0, **options)(draw)
+        given = inputs(tokens, depth, classes, spread=1.0, **options)(draw)
         hidden, weight = given["hidden"].detach(), given["linear_weight"].detach()
         # The first channels pick the rivals: token t raises class rivals[t % 8] through channel t % 8.
         token, channel = torch.arange(tokens, device=draw.device), torch.arange(8, device=draw.device)
@@ -66,19 +66,19 @@ def _with_rivals(tokens: int, depth: int, classes: int, gaps: tuple[float, ...],
     return build
 
 
-def _confident(draw: Draw) -> Arguments:
-    given = _inputs(24, 64, 200, spread=1.0, reduction="none")(draw)
+def confident(draw: Draw) -> Arguments:
+    given = inputs(24, 64, 200, spread=1.0, reduction="none")(draw)
     given["hidden"].detach().add_(given["linear_weight"].detach()[given["target"]], alpha=16)
     return given
 
 
-def _masked_classes(draw: Draw) -> Arguments:
-    given = _inputs(12, 16, 200, bias=True)(draw)
+def masked_classes(draw: Draw) -> Arguments:
+    given = inputs(12, 16, 200, bias=True)(draw)
     given["linear_bias"].detach()[:130] = -torch.inf
     return {**given, "target": 130 + draw.integers(12, below=70)}
 
 
-def _bare_products(given: Arguments) -> Callable[[], object]:
+def bare_products(given: Arguments) -> Callable[[], object]:
     """The logits and the wanted gradients, for all tokens, by the vendor's library, on a real gradient's values."""
     hidden = given["hidden"].detach()
     weight = given["linear_weight"].detach().to(hidden.dtype)
@@ -102,9 +102,9 @@ def _liger(**settings: Any) -> Callable[..., Any]:
     )
 
 
-_GAPS = (0.0, 12.0, 26.0, 30.0, 60.0, 80.0, 88.0, 100.0, 500.0)
+GAPS = (0.0, 12.0, 26.0, 30.0, 60.0, 80.0, 88.0, 100.0, 500.0)
 _AMPLE = 2**30
-_workload = partial(Workload, products=_bare_products)
+_workload = partial(Workload, products=bare_products)
 _cramped = partial(Case, limits=CRAMPED)
 _folded = partial(Case, limits={"many_classes": 0})  # a small head, computed as a large one is
 
@@ -113,63 +113,63 @@ SPECS = (
         op.linear_cross_entropy,
         reference.linear_cross_entropy,
         cases=(
-            _folded("mean", _inputs(37, 72, 300, ignored=0.2), quick=True),
-            Case("sum", _inputs(20, 32, 100, reduction="sum", ignore_index=0, ignored=0.3)),
-            _folded("per-token", _inputs(20, 32, 100, reduction="none", ignored=0.2, bias=True)),
-            _folded("odd-sizes", _inputs(19, 37, 101, logit_scale=0.7)),
-            Case("one-class", _inputs(5, 16, 1)),
-            _folded("weights-and-z-loss", _inputs(20, 32, 100, weighted=True, z_loss=1e-2)),
-            Case("small-head", _inputs(512, 3, 40, spread=3e-3, bias=True)),
-            Case("smoothing", _inputs(20, 32, 100, label_smoothing=0.1)),
-            _folded("softcap", _inputs(20, 32, 100, softcap=5.0, logit_scale=2.0)),
-            Case("every-option", _inputs(24, 40, 300, bias=True, logit_scale=0.5, **EVERY_OPTION), quick=True),
-            _folded("small-logits", _inputs(512, 32, 40, spread=3e-3)),
+            _folded("mean", inputs(37, 72, 300, ignored=0.2), quick=True),
+            Case("sum", inputs(20, 32, 100, reduction="sum", ignore_index=0, ignored=0.3)),
+            _folded("per-token", inputs(20, 32, 100, reduction="none", ignored=0.2, bias=True)),
+            _folded("odd-sizes", inputs(19, 37, 101, logit_scale=0.7)),
+            Case("one-class", inputs(5, 16, 1)),
+            _folded("weights-and-z-loss", inputs(20, 32, 100, weighted=True, z_loss=1e-2)),
+            Case("small-head", inputs(512, 3, 40, spread=3e-3, bias=True)),
+            Case("smoothing", inputs(20, 32, 100, label_smoothing=0.1)),
+            _folded("softcap", inputs(20, 32, 100, softcap=5.0, logit_scale=2.0)),
+            Case("every-option", inputs(24, 40, 300, bias=True, logit_scale=0.5, **EVERY_OPTION), quick=True),
+            _folded("small-logits", inputs(512, 32, 40, spread=3e-3)),
             # Most classes are no token's target, and PyTorch's rounding of such logits costs it nothing.
-            _folded("logits-near-zero", _inputs(33, 64, 600, spread=3e-3, frozen=("hidden",))),
-            _cramped("logits-near-zero-token-chunks", _inputs(99, 16, 400, spread=3e-3, memory_budget=2**15)),
-            _folded("few-classes", _inputs(512, 32, 40, bias=True)),
-            _folded("deep", _inputs(8, 4096, 72, reduction="none")),
-            _folded("confident", _confident),
-            _folded("confidently-wrong", _with_rivals(256, 32, 40, (20.0,))),
-            _folded("frozen-backbone", _inputs(20, 32, 100, bias=True, frozen=("hidden",))),
+            _folded("logits-near-zero", inputs(33, 64, 600, spread=3e-3, frozen=("hidden",))),
+            _cramped("logits-near-zero-token-chunks", inputs(99, 16, 400, spread=3e-3, memory_budget=2**15)),
+            _folded("few-classes", inputs(512, 32, 40, bias=True)),
+            _folded("deep", inputs(8, 4096, 72, reduction="none")),
+            _folded("confident", confident),
+            _folded("confidently-wrong", with_rivals(256, 32, 40, (20.0,))),
+            _folded("frozen-backbone", inputs(20, 32, 100, bias=True, frozen=("hidden",))),
             _folded(
-                "fp32-head", _inputs(20, 32, 100, bias=True, weight_dtype=torch.float32), dtypes=HALVES, autocast=True
+                "fp32-head", inputs(20, 32, 100, bias=True, weight_dtype=torch.float32), dtypes=HALVES, autocast=True
             ),
-            Case("loss-scale", _inputs(128, 32, 2000), dtypes=(torch.float16,), loss_scale=1024.0),
-            _cramped("masked-classes", _masked_classes),
-            _cramped("logits-in-the-gradient", _inputs(32, 32, 330, memory_budget=_AMPLE)),
-            _cramped("no-descriptors", _inputs(20, 24, 150, bias=True), limits=_NO_DESCRIPTORS),
-            _cramped("lean", _inputs(80, 32, 200, bias=True, memory_budget=0, reduction="none")),
-            _cramped("lean-every-option", _inputs(72, 16, 140, memory_budget=0, reduction="none", **EVERY_OPTION)),
-            Case("many-tiles", _inputs(512, 16, 32, memory_budget=0, reduction="none"), limits=_EIGHT_TOKENS),
-            _cramped("token-chunks", _inputs(170, 16, 70, bias=True, weighted=True, memory_budget=0)),
-            _cramped("token-chunks-every-option", _inputs(100, 16, 90, memory_budget=0, **EVERY_OPTION)),
-            _cramped("token-chunks-loss-scale", _inputs(100, 16, 100), dtypes=(torch.float16,), loss_scale=1024.0),
-            _cramped("frozen-head", _inputs(100, 16, 100, frozen=("head",), reduction="none", softcap=8.0)),
-            _cramped("unlikely-targets", _with_rivals(27, 32, 100, _GAPS), quick=True),
-            _cramped("unlikely-targets-lean", _with_rivals(72, 32, 140, _GAPS, memory_budget=0, reduction="none")),
-            _cramped("unlikely-targets-token-chunks", _with_rivals(100, 32, 90, _GAPS, memory_budget=0)),
+            Case("loss-scale", inputs(128, 32, 2000), dtypes=(torch.float16,), loss_scale=1024.0),
+            _cramped("masked-classes", masked_classes),
+            _cramped("logits-in-the-gradient", inputs(32, 32, 330, memory_budget=_AMPLE)),
+            _cramped("no-descriptors", inputs(20, 24, 150, bias=True), limits=_NO_DESCRIPTORS),
+            _cramped("lean", inputs(80, 32, 200, bias=True, memory_budget=0, reduction="none")),
+            _cramped("lean-every-option", inputs(72, 16, 140, memory_budget=0, reduction="none", **EVERY_OPTION)),
+            Case("many-tiles", inputs(512, 16, 32, memory_budget=0, reduction="none"), limits=_EIGHT_TOKENS),
+            _cramped("token-chunks", inputs(170, 16, 70, bias=True, weighted=True, memory_budget=0)),
+            _cramped("token-chunks-every-option", inputs(100, 16, 90, memory_budget=0, **EVERY_OPTION)),
+            _cramped("token-chunks-loss-scale", inputs(100, 16, 100), dtypes=(torch.float16,), loss_scale=1024.0),
+            _cramped("frozen-head", inputs(100, 16, 100, frozen=("head",), reduction="none", softcap=8.0)),
+            _cramped("unlikely-targets", with_rivals(27, 32, 100, GAPS), quick=True),
+            _cramped("unlikely-targets-lean", with_rivals(72, 32, 140, GAPS, memory_budget=0, reduction="none")),
+            _cramped("unlikely-targets-token-chunks", with_rivals(100, 32, 90, GAPS, memory_budget=0)),
             # Half the channels are nearly empty here, so an element in which heavy terms cancel is judged on its own.
-            _cramped("heavy-terms-cancel", _with_rivals(27, 16, 100, _GAPS, frozen=("hidden",))),
-            _cramped("heavy-terms-cancel-token-chunks", _with_rivals(100, 16, 90, _GAPS, frozen=("hidden",))),
-            Case("model-sized", _inputs(2048, 512, 50257, ignored=0.001), large=True),
-            Case("model-sized-logits-near-zero", _inputs(1056, 1024, 32000, spread=3e-3), large=True),
-            Case("model-sized-lean", _inputs(4096, 512, 32000, memory_budget=0, reduction="none"), large=True),
-            Case("model-sized-token-chunks", _inputs(6000, 256, 32000, softcap=30.0), large=True),
-            Case("model-sized-unlikely-targets", _with_rivals(4096, 1024, 24000, _GAPS), large=True),
+            _cramped("heavy-terms-cancel", with_rivals(27, 16, 100, GAPS, frozen=("hidden",))),
+            _cramped("heavy-terms-cancel-token-chunks", with_rivals(100, 16, 90, GAPS, frozen=("hidden",))),
+            Case("model-sized", inputs(2048, 512, 50257, ignored=0.001), large=True),
+            Case("model-sized-logits-near-zero", inputs(1056, 1024, 32000, spread=3e-3), large=True),
+            Case("model-sized-lean", inputs(4096, 512, 32000, memory_budget=0, reduction="none"), large=True),
+            Case("model-sized-token-chunks", inputs(6000, 256, 32000, softcap=30.0), large=True),
+            Case("model-sized-unlikely-targets", with_rivals(4096, 1024, 24000, GAPS), large=True),
         ),
-        sample=lambda draw, tokens: _inputs(tokens, 48, 208, bias=True, ignored=0.2, z_loss=1e-3)(draw),
-        bad_arguments=(*_BAD_HEADS, *BAD_TARGETS, *BAD_OPTIONS),
+        sample=lambda draw, tokens: inputs(tokens, 48, 208, bias=True, ignored=0.2, z_loss=1e-3)(draw),
+        bad_arguments=(*BAD_HEADS, *BAD_TARGETS, *BAD_OPTIONS),
         workloads=(
-            _workload("8192 x 4096 x 128256", _inputs(8192, 4096, 128256)),
-            _workload("the same, memory_budget=0", _inputs(8192, 4096, 128256, memory_budget=0)),
-            _workload("the same, half ignored", _inputs(8192, 4096, 128256, ignored=0.5)),
-            _workload("the same, fp32 head", _inputs(8192, 4096, 128256, weight_dtype=torch.float32), autocast=True),
-            _workload("the same, frozen head", _inputs(8192, 4096, 128256, frozen=("head",))),
-            _workload("2048 x 4096 x 128256", _inputs(2048, 4096, 128256)),
-            _workload("8192 x 1024 x 151936", _inputs(8192, 1024, 151936)),
-            _workload("32768 x 4096 x 128256", _inputs(32768, 4096, 128256)),
-            _workload("8192 x 2304 x 256000, softcap", _inputs(8192, 2304, 256000, softcap=30.0)),
+            _workload("8192 x 4096 x 128256", inputs(8192, 4096, 128256)),
+            _workload("the same, memory_budget=0", inputs(8192, 4096, 128256, memory_budget=0)),
+            _workload("the same, half ignored", inputs(8192, 4096, 128256, ignored=0.5)),
+            _workload("the same, fp32 head", inputs(8192, 4096, 128256, weight_dtype=torch.float32), autocast=True),
+            _workload("the same, frozen head", inputs(8192, 4096, 128256, frozen=("head",))),
+            _workload("2048 x 4096 x 128256", inputs(2048, 4096, 128256)),
+            _workload("8192 x 1024 x 151936", inputs(8192, 1024, 151936)),
+            _workload("32768 x 4096 x 128256", inputs(32768, 4096, 128256)),
+            _workload("8192 x 2304 x 256000, softcap", inputs(8192, 2304, 256000, softcap=30.0)),
         ),
         peers={"Liger": _liger, "Liger, chunk_mem_const=8": partial(_liger, chunk_mem_const=8)},
     ),
@@ -177,27 +177,27 @@ SPECS = (
         op.linear_cross_entropy_stats,
         reference.linear_cross_entropy_stats,
         cases=(
-            Case("mean", _inputs(37, 40, 300, ignored=0.2, z_loss=1e-3), quick=True),
-            _cramped("every-option", _inputs(20, 16, 200, bias=True, ignored=0.2, reduction="none", **EVERY_OPTION)),
-            _cramped("lean", _inputs(72, 16, 140, memory_budget=0, reduction="none", z_loss=1e-3)),
-            _cramped("token-chunks", _inputs(100, 16, 90, memory_budget=0)),
-            Case("model-sized", _inputs(2048, 512, 50257, ignored=0.1, z_loss=1e-4), large=True),
+            Case("mean", inputs(37, 40, 300, ignored=0.2, z_loss=1e-3), quick=True),
+            _cramped("every-option", inputs(20, 16, 200, bias=True, ignored=0.2, reduction="none", **EVERY_OPTION)),
+            _cramped("lean", inputs(72, 16, 140, memory_budget=0, reduction="none", z_loss=1e-3)),
+            _cramped("token-chunks", inputs(100, 16, 90, memory_budget=0)),
+            Case("model-sized", inputs(2048, 512, 50257, ignored=0.1, z_loss=1e-4), large=True),
         ),
-        sample=lambda draw, tokens: _inputs(tokens, 48, 208, bias=True, ignored=0.2, **EVERY_OPTION)(draw),
-        bad_arguments=(*_BAD_HEADS, *BAD_TARGETS, *BAD_OPTIONS),
+        sample=lambda draw, tokens: inputs(tokens, 48, 208, bias=True, ignored=0.2, **EVERY_OPTION)(draw),
+        bad_arguments=(*BAD_HEADS, *BAD_TARGETS, *BAD_OPTIONS),
     ),
     Spec(
         op.linear_logprobs,
         reference.linear_logprobs,
         cases=(
-            _folded("temperature", _inputs(37, 40, 300, ignored=0.2, temperature=0.7), quick=True),
-            _folded("every-option", _inputs(20, 32, 100, bias=True, logit_scale=0.5, softcap=4.0, temperature=1.5)),
-            _cramped("frozen-head", _inputs(100, 16, 100, frozen=("head",), temperature=0.7)),
-            _cramped("unlikely-targets", _with_rivals(27, 32, 100, _GAPS, temperature=0.5)),
-            Case("model-sized", _inputs(4096, 1024, 32000, ignored=0.3, temperature=0.8), large=True),
+            _folded("temperature", inputs(37, 40, 300, ignored=0.2, temperature=0.7), quick=True),
+            _folded("every-option", inputs(20, 32, 100, bias=True, logit_scale=0.5, softcap=4.0, temperature=1.5)),
+            _cramped("frozen-head", inputs(100, 16, 100, frozen=("head",), temperature=0.7)),
+            _cramped("unlikely-targets", with_rivals(27, 32, 100, GAPS, temperature=0.5)),
+            Case("model-sized", inputs(4096, 1024, 32000, ignored=0.3, temperature=0.8), large=True),
         ),
-        sample=lambda draw, tokens: _inputs(tokens, 48, 208, bias=True, ignored=0.2, temperature=0.8)(draw),
-        bad_arguments=(*_BAD_HEADS, *BAD_TARGETS, ("temperature", lambda _: 0.0)),
-        workloads=(_workload("8192 x 4096 x 128256", _inputs(8192, 4096, 128256)),),
+        sample=lambda draw, tokens: inputs(tokens, 48, 208, bias=True, ignored=0.2, temperature=0.8)(draw),
+        bad_arguments=(*BAD_HEADS, *BAD_TARGETS, ("temperature", lambda _: 0.0)),
+        workloads=(_workload("8192 x 4096 x 128256", inputs(8192, 4096, 128256)),),
     ),
 )

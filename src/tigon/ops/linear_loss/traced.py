@@ -44,13 +44,7 @@ def _backward(upstream: Tensor, sums: Tensor, *cache_and_fields: Any) -> Gradien
 
 
 def _fake_backward(upstream: Tensor, sums: Tensor, *cache_and_fields: Any) -> Gradients:
-    problem = Problem(*cache_and_fields[len(_CACHE) :])
-    d_hidden, d_weight, d_bias = problem.new_gradient_sums()
-    return (
-        None if d_hidden is None else d_hidden.to(problem.hidden.dtype),
-        None if d_weight is None else d_weight.to(problem.weight_dtype),
-        d_bias,
-    )
+    return Problem(*cache_and_fields[len(_CACHE) :]).new_gradients()
 
 
 def _save(ctx: Any, inputs: Values, outputs: Values) -> None:

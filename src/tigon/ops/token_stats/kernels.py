@@ -1,0 +1,125 @@
+"""The two passes over a tile of scores: one read for the sums, and one read and one write for the gradient.
+
+`sums.py` defines what they find. A tile may be wider than its `classes`: rows padded to the alignment keep the accesses
+wide for any number of classes.
+"""
+
+import triton.language as tl
+from torch import Tensor
+
+from tigon.ops.cross_entropy.kernels import Squash, first_largest, settings, squash
+from tigon.ops.token_stats import sums as definition
+from tigon.ops.token_stats.sums import Found, Question, Slopes
+from tigon.runtime.device import limits
+from tigon.runtime.launch import kernel
+from tigon.runtime.pieces import exp, load_tile, span, store_tile, tile_positions
+from tigon.runtime.sizes import ceil_div
+
+FIELDS, VANISHED = tl.constexpr(definition.FIELDS), tl.constexpr(definition.VANISHED)
+_IDS = 64  # a step
+
+
+def read(question: Question, found: Found, scores: Tensor, classes: slice, predicted: Tensor | None = None) -> None:
+    """Adds the tile to `found`. Every schedule cuts at multiples of a step's columns, so the sums have one order."""
+    rows, extent = scores.shape
+    tile_rows, tile_columns, warps = settings(classes.stop, limits(scores.device))
+    shaping = Squash.of(question.softcap, question.scale, question.temperature)
+    _read[(ceil_div(rows, tile_rows),)](
+        scores, scores.stride(0), question.ids, *found, predicted, rows, extent, classes.stop - classes.start,
+        classes.start, question.ids.shape[1], *shaping, question.moment, question.squares, question.logit_sum,
+        tile_rows, tile_columns, min(_IDS, tile_columns), num_warps=warps, enable_fp_fusion=shaping.may_fuse,
+    )  # fmt: skip
+
+
+def write_gradient(question: Question, slopes: Slopes, scores: Tensor, classes: slice, gradient: Tensor) -> None:
+    """`gradient` may be `scores`."""
+    (rows, extent), listed = scores.shape, slopes.ids.shape[1]
+    tile_rows, tile_columns, warps = settings(classes.stop, limits(scores.device))
+    shaping = Squash.of(question.softcap, question.scale, question.temperature)
+    _dense_gradient[(ceil_div(rows, tile_rows) * ceil_div(extent, tile_columns),)](
+        scores, scores.stride(0), gradient, gradient.stride(0), slopes.ids, slopes.line, rows, extent, listed,
+        *shaping, tile_rows, tile_columns, num_warps=warps, enable_fp_fusion=shaping.may_fuse,
+    )  # fmt: skip
+    _listed_gradient[(ceil_div(rows * listed, 512),)](
+        gradient, gradient.stride(0), slopes.ids, slopes.at_ids, rows, listed, classes.stop - classes.start,
+        classes.start, 512,
+    )  # fmt: skip
+
+
+@kernel(
+    do_not_specialize=["rows", "width", "first_class", "listed"],
+    do_not_specialize_on_alignment=["ids", "sums", "picked"],
+)
+def _read(
+    scores, stride, ids, sums, picked, predicted, rows, extent, width, first_class, listed, inner, outer,
+    MOMENT: tl.constexpr, SQUARES: tl.constexpr, LOGIT_SUM: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, IDS: tl.constexpr,
+):  # fmt: skip
+    row = span(tl.program_id(0), ROWS)
+    target = tl.load(ids + row * listed, row < rows, -1)
+    scored, label = target >= 0, (target - first_class).to(tl.int32)  # an ignored token's scores are never read
+    at = sums + row * FIELDS
+    shift, rest, moment = tl.load(at, scored, 0.0), tl.load(at + 1, scored, 0.0), tl.load(at + 2, scored, 0.0)
+    squares, logit_sum = tl.load(at + 3, scored, 0.0), tl.load(at + 4, scored, 0.0)
+    best_class = tl.zeros((ROWS,), tl.int32)
+
+    for start in range(0, extent, COLUMNS):
+        column = start + tl.arange(0, COLUMNS)
+        logits = squash(load_tile(scores, stride, row, column, scored[:, None] & (column < extent)), inner, outer)[0]
+        if LOGIT_SUM:
+            logit_sum += tl.sum(tl.where(column < width, logits, 0.0), 1)
+        logits = tl.where(column < width, logits, -float("inf"))
+        if predicted is None:
+            largest = tl.max(logits, 1)
+        else:
+            largest, largest_class = first_largest(logits, column[None, :], 1)
+            best_class = tl.where(largest > shift, largest_class, best_class)
+        new_shift = tl.maximum(shift, largest)
+        step, t = tl.maximum(shift - new_shift, VANISHED), logits - new_shift[:, None]
+        shrink, powers = exp(step), tl.where(column == label[:, None], 0.0, exp(t))
+        if MOMENT:
+            moment = (moment + rest * step) * shrink + tl.sum(powers * tl.maximum(t, VANISHED), 1)
+        if SQUARES:
+            squares = squares * shrink * shrink + tl.sum(powers * powers, 1)
+        rest, shift = tl.fma(rest, shrink, tl.sum(powers, 1)), new_shift
+
+    for block in range(tl.cdiv(listed, IDS)):
+        place = span(block, IDS)
+        entry = row[:, None] * listed + place
+        wanted = tl.load(ids + entry, scored[:, None] & (place < listed), -1) - first_class
+        here = (wanted >= 0) & (wanted < width)
+        score = tl.load(scores + row[:, None] * stride + wanted, here, 0.0).to(tl.float32)
+        tl.store(picked + entry, squash(score, inner, outer)[0], here)
+
+    tl.debug_barrier()  # every thread has read the sums that some now overwrite
+    tl.store(at, shift, scored)
+    tl.store(at + 1, rest, scored)
+    tl.store(at + 2, moment, scored)
+    tl.store(at + 3, squares, scored)
+    tl.store(at + 4, logit_sum, scored)
+    if predicted is not None:
+        tl.store(predicted + row, best_class, row < rows)
+
+
+@kernel(do_not_specialize=["rows", "listed"], do_not_specialize_on_alignment=["ids", "line"])
+def _dense_gradient(
+    scores, stride, gradient, gradient_stride, ids, line, rows, extent, listed, inner, outer,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    row, column, mask = tile_positions(rows, extent, ROWS, COLUMNS)
+    scored = tl.load(ids + row * listed, row < rows, -1) >= 0
+    at, live = line + row[:, None] * 3, (row < rows)[:, None]
+    shift, constant, linear = tl.load(at, live, 0.0), tl.load(at + 1, live, 0.0), tl.load(at + 2, live, 0.0)
+    logits, slope = squash(load_tile(scores, stride, row, column, mask & scored[:, None]), inner, outer)
+    t = logits - shift
+    d_logits = exp(t) * (constant + linear * tl.maximum(t, VANISHED))
+    store_tile(gradient, gradient_stride, row, column, d_logits * slope, mask)
+
+
+@kernel(do_not_specialize=["rows", "listed", "width", "first_class"], do_not_specialize_on_alignment=["ids", "values"])
+def _listed_gradient(gradient, stride, ids, values, rows, listed, width, first_class, ENTRIES: tl.constexpr):
+    entry = span(tl.program_id(0), ENTRIES)
+    row = entry // listed
+    column = tl.load(ids + entry, row < rows, -1) - first_class
+    here = (column >= 0) & (column < width)
+    tl.store(gradient + row * stride + column, tl.load(values + entry, here).to(gradient.dtype.element_ty), here)

@@ -1,0 +1,130 @@
+"""The statistics of a linear head: the linear loss's schedules, with a reader on their tiles.
+
+The targets' log-probabilities are the engine's own, with the bits of `linear_logprobs`. Both forms take the tensor that
+receives the weight's gradient, whether to predict, a `Question`'s fields and a `Problem`'s.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tigon.ops.cross_entropy.objective import loss_from
+from tigon.ops.linear_loss import engine, plan
+from tigon.ops.linear_loss.problem import TENSORS, Cache, Gradients, Problem
+from tigon.ops.token_stats.passes import UPSTREAM, TileReader, fake_results
+from tigon.ops.token_stats.sums import Answers, Found, Question, answers, slopes
+from tigon.runtime.operator import Operator, Values, refuse_second_order, schema
+
+_ASKED = len(Question._fields)
+_NO_LOGITS: Cache = [None, None]
+
+
+def _unpack(fields: Values) -> tuple[Question, Problem]:
+    return Question(*fields[:_ASKED]), Problem(*fields[_ASKED:])
+
+
+def _forward(question: Question, problem: Problem, chosen: plan.Plan, predict: bool) -> tuple[Values, Cache]:
+    running, found = engine.start(problem, predict), Found.nothing(question.ids, problem.coefficients.dtype)
+    cache = engine.forward(problem, chosen, running, TileReader(question, found))
+    logprobs = loss_from(running.sums, problem.coefficients, problem.target, summed=False)
+    return (logprobs, *answers(question, found)[1:], *found, running.predicted), cache
+
+
+def _backward(
+    question: Question, problem: Problem, chosen: plan.Plan, found: Found, cache: Cache, upstream: Answers
+) -> Gradients:
+    sums = torch.zeros_like(problem.coefficients)  # raw tiles are recomputed the same under any shift
+    if isinstance(chosen, plan.ByToken):
+        assert upstream.logprobs is not None
+        return engine.backward(problem, chosen, sums, cache, upstream.logprobs, overwrite=True)
+    reader = TileReader(question, found, slopes(question, found, upstream))
+    return engine.backward(problem, chosen, sums, cache, sums[:, 0], overwrite=True, reader=reader)
+
+
+def _save(ctx: Any, inputs: Values, outputs: Values, *cache: Tensor | None) -> None:
+    (question, problem), (*_, sums, picked, _) = _unpack(inputs[2:]), outputs
+    ctx.options = question[1:], problem[TENSORS:]
+    ctx.mark_non_differentiable(sums, picked)
+    ctx.save_for_backward(sums, picked, question.ids, *problem[:TENSORS], *cache)
+
+
+def _restore(ctx: Any) -> tuple[Question, Problem, Found, Cache]:
+    sums, picked, ids, *rest = ctx.saved_tensors
+    question, problem = Question(ids, *ctx.options[0]), Problem(*rest[:TENSORS], *ctx.options[1])
+    return question, problem, Found(sums, picked), rest[TENSORS:]
+
+
+def _by_input(d_hidden: Tensor | None, d_weight: Tensor | None, d_bias: Tensor | None) -> Values:
+    return d_weight, None, *[None] * _ASKED, d_hidden, None, d_bias
+
+
+class Eager(torch.autograd.Function):
+    """Keeps logits for one backward. With a frozen head it forms the gradient of the log-probabilities at once."""
+
+    @staticmethod
+    def forward(ctx: Any, parameter: Tensor, predict: bool, *fields: Any) -> Values:
+        question, problem = _unpack(fields)
+        only_targets = question.normalise and question.ids.shape[1] == 1
+        ctx.plan = plan.choose(problem) if only_targets else plan.choose_by_vocabulary(problem, keep=True)
+        outputs, cache = _forward(question, problem, ctx.plan, predict)
+        ctx.spent = False
+        ctx.set_materialize_grads(False)
+        _save(ctx, (parameter, predict, *fields), outputs, *cache)
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, *given: Tensor | None) -> Values:
+        refuse_second_order("linear_token_stats")
+        upstream, chosen = Answers(*given[: len(UPSTREAM)]), ctx.plan
+        if all(grad is None for grad in upstream):
+            return (None,) * len(ctx.needs_input_grad)
+        question, problem, found, cache = _restore(ctx)
+        # Writes through `.data` leave the version counters alone, which a second backward would check.
+        cache = [None if buffer is None else buffer.data for buffer in cache]
+        ctx.maybe_clear_saved_tensors()
+        if isinstance(chosen, plan.ByToken) and any(grad is not None for grad in upstream[1:]):
+            chosen, cache = plan.choose_by_vocabulary(problem, keep=False), list(_NO_LOGITS)
+        elif ctx.spent and cache:  # the first backward wrote over the cache
+            _, cache = _forward(question, problem, chosen, predict=False)
+        ctx.spent = True
+        gradients = _by_input(*_backward(question, problem, chosen, found, cache, upstream))
+        return gradients + (None,) * (len(ctx.needs_input_grad) - len(gradients))
+
+
+# The registered operators keep no logits: an operator may not write to its inputs.
+
+
+def _traced_forward(parameter: Tensor, predict: bool, *fields: Any) -> Values:
+    question, problem = _unpack(fields)
+    return _forward(question, problem, plan.choose_by_vocabulary(problem, keep=False), predict)[0]
+
+
+def _fake_forward(parameter: Tensor, predict: bool, *fields: Any) -> Values:
+    question, problem = _unpack(fields)
+    return fake_results(question, problem.coefficients.dtype, predict)
+
+
+def _traced_backward(sums: Tensor, picked: Tensor, *rest: Any) -> Gradients:
+    question, problem = _unpack(rest[len(UPSTREAM) :])
+    chosen, upstream = plan.choose_by_vocabulary(problem, keep=False), Answers(*rest[: len(UPSTREAM)])
+    return _backward(question, problem, chosen, Found(sums, picked), list(_NO_LOGITS), upstream)
+
+
+def _fake_backward(sums: Tensor, picked: Tensor, *rest: Any) -> Gradients:
+    return _unpack(rest[len(UPSTREAM) :])[1].new_gradients()
+
+
+def _gradients(ctx: Any, *upstream: Tensor | None) -> Values:
+    question, problem, found, _ = _restore(ctx)
+    return _by_input(*_backward_operator(*found, *upstream[: len(UPSTREAM)], *question, *problem))
+
+
+_FIELDS = {f"asked_{name}": kind for name, kind in Question.__annotations__.items()} | Problem.__annotations__
+_FORWARD = schema({"parameter": Tensor, "predict": bool, **_FIELDS}, outputs=7)
+_BACKWARD = schema({**Found.__annotations__, **UPSTREAM, **_FIELDS}, outputs=3)
+
+_operator = Operator("linear_token_stats", _traced_forward, _fake_forward, _FORWARD)
+_operator.differentiate(_save, _gradients)
+_backward_operator = Operator("linear_token_stats_backward", _traced_backward, _fake_backward, _BACKWARD)
+traced = _operator.registered

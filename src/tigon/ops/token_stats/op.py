@@ -1,0 +1,182 @@
+"""Per-token statistics: checks and the public functions."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from tigon.ops.cross_entropy import objective
+from tigon.ops.cross_entropy.op import check_logits
+from tigon.ops.linear_loss import op as linear_loss
+from tigon.ops.linear_loss.bet import tokens_to_keep
+from tigon.ops.linear_loss.posing import check_head, pose
+from tigon.ops.token_stats import linear, sums
+from tigon.ops.token_stats.passes import on_logits
+from tigon.ops.token_stats.reference import STATS, TokenStats
+from tigon.ops.token_stats.sums import Found, Question
+from tigon.runtime.checks import check_integers, check_positive
+from tigon.runtime.gate import runs_kernels
+from tigon.runtime.operator import Values, is_traced
+from tigon.runtime.sharding import refuse_dtensors
+
+
+def token_stats(
+    logits: Tensor,
+    target: Tensor,
+    *,
+    stats: Sequence[str] = ("entropy",),
+    token_ids: Tensor | None = None,
+    support: Tensor | None = None,
+    ignore_index: int = -100,
+    softcap: float | None = None,
+    temperature: float = 1.0,
+) -> TokenStats:
+    """The targets' log-probabilities under `softcap(logits) / temperature`, and the `stats` named, from one read.
+
+    `token_ids` and `support` are [..., K], padded with -1. The first asks for more log-probabilities. The second
+    normalises all of them over its ids and the target, as a top-k or top-p sampler did; the `stats` stay as they are.
+    """
+    check_logits(logits)
+    _check(logits, target, stats, token_ids, support, ignore_index, softcap, temperature)
+    refuse_dtensors(logits=logits, target=target, token_ids=token_ids, support=support)
+    ids = _listed(target, token_ids, support, logits.shape[-1], ignore_index)
+    question = _question(ids, stats, support, 1.0, softcap, temperature, runs_kernels(logits))
+    results = on_logits(logits, "predicted" in stats, *question)
+    return _shaped(_stats(question, results, stats, token_ids, logits.shape[-1]), target.shape, None)
+
+
+def linear_token_stats(
+    hidden: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    *,
+    stats: Sequence[str] = ("entropy",),
+    token_ids: Tensor | None = None,
+    support: Tensor | None = None,
+    linear_bias: Tensor | None = None,
+    ignore_index: int = -100,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    temperature: float = 1.0,
+    memory_budget: int | None = None,
+) -> TokenStats:
+    """`token_stats` of `logit_scale * (hidden @ linear_weight.T + linear_bias)`, without holding those logits.
+
+    With no `support`, the log-probabilities have the bits of `linear_logprobs`, whatever else is asked for.
+    """
+    check_head(hidden, linear_weight, linear_bias, logit_scale, memory_budget)
+    _check(hidden, target, stats, token_ids, support, ignore_index, softcap, temperature)
+    predict = "predicted" in stats
+    if token_ids is None and support is None and all(name == "predicted" for name in stats):  # no pass over the logits
+        found = linear_loss.compute(
+            hidden, linear_weight, target, linear_bias, logit_scale, softcap, memory_budget, ignore_index,
+            temperature=temperature, with_stats=predict,
+        )  # fmt: skip
+        return TokenStats(0.0 - found.loss, predicted=found.predicted) if predict else TokenStats(0.0 - found)
+    refuse_dtensors(
+        hidden=hidden, linear_weight=linear_weight, target=target, token_ids=token_ids, support=support,
+        linear_bias=linear_bias,
+    )  # fmt: skip
+
+    classes, traced = linear_weight.shape[0], is_traced(hidden, linear_weight, linear_bias) or hidden.is_meta
+    ids = _listed(target, token_ids, support, classes, ignore_index)
+    kept = None if traced else tokens_to_keep(ids[:, 0])
+    if kept is not None:
+        ids, hidden = ids[kept], hidden.reshape(len(ids), hidden.shape[-1]).index_select(0, kept)
+    parameter, problem = pose(
+        hidden, linear_weight, ids[:, 0].contiguous(), linear_bias, logit_scale, softcap, temperature, memory_budget
+    )
+    problem = problem._replace(coefficients=-problem.coefficients, raw=True)  # its loss is the log-probability
+    question = _question(ids, stats, support, logit_scale, softcap, temperature, problem.kernels)
+    results = (linear.traced if traced else linear.Eager.apply)(parameter, predict, *question, *problem)
+    return _shaped(_stats(question, results, stats, token_ids, classes), target.shape, kept)
+
+
+def _check(
+    scores: Tensor,
+    target: Tensor,
+    stats: Sequence[str],
+    token_ids: Tensor | None,
+    support: Tensor | None,
+    ignore_index: int,
+    softcap: float | None,
+    temperature: float,
+) -> None:
+    objective.check_target(target, scores, ignore_index, softcap)
+    check_positive("temperature", temperature)
+    if not isinstance(stats, (tuple, list, set, frozenset)) or any(name not in STATS for name in stats):
+        raise ValueError(f"stats is {stats!r}; expected a tuple of names from {list(STATS)}")
+    for name, ids in (("token_ids", token_ids), ("support", support)):
+        if ids is not None:
+            check_integers(name, ids, scores)
+            if ids.ndim == 0 or ids.shape[:-1] != target.shape:
+                expected = f"target's {list(target.shape)} and one more axis, of ids"
+                raise ValueError(f"{name} has shape {list(ids.shape)}; expected {expected}")
+
+
+def _listed(
+    target: Tensor, token_ids: Tensor | None, support: Tensor | None, classes: int, ignore_index: int
+) -> Tensor:
+    """A row a token: its target, its `token_ids`, and its support with each class once and the target left out."""
+    first = objective.class_indices(target, classes, ignore_index)[:, None]
+
+    def safe(name: str, ids: Tensor) -> Tensor:  # an ignored token's may be anything
+        ids = ids.reshape(first.shape[0], ids.shape[-1]).long().masked_fill(first < 0, -1)
+        return objective.safe_indices(name, ids, classes, -1, "padding").view(ids.shape)
+
+    parts = [first] if token_ids is None else [first, safe("token_ids", token_ids)]
+    if support is not None:
+        members, _, repeats = sums.sort_with_repeats(safe("support", support))
+        parts.append(members.masked_fill(repeats | (members == first), -1))
+    return torch.cat(parts, 1)
+
+
+def _question(
+    ids: Tensor,
+    stats: Sequence[str],
+    support: Tensor | None,
+    scale: float,
+    softcap: float | None,
+    temperature: float,
+    kernels: bool,
+) -> Question:
+    return Question(
+        ids, support is None, "entropy" in stats, "log_sum_squared_probs" in stats, "mean_logit" in stats,
+        float(scale), None if softcap is None else float(softcap), float(temperature), kernels,
+    )  # fmt: skip
+
+
+def _stats(
+    question: Question, results: Values, stats: Sequence[str], token_ids: Tensor | None, classes: int
+) -> TokenStats:
+    logprobs, of_ids, logsumexp, entropy, found_sums, picked, predicted = results
+    absent, end = question.ids < 0, 1 + (0 if token_ids is None else token_ids.shape[-1])
+    if not question.normalise:  # these are logits, and the support's follow the others
+        members = torch.cat([of_ids[:, :1], of_ids[:, end:].masked_fill(absent[:, end:], -torch.inf)], 1)
+        shift = members.detach().amax(1, keepdim=True)
+        of_ids = (of_ids[:, :end] - shift - (members - shift).logsumexp(1, keepdim=True)).masked_fill(
+            absent[:, :end], 0
+        )
+        logprobs = of_ids[:, 0]
+    squared = sums.log_sum_squared_probs(Found(found_sums, picked)) if question.squares else None
+    return TokenStats(
+        logprobs,
+        entropy,
+        logsumexp if "logsumexp" in stats else None,
+        None if predicted is None else predicted.masked_fill(absent[:, 0], -1),
+        (found_sums[:, 4] / classes).masked_fill(absent[:, 0], 0) if question.logit_sum else None,
+        None if squared is None else squared.masked_fill(absent[:, 0], 0),
+        None if token_ids is None else of_ids[:, 1:end],
+    )
+
+
+def _shaped(found: TokenStats, shape: torch.Size, kept: Tensor | None) -> TokenStats:
+    """With the tokens that were dropped put back, and all in the caller's `shape`."""
+
+    def shaped(values: Tensor) -> Tensor:
+        if kept is not None:
+            nothing = values.new_full((shape.numel(), *values.shape[1:]), 0 if values.is_floating_point() else -1)
+            values = nothing.index_copy(0, kept, values)
+        return values.contiguous().view((*shape, *values.shape[1:]))
+
+    return TokenStats(shaped(found.logprobs), *[None if values is None else shaped(values) for values in found[1:]])

@@ -1,0 +1,49 @@
+"""The two passes over a tile of scores in PyTorch code, for the CPU and for float64."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tigon.ops.cross_entropy.reference import cap
+from tigon.ops.token_stats.sums import VANISHED, Found, Question, Slopes, squash_slope
+
+
+def read(question: Question, found: Found, scores: Tensor, classes: slice, predicted: Tensor | None = None) -> None:
+    logits = _logits(question, scores, found.sums.dtype)
+    columns = _columns(question.ids, classes)
+    picked = logits.gather(1, columns.clamp(max=logits.shape[1] - 1))
+    found.picked.copy_(picked.where(columns < logits.shape[1], found.picked))
+    if predicted is not None:
+        predicted.copy_(logits.argmax(1))
+
+    shift, rest, moment, squares, logit_sum = found.sums.unbind(1)
+    new_shift = logits.amax(1).maximum(shift)
+    step = (shift - new_shift).clamp_(min=VANISHED)
+    t = logits - new_shift[:, None]
+    powers = F.pad(t, (0, 1)).exp_().scatter_(1, columns[:, :1], 0)[:, :-1]
+    if question.moment:
+        moment.addcmul_(rest, step).mul_(step.exp()).add_(t.clamp_(min=VANISHED).mul_(powers).sum(1))
+    if question.squares:
+        squares.mul_((2 * step).exp()).add_(powers.square().sum(1))
+    if question.logit_sum:
+        logit_sum += logits.sum(1)
+    rest.mul_(step.exp()).add_(powers.sum(1))
+    shift.copy_(new_shift)
+
+
+def write_gradient(question: Question, slopes: Slopes, scores: Tensor, classes: slice, gradient: Tensor) -> None:
+    shift, constant, linear = slopes.line[:, :, None].unbind(1)
+    logits = _logits(question, scores, shift.dtype)
+    t = logits - shift
+    dense = t.exp().mul_(t.clamp_(min=VANISHED).mul_(linear).add_(constant)).mul_(squash_slope(question, logits))
+    gradient.copy_(F.pad(dense, (0, 1)).scatter_(1, _columns(slopes.ids, classes), slopes.at_ids)[:, :-1])
+
+
+def _logits(question: Question, scores: Tensor, dtype: torch.dtype) -> Tensor:
+    scores = scores.to(dtype).masked_fill(question.ids[:, :1] < 0, 0)
+    return cap(scores.mul_(question.scale), question.softcap).div_(question.temperature)
+
+
+def _columns(ids: Tensor, classes: slice) -> Tensor:
+    """Each id's column in the tile, or one past its last."""
+    return (ids - classes.start).where((ids >= classes.start) & (ids < classes.stop), classes.stop - classes.start)

@@ -1,0 +1,161 @@
+"""The statistics and their gradient as functions of a few numbers a token.
+
+One pass reduces a token's logits z, with target y and t = z - shift, to a row of `sums`:
+
+    shift     = the largest logit
+    rest      = sum over c != y of exp(t[c])
+    moment    = sum over c != y of exp(t[c]) * t[c]
+    squares   = sum over c != y of exp(t[c]) ** 2
+    logit_sum = sum over c of z[c]
+
+It also picks the logits of a list of ids, which starts with the target. No sum mixes signs but the last.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+FIELDS = 5
+VANISHED = -1e3  # a floor for t: exp(t) * t is 0 from here on, but would be NaN at -inf
+
+
+class Question(NamedTuple):
+    ids: Tensor  # [tokens, 1 or more], dense; -1 is padding, and in the first column an ignored token
+    normalise: bool  # the ids' log-probabilities are wanted, and not their logits
+    moment: bool
+    squares: bool
+    logit_sum: bool
+    scale: float
+    softcap: float | None
+    temperature: float
+    kernels: bool  # Triton kernels serve it, and not PyTorch code
+
+    def rows(self, tokens: slice) -> "Question":
+        return self._replace(ids=self.ids[tokens])
+
+
+class Found(NamedTuple):
+    sums: Tensor  # [tokens, FIELDS]
+    picked: Tensor  # as `ids`
+
+    @classmethod
+    def nothing(cls, ids: Tensor, dtype: torch.dtype) -> "Found":
+        sums = ids.new_zeros(ids.shape[0], FIELDS, dtype=dtype)
+        sums[:, 0] = torch.finfo(dtype).min
+        return cls(sums, torch.zeros_like(ids, dtype=dtype))
+
+    def rows(self, tokens: slice) -> "Found":
+        return Found(self.sums[tokens], self.picked[tokens])
+
+
+class Answers(NamedTuple):
+    """The results that have a gradient, or their upstream gradients."""
+
+    logprobs: Tensor | None = None
+    of_ids: Tensor | None = None
+    logsumexp: Tensor | None = None
+    entropy: Tensor | None = None
+
+
+class Slopes(NamedTuple):
+    """The gradient of a logit is `exp(t) * (constant + linear * t)`, but that of a listed id's score is given whole."""
+
+    line: Tensor  # [tokens, 3]: shift, constant and linear
+    ids: Tensor  # each at most once a row
+    at_ids: Tensor
+
+    def rows(self, tokens: slice) -> "Slopes":
+        return Slopes(*[field[tokens] for field in self])
+
+
+def answers(question: Question, found: Found) -> Answers:
+    absent, (t, log_total) = question.ids < 0, _exponents(found)
+    logprobs = (t - log_total[:, None]).masked_fill_(absent, 0)
+    entropy = (log_total - _mean_exponent(found)).masked_fill_(absent[:, 0], 0) if question.moment else None
+    return Answers(
+        logprobs[:, 0].clone(memory_format=torch.contiguous_format),
+        logprobs if question.normalise else found.picked.masked_fill(absent, 0),
+        (found.sums[:, 0] + log_total).masked_fill_(absent[:, 0], 0),
+        entropy,
+    )
+
+
+def log_sum_squared_probs(found: Found) -> Tensor:
+    t, log_total = _exponents(found)
+    return ((2 * t[:, 0]).expm1() + found.sums[:, 3]).log1p() - 2 * log_total
+
+
+def slopes(question: Question, found: Found, upstream: Answers) -> Slopes:
+    """With p the softmax: a log-probability gives 1 - p and -p, the log-sum-exp p, and the entropy p * (mean t - t)."""
+    ids, (shift, rest) = question.ids, found.sums[:, :2, None].unbind(1)
+    t = found.picked - shift
+    powers = t.exp()
+    total = powers[:, :1] + rest
+
+    direct = torch.zeros_like(t)  # by each id's own logit
+    if upstream.of_ids is not None:
+        direct += upstream.of_ids
+    if upstream.logprobs is not None:
+        direct[:, 0] += upstream.logprobs
+    direct.masked_fill_(ids < 0, 0)  # a root or a logarithm of the 0 there sends back infinity
+    constant = linear = torch.zeros_like(shift)
+    if upstream.logsumexp is not None:
+        constant = upstream.logsumexp[:, None]
+    if upstream.entropy is not None:
+        linear = -upstream.entropy[:, None]
+        constant = constant - linear * _mean_exponent(found)[:, None]
+    ids, direct = _merge_repeats(ids, direct)
+
+    p = powers / total
+    at_ids = (constant + linear * t.clamp(min=VANISHED)) * p
+    if question.normalise:
+        taken = direct.sum(1, keepdim=True)
+        complement = torch.cat([rest / total, 1 - p[:, 1:]], 1)  # a confident target keeps its small gradient
+        at_ids += direct * complement - (taken - direct) * p
+        constant = constant - taken
+    else:
+        at_ids += direct
+    at_ids *= squash_slope(question, found.picked)
+    line = torch.cat([shift, constant / total, linear / total], 1)
+    return Slopes(line.masked_fill_(ids[:, :1] < 0, 0), ids, at_ids)
+
+
+def squash_slope(question: Question, logits: Tensor) -> Tensor | float:
+    """The derivative of logits by their scores."""
+    gain = question.scale / question.temperature
+    if question.softcap is None:
+        return gain
+    return (1 - (logits * (question.temperature / question.softcap)).square()).clamp_(min=0).mul_(gain)
+
+
+def sort_with_repeats(ids: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Each row sorted, the places that its ids came from, and which of them an earlier place holds too."""
+    ordered, places = ids.sort(dim=1, stable=True)
+    return ordered, places, ordered == torch.nn.functional.pad(ordered, (1, -1), value=-2)
+
+
+def _merge_repeats(ids: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    """Moves the values of a repeated id to its first place, and pads the others. A scatter would add in any order."""
+    if ids.shape[1] == 1:
+        return ids, values
+    ordered, places, repeats = sort_with_repeats(ids)
+    totals, reach = values.gather(1, places), 1
+    while reach < ids.shape[1]:
+        totals[:, :-reach] += totals[:, reach:].where(ordered[:, reach:] == ordered[:, :-reach], 0)
+        reach *= 2
+    merged = values.scatter(1, places, totals.masked_fill_(repeats, 0))
+    return ids.scatter(1, places, ordered.masked_fill_(repeats, -1)), merged
+
+
+def _exponents(found: Found) -> tuple[Tensor, Tensor]:
+    """The ids' t, and the log of the sum of all exp(t). Either the target's t is 0, or `rest` is at least 1."""
+    t = found.picked - found.sums[:, :1]
+    return t, (t[:, 0].expm1() + found.sums[:, 1]).log1p()
+
+
+def _mean_exponent(found: Found) -> Tensor:
+    shift, rest, moment = found.sums[:, :3].unbind(1)
+    t = found.picked[:, 0] - shift
+    own = t.exp()
+    return (moment + own * t.clamp(min=VANISHED)) / (rest + own)
