@@ -15,7 +15,7 @@ NOISE = 2.0**-19
 PLAIN_DEPTH = 1024  # a product's noise grows with the root of its depth beyond this
 
 aten = torch.ops.aten
-_NARROW = (torch.float32, torch.bfloat16, torch.float16)
+_NARROW = (torch.float32, torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.float8_e4m3fnuz)
 _PRODUCTS = (aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.mv, aten.addmv, aten.dot)
 # Their backward finds the chosen element by comparing it with the result, which must therefore stay exact.
 _SELECTIONS = (aten.amax, aten.amin, aten.max, aten.min, aten.median)

@@ -1,0 +1,194 @@
+"""The skinny product's kernels. Their time is that of reading the weight once, so all else is kept off that path.
+
+A program takes a few rows of the weight, as the matrix unit's tall operand, and its warps take turns along K, each with
+a sum of its own. So narrow tiles keep many bytes in flight, and most products fill the device with no sum between
+programs. Where N is too small for that, programs split K too, and a second kernel adds their fp32 sums in order.
+"""
+
+import functools
+import math
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tigon.ops.skinny import reference
+from tigon.ops.skinny.overlap import let_next_start, overlapping, prefetch, wait_for_previous
+from tigon.runtime.device import Limits, fp32_product, limits
+from tigon.runtime.launch import kernel
+from tigon.runtime.layout import as_rows
+from tigon.runtime.pieces import span
+from tigon.runtime.products import multiply
+from tigon.runtime.sizes import ceil_div, power_of_two_above, round_up
+
+ROWS = tl.constexpr(16)
+_MOST_SPLITS = 64
+_JOINED = 64  # columns that one program of the second kernel adds
+
+
+class Settings(NamedTuple):
+    columns: int  # of the result, for one program
+    warps: int
+    turn: int  # elements of K that a warp takes in one step
+    stages: int
+    share: int  # elements of K for one program
+
+
+@functools.lru_cache(1024)
+def settings(width: int, depth: int, size: int, x_size: int, alignment: int, device: Limits) -> Settings:
+    """For a `[width, depth]` weight. Sizes are bytes an element. Rows start at multiples of `alignment` elements."""
+    columns, warps, turn, programs = 32, 4, 128 // size, device.processors
+    if alignment * size < 4:  # too narrow for asynchronous copies: registers hold the loads, so more programs must
+        columns, turn, programs = 32, 32, 4 * programs
+    turn = max(min(turn, device.max_block // warps), 16)
+    step = warps * turn
+    buffers = device.shared_memory * 4 // 9 // (step * (columns * size + ROWS.value * x_size))
+    splits = max(min(programs // ceil_div(width, columns), depth // (4 * step), _MOST_SPLITS), 1)
+    return Settings(columns, warps, turn, 1 + min(max(buffers, 1), 4), round_up(ceil_div(depth, splits), step))
+
+
+def forward(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    x_scale: Tensor | None,
+    weight_scale: Tensor | None,
+    out_dtype: torch.dtype,
+    y: Tensor,
+) -> None:
+    if y.numel() == 0:
+        return
+    x, weight = as_rows(x), as_rows(weight)
+    (rows, depth), width, device = x.shape, weight.shape[0], limits(y.device)
+    if bias is not None and bias.ndim > 1:
+        bias = bias.flatten(0, -2)
+    if rows > ROWS.value or depth == 0:
+        return _by_library(x, weight, bias, x_scale, weight_scale, y.view(rows, width))
+
+    alignment = 1 if weight.data_ptr() % 16 else math.gcd(depth, weight.stride(0), 16)
+    if alignment > 1 and (x.data_ptr() % 16 or x.stride(0) % alignment):  # narrow loads of x would hold up the weight's
+        x = x.clone(memory_format=torch.contiguous_format)
+    columns, warps, turn, stages, share = settings(width, depth, weight.itemsize, x.itemsize, alignment, device)
+    splits, options = ceil_div(depth, share), overlapping(device)
+    sums = y.new_empty((splits, rows, width), dtype=torch.float32) if splits > 1 else None
+    bias_strides = (0, 0) if bias is None else (0, *bias.stride())[-2:]
+    ending = y, sums, rows, width, *_strided(x_scale), *_strided(weight_scale), bias, *bias_strides
+    _multiply[(ceil_div(width, columns), splits)](
+        x, x.stride(0), weight, weight.stride(0), depth, share, *ending, alignment, columns, warps, turn,
+        fp32_product(y.device) if x.dtype == torch.float32 else "ieee", device.dependent_launch,
+        num_warps=warps, num_stages=stages, **options,
+    )  # fmt: skip
+    if splits > 1:
+        _join[(ceil_div(width, _JOINED), rows)](
+            *ending, splits, power_of_two_above(splits), _JOINED, device.dependent_launch, num_warps=2, **options
+        )
+
+
+def _strided(scale: Tensor | None) -> tuple[Tensor | None, int]:
+    """A scale, and the distance from one row's or channel's to the next."""
+    if scale is None or scale.numel() == 1:
+        return scale, 0
+    return scale.contiguous(), 1
+
+
+def _by_library(
+    x: Tensor, weight: Tensor, bias: Tensor | None, x_scale: Tensor | None, weight_scale: Tensor | None, y: Tensor
+) -> None:
+    """The library's fp8 products sum imprecisely and take few shapes, so fp8 is widened first, which is exact."""
+    dtype = reference.result_dtype(x)
+    x, weight = x.to(dtype), weight.to(dtype)
+    if x_scale is None and weight_scale is None and y.dtype == dtype:
+        if bias is None:
+            torch.mm(x, weight.T, out=y)
+            return
+        if bias.dtype == dtype and bias.ndim == 1:
+            torch.addmm(bias, x, weight.T, out=y)
+            return
+    total = torch.zeros_like(y, dtype=torch.float32)
+    multiply(x, weight.T, total)
+    y.copy_(reference.finish(total, bias, x_scale, weight_scale))
+
+
+@triton.jit
+def _load_or(default, source, offsets, mask):
+    values = default
+    if source is not None:
+        values = tl.load(source + offsets, mask, 0.0).to(tl.float32)
+    return values
+
+
+@triton.jit
+def _widened(tile, dtype: tl.constexpr):
+    """fp8 in a wider type, exactly. Hopper's own fp8 products keep only 14 bits of a sum."""
+    if tile.dtype.is_fp8():
+        tile = tile.to(tl.float16)
+        if dtype != tl.float16:
+            tile = tile.to(tl.float32).to(dtype)  # the direct conversion to bf16 runs at a quarter of this rate
+    return tile
+
+
+_UNSPECIALIZED = ["rows", "x_scale_stride", "weight_scale_stride", "bias_stride", "bias_step"]
+
+
+@kernel(do_not_specialize=["x_stride", *_UNSPECIALIZED])
+def _multiply(
+    x, x_stride, weight, weight_stride, depth, share,
+    y, sums, rows, width, x_scale, x_scale_stride, weight_scale, weight_scale_stride, bias, bias_stride, bias_step,
+    ALIGNMENT: tl.constexpr, COLUMNS: tl.constexpr, WARPS: tl.constexpr, TURN: tl.constexpr,
+    PRECISION: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    # These change nothing. They tell the compiler how wide its loads may be, which it knows only of multiples of 16.
+    x_stride = x_stride // ALIGNMENT * ALIGNMENT
+    weight_stride = weight_stride // ALIGNMENT * ALIGNMENT
+    depth = depth // ALIGNMENT * ALIGNMENT
+
+    split = tl.program_id(1)
+    length = tl.minimum(share, depth - split * share)
+    column, row = span(tl.program_id(0), COLUMNS)[:, None], span(0, ROWS)[None, :]
+    weight += split * share
+    x += split * share
+    LINE: tl.constexpr = 1024 // weight.dtype.element_ty.primitive_bitwidth
+    ahead = tl.minimum(tl.arange(0, 8)[None, :] * LINE, length - 1)
+    prefetch(weight + tl.minimum(column, width - 1) * weight_stride + ahead, OVERLAP)
+    wait_for_previous(OVERLAP)
+
+    inside = (column < width) & (row < rows)
+    if sums is None:  # loaded now, so that they have arrived when the sum ends
+        row_scale = _load_or(1.0, x_scale, row * x_scale_stride, row < rows)
+        column_scale = _load_or(1.0, weight_scale, column * weight_scale_stride, column < width)
+        offset = _load_or(0.0, bias, row * bias_stride + column * bias_step, inside)
+
+    dtype: tl.constexpr = tl.float16 if x.dtype.element_ty.is_fp8() else x.dtype.element_ty
+    turns = tl.arange(0, WARPS)[:, None] * TURN + tl.arange(0, TURN)[None, :]
+    totals = tl.zeros((WARPS, COLUMNS, ROWS), tl.float32)
+    for start in range(0, length, WARPS * TURN):
+        across, down = start + turns[:, None, :], start + turns[:, :, None]
+        left = tl.load(weight + column[None] * weight_stride + across, (column[None] < width) & (across < length), 0.0)
+        right = tl.load(x + row[None] * x_stride + down, (row[None] < rows) & (down < length), 0.0)
+        # Matrix units truncate as they add, which biases a long sum. A plain `+` would be folded into the product.
+        totals = tl.fma(tl.dot(_widened(left, dtype), _widened(right, dtype), input_precision=PRECISION), 1.0, totals)
+    let_next_start(OVERLAP)
+
+    total = tl.sum(totals, 0)
+    if sums is None:
+        tl.store(y + row * width + column, (total * row_scale * column_scale + offset).to(y.dtype.element_ty), inside)
+    else:
+        tl.store(sums + (split * rows + row) * width + column, total, inside)
+
+
+@kernel(do_not_specialize=["splits", *_UNSPECIALIZED])
+def _join(
+    y, sums, rows, width, x_scale, x_scale_stride, weight_scale, weight_scale_stride, bias, bias_stride, bias_step,
+    splits, SPLITS: tl.constexpr, COLUMNS: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    let_next_start(OVERLAP)  # early, but `_multiply` has already waited for all that came before this op
+    wait_for_previous(OVERLAP)
+    column, row, split = span(tl.program_id(0), COLUMNS), tl.program_id(1).to(tl.int64), tl.arange(0, SPLITS)[:, None]
+    inside = column < width
+    row_scale = _load_or(1.0, x_scale, row * x_scale_stride, row < rows)
+    column_scale = _load_or(1.0, weight_scale, column * weight_scale_stride, inside)
+    offset = _load_or(0.0, bias, row * bias_stride + column * bias_step, inside)
+    total = tl.sum(tl.load(sums + (split * rows + row) * width + column, (split < splits) & inside, 0.0), 0)
+    tl.store(y + row * width + column, (total * row_scale * column_scale + offset).to(y.dtype.element_ty), inside)

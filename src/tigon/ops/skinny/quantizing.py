@@ -1,0 +1,84 @@
+"""Quantisation kernels.
+
+Each program finds the peak of its whole group by itself, and then converts one piece of it. Reading a row of
+activations a few times from the cache costs less than a second launch would. Only a large tensor with one scale has
+the peaks of its parts found first.
+"""
+
+# mypy: allow-untyped-defs
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tigon.ops.skinny import reference
+from tigon.ops.skinny.overlap import let_next_start, overlapping, wait_for_previous
+from tigon.runtime.device import limits
+from tigon.runtime.launch import kernel
+from tigon.runtime.layout import as_rows
+from tigon.runtime.pieces import span
+from tigon.runtime.sizes import ceil_div, power_of_two_above, round_up, warps_for
+
+LEAST_SCALE = tl.constexpr(reference.LEAST_SCALE)
+INFINITY = tl.constexpr(float("inf"))
+_PIECES = 8  # the most programs that read a whole group, and the most steps in which they should
+
+
+def forward(x: Tensor, by_row: bool, values: Tensor, scale: Tensor) -> None:
+    if x.numel() == 0:
+        scale.fill_(reference.LEAST_SCALE)
+        return
+    device = limits(x.device)
+    x = as_rows(x) if by_row else x.contiguous().view(1, -1)
+    groups, width = x.shape
+    block = min(8192, device.max_block, power_of_two_above(width) if by_row else 8192)
+    options = {"num_warps": warps_for(block, 16, device), **overlapping(device)}
+    pieces, peaks, overlap = ceil_div(width, block), x, device.dependent_launch
+    if pieces > _PIECES and not by_row:
+        pieces = min(pieces, 4 * device.processors)
+        peaks = x.new_empty(1, round_up(pieces, 16))  # a peak is one of the elements, so their dtype holds it
+        _find_peaks[(peaks.shape[1],)](x, peaks, width, block, overlap, **options)
+    else:
+        pieces = min(pieces, _PIECES, ceil_div(device.processors, groups))
+    _convert[(groups * pieces,)](
+        x, x.stride(0) if by_row else 0, width, peaks, peaks.shape[1], values, scale, pieces,
+        torch.finfo(values.dtype).max, block, overlap, **options,
+    )  # fmt: skip
+
+
+@triton.jit
+def _peak(x, width, first, stride, BLOCK: tl.constexpr):
+    """The largest finite magnitude in every `stride`th block from the `first`."""
+    peak = tl.zeros((BLOCK,), tl.float32)
+    for block in range(first, (width - 1) // BLOCK + 1, stride):
+        at = span(block, BLOCK)
+        size = tl.abs(tl.load(x + at, at < width, 0.0).to(tl.float32))
+        peak = tl.maximum(peak, tl.where(size < INFINITY, size, 0.0))
+    return tl.max(peak, 0)
+
+
+@kernel()
+def _find_peaks(x, peaks, width, BLOCK: tl.constexpr, OVERLAP: tl.constexpr):
+    wait_for_previous(OVERLAP)
+    let_next_start(OVERLAP)
+    part = tl.program_id(0)
+    tl.store(peaks + part, _peak(x, width, part, tl.num_programs(0), BLOCK).to(peaks.dtype.element_ty))
+
+
+@kernel(do_not_specialize=["pieces"])
+def _convert(
+    x, stride, width, peaks, peaks_width, values, scales, pieces,
+    LARGEST: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    wait_for_previous(OVERLAP)
+    let_next_start(OVERLAP)
+    group, piece = (tl.program_id(0) // pieces).to(tl.int64), tl.program_id(0) % pieces
+    scale = tl.maximum(_peak(peaks + group * stride, peaks_width, 0, 1, BLOCK) * (1 / LARGEST), LEAST_SCALE)
+    tl.store(scales + group, scale, piece == 0)
+    for block in range(piece, (width - 1) // BLOCK + 1, pieces):
+        at = span(block, BLOCK)
+        wide = tl.load(x + group * stride + at, at < width, 0.0).to(tl.float32)
+        scaled = tl.clamp(tl.div_rn(wide, scale), -LARGEST, LARGEST)
+        scaled = tl.where(tl.abs(wide) < INFINITY, scaled, float("nan"))
+        tl.store(values + group * width + at, scaled.to(values.dtype.element_ty), at < width)
