@@ -4,10 +4,12 @@ import os
 
 import pytest
 import torch
+from quick_products import speed_up_products
 
 HAS_GPU = torch.cuda.is_available() or torch.xpu.is_available()
 if not HAS_GPU:
     os.environ.setdefault("TRITON_INTERPRET", "1")  # read once, when Triton and Tigon are imported
+    speed_up_products()
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 

@@ -22,6 +22,7 @@ _NARROW = {"bf16": torch.bfloat16, "fp8e4nv": torch.float8_e4m3fn, "fp8e4b8": to
 def mend_interpreter() -> None:
     _mend_arithmetic()
     _skip_repeated_work()
+    _remember_types()
 
 
 def _mend_arithmetic() -> None:
@@ -83,6 +84,40 @@ def _skip_repeated_work() -> None:
 
     function.run, function.__call__ = fresh_launch, quick_call
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+
+
+def _remember_types() -> None:
+    """Half of what remains goes to building the same few types and shapes, for every value."""
+    block_type, tensor, semantic = tl.block_type, tl.tensor, interpreter.TritonSemantic
+    make_block, make_tensor, broadcast = block_type.__init__, tensor.__init__, semantic.broadcast_impl_value
+    numpy_dtype = interpreter._get_np_dtype
+    blocks: dict[tuple[Any, ...], dict[str, Any]] = {}
+    tensors: dict[str, dict[str, Any]] = {}
+    numpy_dtypes: dict[str, np.dtype] = {}
+
+    def quick_block(self: Any, element: Any, shape: Any) -> None:
+        if (key := (element.name, *[getattr(size, "value", size) for size in shape])) not in blocks:
+            make_block(self, element, shape)
+            blocks[key] = dict(vars(self))
+        self.__dict__.update(blocks[key])
+
+    def quick_tensor(self: Any, handle: Any, type: Any) -> None:
+        if type.name not in tensors:
+            make_tensor(self, None, type)
+            tensors[type.name] = dict(vars(self))
+        self.__dict__.update(tensors[type.name], handle=handle)
+
+    def quick_broadcast(self: Any, left: Any, right: Any) -> Any:
+        alike = left.type.is_block() and right.type.is_block() and left.type.shape.values == right.type.shape.values
+        return (left, right) if alike else broadcast(self, left, right)
+
+    def quick_numpy_dtype(dtype: Any) -> np.dtype:
+        if dtype.name not in numpy_dtypes:
+            numpy_dtypes[dtype.name] = numpy_dtype(dtype)
+        return numpy_dtypes[dtype.name]
+
+    block_type.__init__, tensor.__init__, semantic.broadcast_impl_value = quick_block, quick_tensor, quick_broadcast
+    interpreter._get_np_dtype = quick_numpy_dtype
 
 
 def _widen(handle: Any) -> Any:
