@@ -127,6 +127,14 @@ BUGS = {
         Bug("truncation", "mean", "cross_entropy.kernels:_gradient",
             "d_logits * slope * factor[:, None]", TRUNCATED, BF16_ONLY),
     ),
+    "token_stats": (
+        Bug("moment-not-moved-with-the-shift", "every-option", "token_stats.kernels:_read",
+            "(moment + rest * step)", "moment"),
+        Bug("no-softcap-derivative", "every-option", "token_stats.kernels:_dense_gradient",
+            "d_logits * slope", "d_logits * (inner * outer)"),
+        Bug("repeated-id-counted-once", "support", "token_stats.sums:_merge_repeats",
+            "while reach < ids.shape[1]", "while False"),
+    ),
     "linear_cross_entropy": (
         Bug("dropped-tail", "odd-sizes", "linear_loss.projection:_project",
             "(i < tokens) & (k < depth)", "(i < tokens) & (k < depth - 1)"),

@@ -15,6 +15,7 @@ from hypothesis.internal.conjecture import providers
 from torch.utils._pytree import tree_leaves
 
 from tigon.ops.spec import FLOATS, Draw, all_specs
+from tigon.ops.token_stats.reference import STATS
 from tigon.runtime.device import CRAMPED, force_limits
 from tigon.runtime.gate import kernels_on_cpu
 from tigon.testing.accuracy import Yardstick
@@ -202,10 +203,10 @@ def logprob_options(_):
 
 
 @st.composite
-def logit_calls(draw):
+def logit_calls(draw, options):
     tokens, classes = draw(leading_axes(40)), draw(sizes(300))
     logits = draw(floats((*tokens, classes), draw(dtypes), draw(spreads), draw(one_of(0.0, -10.0))))
-    return Call({"logits": logits, **draw(target_options(tokens, classes)), **draw(loss_options(classes))})
+    return Call({"logits": logits, **draw(target_options(tokens, classes)), **draw(options(classes))})
 
 
 @st.composite
@@ -223,6 +224,19 @@ def linear_calls(draw, options):
         **draw(options(classes)),
     }
     return Call(arguments, dtype if autocast else None)
+
+
+@st.composite
+def token_stats_calls(draw, linear):
+    call = draw(linear_calls(logprob_options) if linear else logit_calls(logprob_options))
+    target, scores = call.arguments["target"], call.arguments["linear_weight" if linear else "logits"]
+    # Under a head of equal rows every class ties, and the rule knows only the winners that the reference drew.
+    names = [name for name in STATS if name != "predicted" or not (linear and scores.layout == "broadcast")]
+    asked = {"stats": tuple(draw(st.lists(one_of(*names), unique=True)))}
+    for name in draw(st.lists(one_of("token_ids", "support"), unique=True)):
+        shape = (*target.shape, draw(one_of(3, 1, 70, 0)))
+        asked[name] = target._replace(shape=shape, layout=draw(layouts), ignored=0.3, ignore_index=-1)
+    return call._replace(arguments=call.arguments | asked)
 
 
 @st.composite
@@ -257,14 +271,16 @@ CALLS = {
     "geglu": gated_calls(),
     "embedding": embedding_calls(),
     "rope": rope_calls(),
-    "cross_entropy": logit_calls(),
-    "cross_entropy_stats": logit_calls(),
+    "cross_entropy": logit_calls(loss_options),
+    "cross_entropy_stats": logit_calls(loss_options),
     "linear_cross_entropy": linear_calls(loss_options),
     # Under a head of equal rows every class ties, and the rule knows only the winners that the reference drew.
     "linear_cross_entropy_stats": linear_calls(loss_options).filter(
         lambda call: call.arguments["linear_weight"].layout != "broadcast"
     ),
     "linear_logprobs": linear_calls(logprob_options),
+    "token_stats": token_stats_calls(linear=False),
+    "linear_token_stats": token_stats_calls(linear=True),
 }
 
 LIMITS = {"own": {}, "cramped": CRAMPED, "cramped, no descriptors": {**CRAMPED, "descriptors": False}}
@@ -274,7 +290,7 @@ def with_upstream_layout(op, layout):
     def call(**arguments):
         result = op(**arguments)
         for output in tree_leaves(result):
-            if output.requires_grad:
+            if output is not None and output.requires_grad:
                 output.register_hook(lambda upstream: laid_out(upstream, layout))
         return result
 

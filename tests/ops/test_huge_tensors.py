@@ -144,3 +144,14 @@ def test_linear_logprobs_with_a_huge_head(draw, tokens):
 
     given = draw.normal(tokens, 4096), draw.normal(512, 4096, scale=3 / 64), draw.integers(tokens, below=512)
     assert_accurate(huge, REFERENCE["linear_logprobs"], *given, linear_bias=draw.normal(512))
+
+
+def test_token_stats(draw):
+    filler = PAST // 128256
+
+    def huge(logits, target, token_ids):
+        found = tigon.token_stats(behind(filler, logits), behind(filler, target), token_ids=behind(filler, token_ids))
+        return tree_map(lambda y: y if y is None else y[filler:], found)
+
+    given = draw.normal(8, 128256, scale=3), draw.integers(8, below=128256)
+    assert_accurate(huge, REFERENCE["token_stats"], *given, token_ids=draw.integers(8, 4, below=128256))

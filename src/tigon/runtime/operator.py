@@ -43,7 +43,7 @@ def direct_apply(function: Any) -> Callable[..., Any]:
 
 def on_device_of(x: Tensor) -> contextlib.AbstractContextManager[None]:
     """Triton launches on the current device, wherever its arguments are."""
-    if x.is_cpu or x.get_device() == torch.accelerator.current_device_index():
+    if x.is_cpu or x.is_meta or x.get_device() == torch.accelerator.current_device_index():
         return _NO_SWITCH
     return torch.accelerator.device_index(x.get_device())
 

@@ -132,7 +132,7 @@ def squash_slope(question: Question, logits: Tensor) -> Tensor | float:
 def sort_with_repeats(ids: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Each row sorted, the places that its ids came from, and which of them an earlier place holds too."""
     ordered, places = ids.sort(dim=1, stable=True)
-    return ordered, places, ordered == torch.nn.functional.pad(ordered, (1, -1), value=-2)
+    return ordered, places, ordered == torch.nn.functional.pad(ordered, (1, 0), value=-2)[:, :-1]
 
 
 def _merge_repeats(ids: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
