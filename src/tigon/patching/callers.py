@@ -43,11 +43,15 @@ def is_training_step(module: nn.Module) -> bool:
 
 
 def warn_of_logits(module: nn.Module, reason: str, remedy: str = _ACCEPT) -> None:
-    """Once for each module and reason. Python's own record of warnings is cleared by every `catch_warnings`."""
-    if torch.compiler.is_compiling() or reason in (reasons := _warned.setdefault(module, set())):
-        return
-    reasons.add(reason)
-    warnings.warn(f"Tigon builds the full logits, because {reason}. {remedy}", stacklevel=2)
+    if not torch.compiler.is_compiling():
+        warn_once(module, f"Tigon builds the full logits, because {reason}. {remedy}")
+
+
+def warn_once(module: nn.Module, message: str) -> None:
+    """Once for each module. Python's own record of warnings is cleared by every `catch_warnings`."""
+    if message not in (given := _warned.setdefault(module, set())):
+        given.add(message)
+        warnings.warn(message, stacklevel=3)
 
 
 def _frames() -> Iterator[tuple[str, FrameType]]:

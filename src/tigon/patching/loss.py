@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from tigon.patching import trl_hint
 from tigon.patching.adapters import has_global_hooks
 from tigon.patching.callers import is_training_step, trainer_wants_only_loss, warn_of_logits
 from tigon.patching.embedding import with_tied_weights
@@ -51,8 +52,17 @@ class Owner:
             if (name,) == head_path and isinstance(value, nn.Module):
                 _prepare_head(self)
 
-        forward = _owner_forward(base, base.forward)
-        return {"forward": forward, "set_output_embeddings": set_output_embeddings, "__setattr__": __setattr__}
+        def get_output_embeddings(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            if is_training_step(self):
+                trl_hint.on_head_request(self, sys._getframe(1))
+            return base.get_output_embeddings(self, *args, **kwargs)
+
+        return {
+            "forward": _owner_forward(base, base.forward),
+            "get_output_embeddings": get_output_embeddings,
+            "set_output_embeddings": set_output_embeddings,
+            "__setattr__": __setattr__,
+        }
 
 
 def find_owners(module: Any, prefix: str = "") -> Iterator[tuple[str, nn.Module, tuple[str, ...]]]:
@@ -107,7 +117,8 @@ def _owner_forward(cls: type[nn.Module], inner: Callable[..., Any]) -> Callable[
     assert position is not None
 
     def forward(self: nn.Module, *args: Any, skip_logits: bool | None = None, **kwargs: Any) -> Any:
-        if fusion_of(self) is None:  # unpatched, but still called by a wrapper that was added in between
+        # Unpatched, but still called by a wrapper that was added in between; or around TRL's, which calls no head.
+        if fusion_of(self) is None or kwargs.get(trl_hint.OWN_HEAD):
             return inner(self, *args, **kwargs)
         has_labels = (args[position] if position < len(args) else kwargs.get("labels")) is not None
         only_shifted = not has_labels and kwargs.get("shift_labels") is not None

@@ -1,0 +1,237 @@
+"""`tigon.compat.trl` against TRL's fused head itself: every output and option, and what it leaves to TRL."""
+
+import copy
+import sys
+import warnings
+from unittest import mock
+
+import pytest
+import torch
+from calls import gradients
+from patching.compare import assert_as_close, assert_runs_fused
+from tiny_models import VOCAB, tiny_batch, tiny_model
+
+import tigon
+from tigon.runtime.gate import INTERPRETED, kernels_on_cpu
+
+trl = pytest.importorskip("trl")
+
+from stacks.trl_runs import engine_calls, installed  # noqa: E402
+from trl.trainer import utils  # noqa: E402
+
+pytestmark = [
+    pytest.mark.usefixtures("pytorch_path"),
+    pytest.mark.filterwarnings("error:Tigon", "error:TRL keeps"),
+]
+
+OUTPUTS = ("log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
+
+
+def with_head(model_type="llama", settings=None, **options):
+    model = tiny_model(model_type, num_hidden_layers=1, **settings or {})
+    utils.add_fused_lm_head(model, **{"outputs": OUTPUTS} | options)
+    return model
+
+
+def step(model, **inputs):
+    """Every field of the output, and the gradients of a mix of them."""
+    output = dict(model(**tiny_batch(device=model.device) | inputs, fused_lm_head=True))
+    parameters = dict(model.named_parameters())
+    return output | dict(zip(parameters, gradients(output, parameters), strict=True))
+
+
+def both(model, **inputs):
+    with installed(), engine_calls() as calls:
+        ours = step(model, **inputs)
+    assert (calls.tigon.call_count, calls.trl.call_count) == (1, 0)
+    return ours, step(model, **inputs)
+
+
+def messages(caught):
+    return [str(warning.message) for warning in caught if "Tigon" in str(warning.message)]
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gemma2", "cohere", "granite", "phi"])
+def test_every_output_with_a_softcap_a_scale_or_a_bias(model_type, device):
+    model = with_head(model_type, temperature=0.6).to(device)
+    batch = tiny_batch(device=device)
+    batch["labels"][1, 1:5] = model(batch["input_ids"]).logits[1, :4].argmax(-1)
+    ours, plain = both(model, **batch)
+    assert plain["is_top1"].sum() >= 4
+    torch.testing.assert_close(ours, plain)
+
+
+@pytest.mark.parametrize("names", [["support_ids"], ["score_ids"], ["support_ids", "score_ids"]], ids="+".join)
+def test_a_support_and_scored_ids(names, device):
+    support = torch.stack([(tiny_batch()["input_ids"] + gap) % VOCAB for gap in (7, 0, 50, 7, 90)], dim=-1)
+    support[:, ::2, 3:] = -1  # the other positions name one id twice
+    support[1, 3] = -1  # no sampler drew this token
+    ids = {"support_ids": support.to(device), "score_ids": support[..., 1:4].to(device)}
+    torch.testing.assert_close(*both(with_head(temperature=0.6).to(device), **{name: ids[name] for name in names}))
+
+
+def test_a_batch_with_no_label(device):
+    ours, plain = both(with_head().to(device), labels=torch.full((2, 8), -100, device=device))
+    assert not any(x.any() for x in ours.values())
+    torch.testing.assert_close(ours, plain)
+
+
+@pytest.mark.parametrize(("body", "head"), [(torch.bfloat16, torch.float32), (torch.float32, torch.bfloat16)])
+@pytest.mark.parametrize("cast", [False, True])
+def test_a_head_of_another_dtype(body, head, cast, device):
+    options = {"cast_lm_head_to_fp32": cast, "outputs": ("log_probs", "entropy")}
+    model = with_head("phi", **options).to(device, torch.bfloat16).float()
+    exact = {name: x.cpu() for name, x in step(model).items() if x.is_floating_point()}
+    model.to(body).lm_head.to(head)
+    assert_as_close(*both(model), exact, torch.bfloat16)
+
+
+@pytest.mark.parametrize(("outputs", "stats"), [(("log_probs",), ()), (("log_probs", "is_top1"), ("predicted",))])
+def test_only_what_trl_asks_for_is_computed(outputs, stats):
+    with installed(), engine_calls() as calls:
+        assert set(step(with_head(outputs=outputs))) & set(OUTPUTS) == set(outputs)
+    assert calls.tigon.call_args.kwargs["stats"] == stats
+
+
+@pytest.mark.parametrize("outputs", [("log_probs",), OUTPUTS], ids=["log_probs", "all"])
+def test_the_head_may_be_emptied_before_backward(outputs, device):
+    """ZeRO-3 does that to a head which TRL has gathered."""
+    model = with_head("phi", outputs=outputs).to(device)
+    plain, parameters = step(model), dict(model.named_parameters())
+    with installed(), kernels_on_cpu(INTERPRETED):
+        output = dict(model(**tiny_batch(device=device), fused_lm_head=True))
+        for parameter in model.lm_head.parameters():
+            parameter.data = parameter.new_empty(0)
+        torch.testing.assert_close(gradients(output, parameters), [plain[name] for name in parameters])
+
+
+@pytest.mark.parametrize("shape", [(5,), (2, 5)])
+def test_statistics_of_logits_that_exist(shape, device):
+    generator = torch.Generator().manual_seed(0)
+    logits = torch.randn(*shape, VOCAB, generator=generator).to(device).requires_grad_()
+    index = torch.randint(VOCAB, shape, generator=generator).to(device)
+
+    def statistics():
+        options = {"temperature": 0.6, "row_mask": (index % 3 > 0).long() if len(shape) > 1 else None}
+        found = [*utils.selective_log_softmax_and_entropy(logits, index, **options), utils.entropy_from_logits(logits)]
+        return found, gradients(found, {"logits": logits})
+
+    with (
+        installed(),
+        mock.patch.object(utils, "_supports_trl_loss_kernel", return_value=True),  # it would say no on a CPU
+        mock.patch("tigon.compat.trl.token_stats", wraps=tigon.token_stats) as engine,
+    ):
+        ours = statistics()
+    assert engine.call_count == 2
+    torch.testing.assert_close(ours, statistics())
+
+
+class Wrapped(torch.nn.Parameter):
+    """As a quantised weight is."""
+
+
+def with_wrapped_weight():
+    model = with_head()
+    model.lm_head.weight = Wrapped(model.lm_head.weight.data)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("build", "reason"),
+    [
+        (lambda: with_head(outputs=("log_probs", "variance")), "does not know the output 'variance'"),
+        (lambda: with_head("cohere", {"logit_scale": -0.5}), "logit_scale is -0.5"),
+        (with_wrapped_weight, "the head's weight is a Wrapped"),
+    ],
+)
+def test_an_option_that_tigon_lacks_stays_on_trl_with_one_warning(build, reason):
+    model = build()
+    with installed(), engine_calls() as calls, warnings.catch_warnings(record=True, action="always") as caught:
+        step(model)
+        ours = step(model)
+    (message,) = [str(warning.message) for warning in caught if "TRL keeps" in str(warning.message)]
+    assert reason in message
+    assert (calls.tigon.call_count, calls.trl.call_count) == (0, 2)
+    torch.testing.assert_close(ours, step(model), rtol=0, atol=0)
+
+
+class WithNewArgument(utils._ChunkedLogProbFunction):
+    @staticmethod
+    def forward(ctx, *arguments, top_k=None):
+        return super(WithNewArgument, WithNewArgument).forward(ctx, *arguments)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "value", "reason"),
+    [
+        (trl, "__version__", "1.200.0", "this is 1.200.0"),
+        (utils, "_ChunkedLogProbFunction", WithNewArgument, "arguments that Tigon does not know"),
+    ],
+    ids=["version", "argument"],
+)
+def test_an_unknown_trl_keeps_its_code_with_one_warning(owner, name, value, reason, monkeypatch):
+    monkeypatch.setattr(owner, name, value)
+    tigon.patch(model := with_head())
+    with warnings.catch_warnings(record=True, action="always") as caught, installed(), engine_calls() as calls:
+        tigon.compat.trl.install()
+        step(model)
+    (message,) = messages(caught)
+    assert reason in message and not calls.tigon.called
+
+
+def test_installing_twice_is_undone_by_one_uninstall():
+    before = dict(vars(utils))
+    with installed():
+        tigon.compat.trl.install()
+        assert vars(utils) != before
+    assert vars(utils) == before
+    tigon.compat.trl.uninstall()
+    assert vars(utils) == before
+
+
+def test_install_before_trl_is_imported(monkeypatch):
+    for name in [name for name in sys.modules if name.partition(".")[0] == "trl"]:
+        monkeypatch.delitem(sys.modules, name)
+    with installed():
+        fresh = sys.modules["trl.trainer.utils"]
+        fresh.add_fused_lm_head(model := tiny_model())
+        with engine_calls() as calls:
+            step(model)
+    assert fresh is not utils and calls.tigon.called
+
+
+@pytest.mark.parametrize("order", ["before", "after"])
+def test_a_model_with_both_keeps_each_route(order):
+    model = tiny_model()
+    plain = copy.deepcopy(model)
+    utils.add_fused_lm_head(plain)
+    for change in (tigon.patch, utils.add_fused_lm_head)[:: 1 if order == "before" else -1]:
+        change(model)
+    assert_runs_fused(model)
+    shifted = {"labels": None, "shift_labels": tiny_batch()["labels"]}
+    with installed():
+        ours = step(model, **shifted)
+    torch.testing.assert_close(ours, step(plain, **shifted))
+    tigon.unpatch(model)
+    torch.testing.assert_close(step(model), step(plain), rtol=0, atol=0)
+
+
+def test_only_trl_and_only_a_fused_loss_bring_the_warning():
+    tigon.patch(model := with_head(), loss=False)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        step(model)
+        tigon.patch(model)
+        assert model.get_output_embeddings() is model.lm_head
+        assert not messages(caught)
+        step(model)
+    assert len(messages(caught)) == 1
+
+
+def test_it_compiles_whole():
+    """On a CPU. On a GPU, TRL itself picks the scored tokens, by a mask."""
+    tigon.patch(model := with_head())
+    with installed():
+        eager = step(model)
+        torch._dynamo.reset()
+        model.compile(backend="aot_eager", fullgraph=True)
+        torch.testing.assert_close(step(model), eager)
