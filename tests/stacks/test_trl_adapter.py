@@ -12,7 +12,6 @@ from patching.compare import assert_as_close, assert_runs_fused
 from tiny_models import VOCAB, tiny_batch, tiny_model
 
 import tigon
-from tigon.runtime.gate import INTERPRETED, kernels_on_cpu
 
 trl = pytest.importorskip("trl")
 
@@ -95,10 +94,10 @@ def test_only_what_trl_asks_for_is_computed(outputs, stats):
 
 @pytest.mark.parametrize("outputs", [("log_probs",), OUTPUTS], ids=["log_probs", "all"])
 def test_the_head_may_be_emptied_before_backward(outputs, device):
-    """ZeRO-3 does that to a head which TRL has gathered."""
+    """ZeRO-3 does that to a head which TRL has gathered. The PyTorch path reads the head again in backward."""
     model = with_head("phi", outputs=outputs).to(device)
     plain, parameters = step(model), dict(model.named_parameters())
-    with installed(), kernels_on_cpu(INTERPRETED):
+    with installed():
         output = dict(model(**tiny_batch(device=device), fused_lm_head=True))
         for parameter in model.lm_head.parameters():
             parameter.data = parameter.new_empty(0)
