@@ -47,8 +47,13 @@ class Meter:
         Memory is the peak above what was allocated beforehand, or with `count_resident` the whole peak.
         """
         peaks = {name: self._peak(run, count_resident) for name, run in rivals.items()}
-        order = [name for name, peak in peaks.items() if peak is not None]
-        shuffle = random.Random(0).shuffle
+        fitting = {name: run for name, run in rivals.items() if peaks[name] is not None}
+        medians = self.time(fitting, calls=calls, before=before)
+        return {name: Figure(medians.get(name), peak) for name, peak in peaks.items()}
+
+    def time(self, rivals: Mapping[str, Run], *, calls: int = 1, before: Run | None = None) -> dict[str, float]:
+        """The median milliseconds of a call, for rivals that have run before."""
+        order, shuffle = list(rivals), random.Random(0).shuffle
         turns = []
         for _ in range(self.rounds):
             shuffle(order)
@@ -62,11 +67,10 @@ class Meter:
                 stop.record()
                 turns.append((name, start, stop))
         torch.accelerator.synchronize()
-        medians = {
+        return {
             name: statistics.median(start.elapsed_time(stop) / calls for who, start, stop in turns if who == name)
             for name in order
         }
-        return {name: Figure(medians.get(name), peak) for name, peak in peaks.items()}
 
     def _peak(self, run: Run, count_resident: bool) -> int | None:
         try:

@@ -3,6 +3,7 @@
 import enum
 import functools
 import importlib.util
+import statistics
 from typing import Annotated
 
 import torch
@@ -11,7 +12,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from tigon.bench import longest
+from tigon.bench import longest, skinny
 from tigon.bench.measure import FLOOR, Figure, Meter
 from tigon.bench.ops import rivals_of, time_workload
 from tigon.bench.scenarios import SCENARIOS
@@ -47,7 +48,7 @@ def bench(
 ) -> None:
     """Time forward plus backward in bf16, beside PyTorch eager, torch.compile and Liger if it is installed."""
     specs = {name: spec for name, spec in all_specs().items() if spec.workloads}
-    known = [*specs, "step", *SCENARIOS, "longest"]
+    known = [*specs, skinny.NAME, "step", *SCENARIOS, "longest"]
     for name in names or ():
         if name not in known:
             raise typer.BadParameter(f"{name!r} is not one of {', '.join(known)}", param_hint="NAME")
@@ -58,7 +59,7 @@ def bench(
     if device.type not in ("cuda", "xpu") or not gate.HAS_TRITON or gate.INTERPRETED:
         _fail("tigon bench times the kernels, so it needs a GPU and Triton, with TRITON_INTERPRET unset.")
     steps = []
-    for name in (*SCENARIOS, "longest"):
+    for name in (skinny.NAME, *SCENARIOS, "longest"):
         if name in chosen or (name in SCENARIOS and "step" in chosen):
             if (lacking := _lacking(name, device)) is None:
                 steps.append(name)
@@ -75,6 +76,10 @@ def bench(
             with console.status(title):
                 figures = time_workload(meter, workload, rivals_of(spec, without or ()))
             console.print("", table(title, figures))
+    if skinny.NAME in steps:
+        with console.status(skinny.NAME):
+            timings = list(skinny.time_products(meter))
+        console.print("", skinny_table(timings))
     for scenario in (SCENARIOS[name] for name in steps if name in SCENARIOS):
         title = f"training step: {scenario}"
         with console.status(title):
@@ -85,6 +90,8 @@ def bench(
 
 
 def _lacking(name: str, device: torch.device) -> str | None:
+    if name == skinny.NAME:
+        return "CUDA" if device.type != "cuda" else None
     scenario = SCENARIOS.get(name)
     if importlib.util.find_spec("transformers") is None:
         return "transformers"
@@ -130,6 +137,17 @@ def table(title: str, figures: dict[str, Figure]) -> Table:
         ratio = f"{figure.milliseconds / floor:.3f}" if floor else ""
         peak = "" if figure.peak_bytes is None else f"{figure.peak_bytes / 1e6:.0f}"
         result.add_row(name, f"{figure.milliseconds:.3f}", ratio, peak)
+    return result
+
+
+def skinny_table(timings: list[skinny.Timing]) -> Table:
+    result = _table(f"{skinny.NAME}: forward, by graph replay", "dtype", "rows", "µs", "library's µs", "speed")
+    for timing in timings:
+        times = f"{timing.microseconds:.1f}", f"{timing.library_microseconds:.1f}"
+        result.add_row("{} x {}".format(*timing.shape), timing.dtype, str(timing.rows), *times, f"{timing.speed:.3f}")
+    speeds = [timing.speed for timing in timings]
+    for name, summary in (("geometric mean", statistics.geometric_mean(speeds)), ("least", min(speeds))):
+        result.add_row(name, "", "", "", "", f"{summary:.3f}")
     return result
 
 

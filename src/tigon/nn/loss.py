@@ -1,0 +1,48 @@
+"""A head and its loss, as one module."""
+
+import torch
+from torch import Tensor, nn
+
+from tigon.ops.cross_entropy.op import Reduction
+from tigon.ops.linear_loss.op import linear_cross_entropy
+
+
+class LinearCrossEntropyLoss(nn.Module):
+    """`tigon.linear_cross_entropy` on the head `self.linear`, which may be tied to an embedding or replaced.
+
+    The options are that function's. `weight` is a weight for each class, and not the head's.
+    """
+
+    weight: Tensor | None
+
+    def __init__(
+        self,
+        in_features: int,
+        num_classes: int,
+        *,
+        bias: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        reduction: Reduction = "mean",
+        weight: Tensor | None = None,
+        ignore_index: int = -100,
+        label_smoothing: float = 0.0,
+        z_loss: float = 0.0,
+        softcap: float | None = None,
+        logit_scale: float = 1.0,
+        memory_budget: int | None = None,
+    ) -> None:
+        super().__init__()
+        self.linear = nn.Linear(in_features, num_classes, bias, device, dtype)
+        self.register_buffer("weight", weight)
+        self.reduction, self.ignore_index, self.label_smoothing = reduction, ignore_index, label_smoothing
+        self.z_loss, self.softcap, self.logit_scale, self.memory_budget = z_loss, softcap, logit_scale, memory_budget
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        if type(self.linear).forward is not nn.Linear.forward:  # an adapter around it would be passed by in silence
+            raise TypeError(f"linear is a {type(self.linear).__qualname__}; expected a plain torch.nn.Linear")
+        return linear_cross_entropy(
+            input, self.linear.weight, target, linear_bias=self.linear.bias, logit_scale=self.logit_scale,
+            memory_budget=self.memory_budget, weight=self.weight, ignore_index=self.ignore_index,
+            reduction=self.reduction, label_smoothing=self.label_smoothing, z_loss=self.z_loss, softcap=self.softcap,
+        )  # fmt: skip
