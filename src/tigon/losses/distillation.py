@@ -1,0 +1,76 @@
+"""Distillation from a teacher's stored top-k log-probabilities."""
+
+import math
+from typing import Literal, get_args
+
+import torch
+from torch import Tensor
+
+from tigon.losses.common import constant, counts, log1mexp
+from tigon.runtime.checks import check_choice, check_floats, check_integers, check_number, check_shape
+from tigon.runtime.precision import widen
+
+TopKKind = Literal["jsd", "forward_kl", "reverse_kl", "total_variation"]
+KINDS = get_args(TopKKind)
+
+_LOG_ZERO = -1e30  # finite, so that 0 * log(0 / 0) is 0
+_LEAST_TAIL = 1e-7  # what a sum of fp32 probabilities can tell from 1
+
+
+def top_k_divergence(
+    student_logprobs: Tensor,
+    teacher_logprobs: Tensor,
+    token_ids: Tensor,
+    *,
+    kind: TopKKind = "jsd",
+    beta: float = 0.5,
+    mask: Tensor | None = None,
+    add_tail: bool = True,
+    reduction: Literal["mean", "sum", "none"] = "mean",
+) -> Tensor:
+    """A divergence between two models, from their log-probabilities of the same `token_ids`. All three are [..., K].
+
+    An id of -1, or a teacher's -inf, is padding. With `add_tail`, all other classes together form one more; without it,
+    both models are renormalised over the K. `beta` is the teacher's share of the mixture in "jsd", which at 0 is the
+    forward KL and at 1 the reverse KL. Tokens count where `mask` [...] is not 0.
+    """
+    check_floats("student_logprobs", student_logprobs, min_axes=1)
+    teacher = constant("teacher_logprobs", teacher_logprobs, student_logprobs, "that of student_logprobs")
+    check_integers("token_ids", token_ids, student_logprobs)
+    check_shape("token_ids", token_ids, student_logprobs.shape, "that of student_logprobs")
+    check_choice("kind", kind, KINDS)
+    check_number("beta", beta, 0, 1)
+    check_choice("reduction", reduction, ("mean", "sum", "none"))
+    if not student_logprobs.shape[-1]:
+        raise ValueError(f"student_logprobs has shape {list(student_logprobs.shape)}; expected one or more ids a token")
+
+    given = (token_ids >= 0) & (teacher != -math.inf)
+    if mask is not None:
+        mask = counts("mask", mask, token_ids[..., 0], "one number a token").bool()
+        given = given & mask[..., None]
+    student, teacher = (_distribution(x, given, add_tail) for x in (widen(student_logprobs), teacher))
+
+    if kind == "total_variation":
+        terms = (student.exp() - teacher.exp()).abs() / 2
+    elif kind == "forward_kl" or (kind == "jsd" and beta == 0):
+        terms = _kl_terms(teacher, student)
+    elif kind == "reverse_kl" or beta == 1:
+        terms = _kl_terms(student, teacher)
+    else:  # GKD, arXiv 2306.13649
+        mixture = torch.logaddexp(teacher + math.log(beta), student + math.log1p(-beta))
+        terms = beta * _kl_terms(teacher, mixture) + (1 - beta) * _kl_terms(student, mixture)
+    losses = terms.sum(-1).where(given.any(-1), 0)
+    if reduction != "mean":
+        return losses if reduction == "none" else losses.sum()
+    return losses.sum() / (max(losses.numel(), 1) if mask is None else mask.sum().clamp(min=1))
+
+
+def _distribution(logprobs: Tensor, given: Tensor, add_tail: bool) -> Tensor:
+    logprobs = logprobs.where(given, _LOG_ZERO).clamp(min=_LOG_ZERO)
+    if not add_tail:
+        return logprobs.log_softmax(-1)
+    return torch.cat([logprobs, log1mexp(logprobs.logsumexp(-1, keepdim=True), _LEAST_TAIL)], -1)
+
+
+def _kl_terms(log_p: Tensor, log_q: Tensor) -> Tensor:
+    return log_p.exp() * (log_p - log_q)

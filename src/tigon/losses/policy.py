@@ -1,0 +1,171 @@
+"""Policy-gradient losses over per-token log-probabilities. Numbers in comments are arXiv papers."""
+
+import math
+from typing import Literal, NamedTuple, get_args
+
+import torch
+from torch import Tensor
+
+from tigon.losses.common import constant, counts, mean, scalar
+from tigon.runtime.checks import check_choice, check_floats, check_number, check_positive
+from tigon.runtime.precision import widen
+
+PolicyKind = Literal["grpo", "bnpo", "dr_grpo", "dapo", "cispo", "sapo", "luspo", "vespo"]
+Level = Literal["token", "sequence"]
+KINDS, _LEVELS = get_args(PolicyKind), get_args(Level)
+
+_PER_TOKEN = "that of logprobs"
+_LARGEST_EXPONENT = 80.0  # fp32 overflows from 88
+_VESPO_LOG_RANGE = (math.log(1e-8), 20.0)  # as in TRL
+
+
+class PolicyLoss(NamedTuple):
+    """The metrics are means over the scored tokens, and carry no gradient."""
+
+    loss: Tensor
+    kl: Tensor | None  # None without `ref_logprobs`
+    clip_fraction: Tensor  # the tokens whose ratio has left its bounds in the direction that the advantage favours
+
+
+def policy_loss(
+    logprobs: Tensor,
+    advantages: Tensor,
+    mask: Tensor,
+    *,
+    kind: PolicyKind = "dapo",
+    old_logprobs: Tensor | None = None,
+    ref_logprobs: Tensor | None = None,
+    beta: float = 0.0,
+    epsilon: float = 0.2,
+    epsilon_high: float | None = None,
+    delta: float | None = None,
+    importance_sampling_level: Level = "token",
+    use_bias_correction_kl: bool = True,
+    bias_correction_level: Level = "token",
+    inference_ratio: Tensor | None = None,
+    num_items_in_batch: float | Tensor | None = None,
+    max_completion_length: int | None = None,
+    sapo_temperature_pos: float = 1.0,
+    sapo_temperature_neg: float = 1.05,
+    vespo_k_pos: float = 2.0,
+    vespo_lambda_pos: float = 3.0,
+    vespo_k_neg: float = 3.0,
+    vespo_lambda_neg: float = 2.0,
+) -> PolicyLoss:
+    """GRPO and its variants. Options that TRL's `GRPOConfig` has keep its names and defaults.
+
+    `logprobs`, `mask`, `old_logprobs` and `ref_logprobs` are [..., T]. `advantages` and `inference_ratio` hold one
+    number a sequence or one a token. Tokens count where `mask` is not 0, and any value may stand elsewhere. Only
+    `logprobs` gets a gradient.
+    """
+    check_floats("logprobs", logprobs, min_axes=1)
+    check_choice("kind", kind, KINDS)
+    check_choice("importance_sampling_level", importance_sampling_level, _LEVELS)
+    check_choice("bias_correction_level", bias_correction_level, _LEVELS)
+    check_number("beta", beta, least=0)
+    if beta and ref_logprobs is None:
+        raise ValueError(f"ref_logprobs is None; expected a tensor, since beta is {beta}")
+    check_number("epsilon", epsilon, least=0)
+    if epsilon_high is None:
+        epsilon_high = 5.0 if kind == "cispo" else epsilon
+    check_number("epsilon_high", epsilon_high, least=0)
+    if delta is not None:
+        check_positive("delta", delta)
+    if num_items_in_batch is not None and not isinstance(num_items_in_batch, Tensor):
+        check_number("num_items_in_batch", num_items_in_batch, least=0)
+
+    # Each input is masked before any product or exponential, so a masked token's terms and slopes are exactly 0.
+    mask = counts("mask", mask, logprobs, _PER_TOKEN).bool()
+    logprobs = widen(logprobs).where(mask, 0)
+    advantages = _per_token("advantages", advantages, logprobs).where(mask, 0)
+    old = logprobs.detach() if old_logprobs is None else constant("old_logprobs", old_logprobs, logprobs, _PER_TOKEN)
+    if inference_ratio is not None:
+        inference_ratio = _per_token("inference_ratio", inference_ratio, logprobs)
+    lengths, tokens = mask.sum(-1, keepdim=True).clamp(min=1), mask.sum().clamp(min=1)
+    token_log_ratio = (logprobs - old).where(mask, 0)
+
+    def log_ratio_at(level: Level) -> Tensor:  # GSPO, 2507.18071: a sequence's ratio is the geometric mean
+        return token_log_ratio if level == "token" else token_log_ratio.sum(-1, keepdim=True) / lengths
+
+    log_ratio, clipped = log_ratio_at(importance_sampling_level), None
+    if kind == "cispo":  # 2506.13585: REINFORCE, under a truncated weight
+        ratio = log_ratio.detach().exp()
+        gain, clipped = ratio.clamp(max=epsilon_high) * logprobs, (ratio > epsilon_high) & (advantages > 0)
+    elif kind == "sapo":  # 2511.20347: a sigmoid in place of the clip, with slope 1 on policy
+        temperature = _by_sign(advantages, "sapo_temperature", sapo_temperature_pos, sapo_temperature_neg)
+        gain = (temperature * log_ratio.clamp(max=_LARGEST_EXPONENT).expm1()).sigmoid() * 4 / temperature
+    elif kind == "vespo":
+        power = _by_sign(advantages, "vespo_k", vespo_k_pos, vespo_k_neg)
+        rate = _by_sign(advantages, "vespo_lambda", vespo_lambda_pos, vespo_lambda_neg)
+        gain = _vespo_weight(token_log_ratio.detach(), inference_ratio, mask, power, rate) * logprobs
+    else:
+        gain, clipped = _clipped_ratio(log_ratio, advantages, 1 - epsilon, 1 + epsilon_high, delta)
+    if inference_ratio is not None and kind != "vespo":
+        gain = gain * inference_ratio.where(mask, 0)
+    terms, kl = -advantages * gain, None
+
+    if ref_logprobs is not None:
+        gap = (constant("ref_logprobs", ref_logprobs, logprobs, _PER_TOKEN) - logprobs).where(mask, 0)
+        estimates = gap.expm1() - gap  # Schulman's k3
+        if use_bias_correction_kl:  # 2512.02556: the tokens were drawn from the old policy
+            estimates = estimates * log_ratio_at(bias_correction_level).exp()
+        terms = terms + beta * estimates if beta else terms
+        kl = estimates.detach().sum() / tokens
+
+    if kind in ("grpo", "sapo"):  # 2402.03300: sequences weigh the same
+        loss = mean(terms.sum(-1, keepdim=True) / lengths)
+    elif kind == "luspo":  # 2602.05261: a sequence weighs its length
+        loss = mean(terms.sum(-1))
+    elif kind == "dr_grpo":  # 2503.20783: the divisor is a constant
+        if max_completion_length is None:
+            raise ValueError("max_completion_length is None; expected a number, since kind is 'dr_grpo'")
+        check_positive("max_completion_length", max_completion_length)
+        loss = mean(terms.sum(-1)) / max_completion_length
+    elif kind == "bnpo" or num_items_in_batch is None:
+        loss = terms.sum() / tokens
+    else:  # DAPO, 2503.14476: tokens weigh the same throughout the whole batch
+        loss = terms.sum() / scalar("num_items_in_batch", num_items_in_batch, logprobs).clamp(min=1)
+    return PolicyLoss(loss, kl, loss.new_zeros(()) if clipped is None else clipped.sum(dtype=loss.dtype) / tokens)
+
+
+def _clipped_ratio(
+    log_ratio: Tensor, advantages: Tensor, low: float, high: float, delta: float | None
+) -> tuple[Tensor, Tensor]:
+    """PPO's min(ratio * A, clip(ratio) * A) / A, and where it is clipped. `delta` caps the first ratio (2505.07291)."""
+    ratio = log_ratio.clamp(max=_LARGEST_EXPONENT).exp()  # an infinite ratio would turn a clipped slope into NaN
+    bounded = ratio.clamp(low, high)
+    ratio = ratio if delta is None else ratio.clamp(max=delta)
+    clipped = advantages * (ratio.detach() - bounded.detach()) > 0
+    return bounded.where(clipped, ratio), clipped
+
+
+def _vespo_weight(
+    log_ratio: Tensor, inference_ratio: Tensor | None, mask: Tensor, power: Tensor, rate: Tensor
+) -> Tensor:
+    """2602.10693: w^power * exp(rate * (1 - w)), where w is the product of a sequence's ratios."""
+    least, most = _VESPO_LOG_RANGE
+    log_w: Tensor | float = 0.0
+    if inference_ratio is not None:
+        mask = mask & (inference_ratio > 0)  # a ratio of 0 leaves its token out
+        counted = mask if inference_ratio.shape == mask.shape else mask.any(-1, keepdim=True)
+        log_w = inference_ratio.log().clamp(least, most).where(counted, 0).sum(-1, keepdim=True)
+    log_w = (log_ratio.clamp(-most, most).where(mask, 0).sum(-1, keepdim=True) + log_w).clamp(least, most)
+    return (power * log_w - rate * log_w.expm1()).exp().where(mask, 0)
+
+
+def _by_sign(advantages: Tensor, name: str, positive: float, negative: float) -> Tensor:
+    check_positive(f"{name}_pos", positive)
+    check_positive(f"{name}_neg", negative)
+    return torch.full_like(advantages, negative).masked_fill(advantages > 0, positive)
+
+
+def _per_token(name: str, value: Tensor, logprobs: Tensor) -> Tensor:
+    """One number a sequence or one a token, as [..., 1] or [..., T]."""
+    check_floats(name, value, logprobs)
+    shaped = value[..., None] if value.ndim < logprobs.ndim else value
+    if shaped.shape != logprobs.shape and shaped.shape != (*logprobs.shape[:-1], 1):
+        raise ValueError(
+            f"{name} has shape {list(value.shape)}; expected {list(logprobs.shape[:-1])} or {list(logprobs.shape)}, "
+            "one number a sequence or one a token"
+        )
+    return widen(shaped.detach())

@@ -1,0 +1,268 @@
+"""Preference losses over each sequence's summed log-probability. Numbers in comments are arXiv papers."""
+
+import math
+from typing import Literal, NamedTuple, get_args
+
+from torch import Tensor
+from torch.nn.functional import logsigmoid
+
+from tigon.losses.common import constant, counts, log1mexp, mean, scalar
+from tigon.runtime.checks import check_choice, check_floats, check_number, check_positive, check_shape
+from tigon.runtime.precision import widen
+
+DPOKind = Literal[
+    "sigmoid", "hinge", "ipo", "exo_pair", "nca_pair", "robust", "bco_pair", "sppo_hard", "apo_zero", "apo_down",
+    "discopop",
+]  # fmt: skip
+KINDS = get_args(DPOKind)
+
+_PER_SEQUENCE = "one number a sequence"
+_LEAST_DOUBT = 1e-20  # a floor under 1 - p, since the slope of the log-odds is its reciprocal
+
+
+class PreferenceLoss(NamedTuple):
+    """Only `loss` carries a gradient. Rewards and log-probabilities hold one number a pair."""
+
+    loss: Tensor
+    chosen_rewards: Tensor
+    rejected_rewards: Tensor
+    chosen_logprobs: Tensor  # as the rewards take them: summed or averaged
+    rejected_logprobs: Tensor
+    nll_loss: Tensor | None  # the mean over the chosen tokens, before `nll_weight`; None without `chosen_lengths`
+
+
+class ORPOLoss(NamedTuple):
+    """`PreferenceLoss`, and two means over the pairs."""
+
+    loss: Tensor
+    chosen_rewards: Tensor
+    rejected_rewards: Tensor
+    chosen_logprobs: Tensor
+    rejected_logprobs: Tensor
+    nll_loss: Tensor | None
+    log_odds_ratio: Tensor  # of logsigmoid(log(chosen odds / rejected odds))
+    log_odds_chosen: Tensor  # of log(chosen odds / rejected odds)
+
+
+class KTOLoss(NamedTuple):
+    """Only `loss` carries a gradient. The others hold one number a sequence."""
+
+    loss: Tensor
+    rewards: Tensor
+    logprobs: Tensor  # as the rewards take them: summed or averaged
+
+
+class _Side(NamedTuple):
+    """Checked sequences, and the name by which an error calls their lengths."""
+
+    sums: Tensor
+    lengths: Tensor | None
+    lengths_name: str
+
+    def needed_lengths(self) -> Tensor:
+        if self.lengths is None:
+            raise ValueError(f"{self.lengths_name} is None; expected a tensor, since this loss averages over tokens")
+        return self.lengths
+
+    def per_token(self, x: Tensor) -> Tensor:
+        return x / self.needed_lengths().clamp(min=1)
+
+    def logprobs(self, average: bool) -> Tensor:
+        return self.per_token(self.sums) if average else self.sums
+
+    def log_ratios(self, name: str, reference: Tensor | None, average: bool) -> Tensor:
+        sums = self.sums if reference is None else self.sums - constant(name, reference, self.sums, _PER_SEQUENCE)
+        return self.per_token(sums) if average else sums
+
+
+def dpo_loss(
+    chosen: Tensor,
+    rejected: Tensor,
+    ref_chosen: Tensor | None,
+    ref_rejected: Tensor | None,
+    *,
+    kind: DPOKind = "sigmoid",
+    beta: float = 0.1,
+    label_smoothing: float = 0.0,
+    discopop_tau: float = 0.05,
+    nll_weight: float = 0.0,
+    average: bool = False,
+    chosen_lengths: Tensor | None = None,
+    rejected_lengths: Tensor | None = None,
+) -> PreferenceLoss:
+    """Direct preference optimisation and its variants, from each sequence's summed log-probability.
+
+    The lengths count the tokens in those sums. "ipo", `nll_weight` and `average`, which divides each sum by its length,
+    need them. With both references None, the loss is reference-free.
+    """
+    good, bad = _pair(chosen, rejected, chosen_lengths, rejected_lengths, beta)
+    check_choice("kind", kind, KINDS)
+    _check_smoothing(kind, label_smoothing)
+    check_positive("discopop_tau", discopop_tau)
+    if (ref_chosen is None) != (ref_rejected is None):
+        missing = "ref_chosen" if ref_chosen is None else "ref_rejected"
+        raise ValueError(f"{missing} is None; expected a tensor, since the other reference is one")
+    won = beta * good.log_ratios("ref_chosen", ref_chosen, average)
+    lost = beta * bad.log_ratios("ref_rejected", ref_rejected, average)
+    margin = good.per_token(won) - bad.per_token(lost) if kind == "ipo" and not average else won - lost
+
+    if kind == "sigmoid":  # 2305.18290
+        losses = -logsigmoid(margin)
+    elif kind == "hinge":  # 2305.10425
+        losses = (1 - margin).relu()
+    elif kind == "ipo":  # 2310.12036
+        losses = ((margin - 0.5) / beta).square()
+    elif kind == "exo_pair":  # 2402.00856: KL(the model's preference || the smoothed label)
+        agree, differ = logsigmoid(margin), logsigmoid(-margin)
+        losses = agree.exp() * (agree - math.log1p(-label_smoothing))
+        losses = losses + differ.exp() * (differ - math.log(label_smoothing))
+    elif kind == "nca_pair":  # 2402.05369
+        losses = -logsigmoid(won) - (logsigmoid(-won) + logsigmoid(-lost)) / 2
+    elif kind == "robust":  # 2403.00409: unbiased where that share of the labels is flipped
+        losses = _logistic(margin, -label_smoothing / (1 - 2 * label_smoothing))
+    elif kind == "bco_pair":  # 2404.04656
+        losses = -logsigmoid(won) - logsigmoid(-lost)
+    elif kind == "sppo_hard":  # 2405.00675
+        losses = ((won - 0.5) / beta).square() + ((lost + 0.5) / beta).square()
+    elif kind == "apo_zero":  # 2408.06266
+        losses = (-won).sigmoid() + lost.sigmoid()
+    elif kind == "apo_down":  # 2408.06266
+        losses = won.sigmoid() + (-margin).sigmoid()
+    else:  # DiscoPOP, 2406.08414. The gate joins exp(-margin) in the exponent, where it stops an overflow.
+        gate = margin / discopop_tau
+        losses = (logsigmoid(gate) - margin).exp() - (-gate).sigmoid() * logsigmoid(margin)
+    return _result(mean(losses), good, nll_weight, won, lost, good.logprobs(average), bad.logprobs(average))
+
+
+def cpo_loss(
+    chosen: Tensor,
+    rejected: Tensor,
+    *,
+    chosen_lengths: Tensor,
+    rejected_lengths: Tensor,
+    beta: float = 0.1,
+    label_smoothing: float = 0.0,
+    nll_weight: float = 1.0,
+    average: bool = False,
+) -> PreferenceLoss:
+    """Contrastive preference optimisation (arXiv 2401.08417), from summed log-probabilities and their lengths."""
+    good, bad = _pair(chosen, rejected, chosen_lengths, rejected_lengths, beta)
+    return _contrast(good, bad, beta, 0.0, label_smoothing, nll_weight, average)
+
+
+def simpo_loss(
+    chosen: Tensor,
+    rejected: Tensor,
+    *,
+    chosen_lengths: Tensor,
+    rejected_lengths: Tensor,
+    beta: float = 0.1,
+    gamma: float = 0.5,
+    label_smoothing: float = 0.0,
+    nll_weight: float = 0.0,
+) -> PreferenceLoss:
+    """Simple preference optimisation (arXiv 2405.14734), from summed log-probabilities and their lengths."""
+    good, bad = _pair(chosen, rejected, chosen_lengths, rejected_lengths, beta)
+    check_number("gamma", gamma)
+    return _contrast(good, bad, beta, gamma, label_smoothing, nll_weight, average=True)
+
+
+def orpo_loss(
+    chosen: Tensor,
+    rejected: Tensor,
+    *,
+    chosen_lengths: Tensor,
+    rejected_lengths: Tensor,
+    beta: float = 0.1,
+    nll_weight: float = 1.0,
+) -> ORPOLoss:
+    """Odds-ratio preference optimisation (arXiv 2403.07691), from summed log-probabilities and their lengths."""
+    good, bad = _pair(chosen, rejected, chosen_lengths, rejected_lengths, beta)
+    chosen, rejected = good.logprobs(average=True), bad.logprobs(average=True)
+    whole = good.needed_lengths().minimum(bad.needed_lengths()) > 0  # an empty sequence has no odds
+    log_odds = (chosen - rejected) - (log1mexp(chosen, _LEAST_DOUBT) - log1mexp(rejected, _LEAST_DOUBT))
+    fit = mean(logsigmoid(log_odds).where(whole, 0))
+    result = _result(-beta * fit, good, nll_weight, beta * chosen, beta * rejected, chosen, rejected)
+    return ORPOLoss(*result, fit.detach(), mean(log_odds.detach().where(whole, 0)))
+
+
+def kto_loss(
+    logprobs: Tensor,
+    ref_logprobs: Tensor | None,
+    desirable: Tensor,
+    *,
+    kl: float | Tensor = 0.0,
+    beta: float = 0.1,
+    desirable_weight: float = 1.0,
+    undesirable_weight: float = 1.0,
+    average: bool = False,
+    lengths: Tensor | None = None,
+) -> KTOLoss:
+    """Kahneman-Tversky optimisation (arXiv 2402.01306), from each sequence's summed log-probability and its label.
+
+    `kl` is the reference point, an estimate of the KL divergence from the reference model. It takes no gradient.
+    """
+    side = _side("logprobs", logprobs, "lengths", lengths, logprobs)
+    desirable = counts("desirable", desirable, logprobs, _PER_SEQUENCE).bool()
+    check_positive("beta", beta)
+    check_number("desirable_weight", desirable_weight, least=0)
+    check_number("undesirable_weight", undesirable_weight, least=0)
+    log_ratios = side.log_ratios("ref_logprobs", ref_logprobs, average)
+    gain = beta * (log_ratios - scalar("kl", kl, log_ratios))
+    losses = (desirable_weight * (-gain).sigmoid()).where(desirable, undesirable_weight * gain.sigmoid())
+    return KTOLoss(mean(losses), beta * log_ratios.detach(), side.logprobs(average).detach())
+
+
+def _contrast(
+    good: _Side, bad: _Side, beta: float, gamma: float, smoothing: float, nll_weight: float, average: bool
+) -> PreferenceLoss:
+    check_number("label_smoothing", smoothing, 0, 1)
+    chosen, rejected = good.logprobs(average), bad.logprobs(average)
+    loss = mean(_logistic(beta * (chosen - rejected) - gamma, smoothing))
+    return _result(loss, good, nll_weight, beta * chosen, beta * rejected, chosen, rejected)
+
+
+def _logistic(margin: Tensor, flipped: float) -> Tensor:
+    """-(1 - flipped) * logsigmoid(margin) - flipped * logsigmoid(-margin)"""
+    return flipped * margin - logsigmoid(margin)
+
+
+def _result(loss: Tensor, good: _Side, nll_weight: float, *metrics: Tensor) -> PreferenceLoss:
+    """Adds the NLL term."""
+    check_number("nll_weight", nll_weight, least=0)
+    won, lost, chosen, rejected = (x.detach() for x in metrics)
+    if good.lengths is None and not nll_weight:
+        return PreferenceLoss(loss, won, lost, chosen, rejected, None)
+    nll = -good.sums.sum() / good.needed_lengths().sum().clamp(min=1)
+    return PreferenceLoss(loss + nll_weight * nll if nll_weight else loss, won, lost, chosen, rejected, nll.detach())
+
+
+def _pair(
+    chosen: Tensor, rejected: Tensor, chosen_lengths: Tensor | None, rejected_lengths: Tensor | None, beta: float
+) -> tuple[_Side, _Side]:
+    check_positive("beta", beta)
+    good = _side("chosen", chosen, "chosen_lengths", chosen_lengths, chosen)
+    return good, _side("rejected", rejected, "rejected_lengths", rejected_lengths, chosen)
+
+
+def _side(name: str, sums: Tensor, lengths_name: str, lengths: Tensor | None, first: Tensor) -> _Side:
+    check_floats(name, sums, first)
+    if sums.ndim > 1:  # per-token values would give a loss too, and a wrong one
+        raise ValueError(f"{name} has shape {list(sums.shape)}; expected [sequences], summed over each one's tokens")
+    check_shape(name, sums, first.shape, _PER_SEQUENCE)
+    sums = widen(sums)
+    if lengths is not None:
+        lengths = counts(lengths_name, lengths, sums, _PER_SEQUENCE).to(sums.dtype)
+    return _Side(sums, lengths, lengths_name)
+
+
+def _check_smoothing(kind: str, value: float) -> None:
+    check_number("label_smoothing", value, 0, 1)
+    if kind == "exo_pair":
+        valid, expected = 0 < value < 1, "above 0 and below 1, such as 1e-3"
+    elif kind == "robust":
+        valid, expected = value < 0.5, "below 0.5"
+    else:
+        valid, expected = value == 0, "0, since only 'exo_pair' and 'robust' use it"
+    if not valid:
+        raise ValueError(f"label_smoothing is {value} with kind {kind!r}; expected {expected}")

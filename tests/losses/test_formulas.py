@@ -1,0 +1,259 @@
+"""The formulas on their own: every kind on awkward input, and the values that naive arithmetic loses."""
+
+import math
+
+import pytest
+import torch
+from calls import assert_same_bits
+from losses.against import Rollout, assert_agree, ids
+from torch.utils._pytree import tree_map_only
+
+from tigon import losses
+from tigon.losses import distillation, policy, preference
+from tigon.losses.spec import SPECS
+from tigon.ops.spec import Draw
+
+SMOOTHING = {"exo_pair": {"label_smoothing": 0.01}, "robust": {"label_smoothing": 0.2}}
+FORMULAS = [
+    *(
+        ("policy_loss", {"kind": kind, "max_completion_length": 9, "importance_sampling_level": level})
+        for kind in policy.KINDS
+        for level in ("token", "sequence")
+    ),
+    *(("dpo_loss", {"kind": kind, **SMOOTHING.get(kind, {})}) for kind in preference.KINDS),
+    *((name, {}) for name in ("orpo_loss", "cpo_loss", "simpo_loss", "kto_loss")),
+    *(("top_k_divergence", {"kind": k, "add_tail": tail}) for k in distillation.KINDS for tail in (True, False)),
+]
+every_formula = pytest.mark.parametrize(("name", "options"), FORMULAS, ids=[f"{n}-{ids(o)}" for n, o in FORMULAS])
+
+
+def arguments(name, lengths=(9, 0, 7, 8, 3, 6), filler=None):
+    """An input of any formula, with `filler` wherever it should not look."""
+    logprobs = -2.5 - torch.rand(6, 9, generator=torch.Generator().manual_seed(0))
+    rollout, lengths = Rollout(logprobs), torch.tensor(lengths)
+    mask = torch.arange(9) < lengths[:, None]
+
+    def filled(x, where=mask):
+        return x if filler is None else x.where(where, filler)
+
+    if name == "policy_loss":
+        given = {"logprobs": filled(logprobs), "advantages": filled(rollout.advantages, lengths > 0), "mask": mask}
+        given |= {"old_logprobs": filled(rollout.old), "ref_logprobs": filled(rollout.ref), "beta": 0.1}
+        return given | {"inference_ratio": filled(rollout.log_inference_ratio.exp())}
+    if name == "top_k_divergence":
+        used = mask & (torch.arange(6) != 3)[:, None]
+        given = {"student_logprobs": filled(logprobs, used), "teacher_logprobs": filled(rollout.ref - 1, used)}
+        return given | {"token_ids": torch.arange(9).where(mask, -1), "mask": (lengths > 0) & (torch.arange(6) != 3)}
+    sums, ref = (logprobs * mask).sum(1), (rollout.ref * mask).sum(1)
+    if name == "kto_loss":
+        return {"logprobs": sums, "ref_logprobs": ref, "desirable": rollout.advantages > 0, "lengths": lengths}
+    given = {"chosen": sums[:3], "rejected": sums[3:], "chosen_lengths": lengths[:3], "rejected_lengths": lengths[3:]}
+    return given | ({"ref_chosen": ref[:3], "ref_rejected": ref[3:]} if name == "dpo_loss" else {})
+
+
+def run(name, given):
+    """The loss, the metrics, and the gradient of the first argument."""
+    first = next(iter(given))
+    leaf = given[first].detach().requires_grad_()
+    result = getattr(losses, name)(**given | {first: leaf})
+    loss, *metrics = result if isinstance(result, tuple) else (result,)
+    assert not any(x.requires_grad for x in metrics if x is not None)
+    return [loss.detach(), *(x for x in metrics if x is not None), *torch.autograd.grad(loss, leaf)]
+
+
+def converted(given, dtype, device=None):
+    return tree_map_only(torch.Tensor, lambda x: x.to(device, dtype if x.is_floating_point() else x.dtype), given)
+
+
+@every_formula
+def test_matches_the_reference_on_full_logits(name, options, pytorch_path):
+    spec = next(spec for spec in SPECS if spec.name == f"linear_{name}")
+    given = spec.sample(Draw(torch.float64, torch.device("cpu")), 7) | options
+    found, expected = (x if isinstance(x, tuple) else (x,) for x in (spec.op(**given), spec.reference(**given)))
+    assert_agree(found, expected, [given["hidden"], given["linear_weight"]])
+
+
+@every_formula
+def test_whatever_is_masked_changes_nothing(name, options, device):
+    expected = run(name, converted(arguments(name), torch.float32, device) | options)
+    assert all(x.isfinite().all() for x in expected) and expected[-1].any()
+    for filler in (math.nan, math.inf, -math.inf, 1e30):
+        assert_same_bits(
+            run(name, converted(arguments(name, filler=filler), torch.float32, device) | options), expected
+        )
+
+
+@every_formula
+def test_nothing_to_score(name, options):
+    masked = run(name, arguments(name, (0,) * 6, math.nan) | options)
+    assert all(x.isfinite().all() for x in masked)
+    if name in ("policy_loss", "top_k_divergence"):
+        assert not any(x.any() for x in masked)
+    empty = run(name, tree_map_only(torch.Tensor, lambda x: x[:0], arguments(name)) | options)
+    assert not any(x.any() for x in empty)
+
+
+@every_formula
+def test_computes_in_fp32_or_float64(name, options):
+    for dtype in (torch.bfloat16, torch.float16):
+        narrow = converted(arguments(name), dtype) | options
+        with torch.autocast("cpu", dtype):
+            found = run(name, narrow)
+        assert_same_bits(found[:-1], run(name, converted(narrow, torch.float32))[:-1])
+    assert {x.dtype for x in run(name, converted(arguments(name), torch.float64) | options)} == {torch.float64}
+
+
+@every_formula
+def test_reads_no_value_on_the_host(name, options):
+    given = arguments(name) | options
+    on_meta = run(name, converted(given, torch.float32, "meta"))
+    assert [x.shape for x in on_meta] == [x.shape for x in run(name, given)]
+
+
+def everything(calls):
+    return [getattr(losses, name)(**given) for name, given in calls]
+
+
+def test_every_kind_traces_whole():
+    calls = [(name, arguments(name) | options) for name, options in FORMULAS if "sequence" not in options.values()]
+    calls += [("policy_loss", calls[0][1] | {"importance_sampling_level": "sequence"})]
+    torch.compiler.reset()
+    assert_same_bits(torch.compile(everything, fullgraph=True, backend="eager")(calls), everything(calls))
+
+
+def test_new_sizes_and_counts_compile_nothing():
+    def calls(rows, count):
+        extra = {"policy_loss": {"num_items_in_batch": count}, "kto_loss": {"kl": count / 100}}
+        return [
+            (name, tree_map_only(torch.Tensor, lambda x: torch.cat([x] * rows), arguments(name)) | extra.get(name, {}))
+            for name in dict(FORMULAS)
+        ]
+
+    torch.compiler.reset()
+    compiled = torch.compile(everything, fullgraph=True, dynamic=True, backend="eager")
+    compiled(calls(2, 50))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_same_bits(compiled(calls(5, 70)), everything(calls(5, 70)))
+
+
+@pytest.mark.parametrize("name", ["policy_loss", "dpo_loss", "kto_loss", "top_k_divergence"])
+def test_only_the_policy_gets_a_gradient(name):
+    given = arguments(name)
+    floats = {key: x.requires_grad_() for key, x in given.items() if torch.is_tensor(x) and x.is_floating_point()}
+    result = getattr(losses, name)(**given)
+    getattr(result, "loss", result).backward()
+    trained = {key for key, x in floats.items() if x.grad is not None}
+    assert trained == floats.keys() & {"logprobs", "chosen", "rejected", "student_logprobs"}
+
+
+@pytest.mark.parametrize("kind", policy.KINDS)
+def test_leading_axes_and_any_mask(kind):
+    given = arguments("policy_loss") | {"kind": kind, "max_completion_length": 9}
+    expected = run("policy_loss", given)
+    grouped = tree_map_only(torch.Tensor, lambda x: x.unflatten(0, (2, 3)), given)
+    for mask in (grouped["mask"].long(), grouped["mask"].float()):
+        *found, gradient = run("policy_loss", grouped | {"mask": mask})
+        torch.testing.assert_close([*found, gradient.flatten(0, 1)], expected)
+
+
+def test_micro_batches_add_up_to_the_batch():
+    given = arguments("policy_loss")
+    parts = [tree_map_only(torch.Tensor, lambda x, rows=rows: x[rows], given) for rows in (slice(2), slice(2, 6))]
+    for count in (33, torch.tensor(33), torch.tensor([33.0])):
+        total = sum(losses.policy_loss(**part, num_items_in_batch=count).loss for part in parts)
+        torch.testing.assert_close(total, losses.policy_loss(**given).loss)
+
+
+@pytest.mark.parametrize(("kind", "loss"), [("grpo", -1.2), ("sapo", -4.0), ("cispo", 5.0), ("vespo", 0.0)])
+def test_a_ratio_past_fp32s_range(kind, loss):
+    given = {"logprobs": torch.tensor([[-1.0]]), "advantages": torch.ones(1), "mask": torch.ones(1, 1), "kind": kind}
+    found, _, gradient = run("policy_loss", given | {"old_logprobs": torch.tensor([[-200.0]])})
+    assert (found.item(), gradient.item()) == pytest.approx((loss, -5.0 if kind == "cispo" else 0.0))
+
+
+def test_a_small_kl_keeps_its_digits():
+    gap, zero = 2.0**-12, torch.zeros(1, 1)
+    kl = losses.policy_loss(zero - gap, zero, zero + 1, ref_logprobs=zero).kl
+    assert kl.item() == pytest.approx(gap**2 / 2, rel=1e-3)  # exp(gap) - gap - 1 is 0 in fp32
+
+
+def test_orpo_near_certainty():
+    one, doubt = torch.ones(1), 1e-10
+    given = {"rejected": -doubt * one, "chosen": math.log(0.5) * one, "chosen_lengths": one, "rejected_lengths": one}
+    found = run("orpo_loss", given | {"beta": 1.0, "nll_weight": 0.0})
+    assert (found[0].item(), found[-1].item()) == pytest.approx((-math.log(doubt), 1 / doubt), rel=1e-5)
+    assert all(x.isfinite().all() for x in run("orpo_loss", given | {"rejected": 0 * one}))
+
+
+def test_orpo_leaves_out_a_pair_with_an_empty_side():
+    given = arguments("orpo_loss", (9, 5, 7, 8, 0, 6)) | {"nll_weight": 0.0}
+    others = run("orpo_loss", tree_map_only(torch.Tensor, lambda x: x[::2], given))
+    found = run("orpo_loss", given)
+    torch.testing.assert_close(found[0], others[0] * 2 / 3)
+    assert found[-1][1] == 0
+
+
+@pytest.mark.parametrize("kind", preference.KINDS)
+def test_dpo_needs_only_sums_and_survives_wide_margins(kind):
+    given = {"chosen": torch.tensor([-5000.0, -1.0]), "rejected": torch.tensor([-1.0, -5000.0])}
+    given |= {"ref_chosen": -torch.ones(2), "ref_rejected": -torch.ones(2), "kind": kind, **SMOOTHING.get(kind, {})}
+    if kind == "ipo":
+        given |= dict.fromkeys(("chosen_lengths", "rejected_lengths"), torch.ones(2))
+    found, exact = run("dpo_loss", given), run("dpo_loss", converted(given, torch.float64))
+    torch.testing.assert_close(found, [x.float() for x in exact])
+
+
+def test_top_k_padding_and_a_tail_of_nothing():
+    student, teacher = torch.tensor([0.5, 0.25, 0.25]).log(), torch.tensor([0.25, 0.75, 0.0]).log()
+    for token_ids, stored in ((torch.arange(3), teacher), (torch.tensor([0, 1, -1]), teacher.nan_to_num(neginf=0))):
+        distance = losses.top_k_divergence(student, stored, token_ids, kind="total_variation")
+        forward = losses.top_k_divergence(student, stored, token_ids, kind="forward_kl")
+        assert distance.item() == pytest.approx(0.5, rel=1e-5)
+        assert forward.item() == pytest.approx(0.25 * math.log(0.5) + 0.75 * math.log(3), rel=1e-5)
+
+
+BAD = {
+    "policy_loss": [
+        *({name: "other"} for name in ("kind", "importance_sampling_level", "bias_correction_level")),
+        *({name: -1.0} for name in ("beta", "epsilon", "epsilon_high", "delta")),
+        {"ref_logprobs": None},
+        {"max_completion_length": None, "kind": "dr_grpo"},
+        {"sapo_temperature_neg": 0.0, "kind": "sapo"},
+        {"vespo_lambda_pos": math.nan, "kind": "vespo"},
+        {"num_items_in_batch": torch.ones(2)},
+        {"num_items_in_batch": -3},
+        {"advantages": torch.ones(9)},
+    ],
+    "dpo_loss": [
+        *({name: -1.0} for name in ("beta", "nll_weight", "discopop_tau", "label_smoothing")),
+        {"kind": "other"},
+        {"ref_rejected": None},
+        {"chosen": torch.ones(3, 9)},
+        {"rejected_lengths": None, "kind": "ipo"},
+        {"chosen_lengths": None, "nll_weight": 1.0},
+        {"label_smoothing": 0.1},
+        {"label_smoothing": 0.0, "kind": "exo_pair"},
+        {"label_smoothing": 0.5, "kind": "robust"},
+    ],
+    "orpo_loss": [{"beta": 0.0}, {"rejected_lengths": None}],
+    "cpo_loss": [{"label_smoothing": 2.0}],
+    "simpo_loss": [{"gamma": math.inf}],
+    "kto_loss": [{"kl": torch.ones(6)}, {"undesirable_weight": -1.0}, {"lengths": None, "average": True}],
+    "top_k_divergence": [{"kind": "cosine"}, {"beta": 1.5}, {"reduction": "other"}, {"token_ids": torch.ones(6, 9)}],
+}
+
+
+@pytest.mark.parametrize("name", BAD)
+def test_bad_arguments_are_named(name):
+    given = arguments(name)
+    tensors = [key for key, x in given.items() if torch.is_tensor(x)]
+    wrong = [*BAD[name], *({key: [1.0]} for key in tensors)]
+    wrong += [{key: x} for key in tensors[1:] for x in (given[key][1:], given[key].to("meta"))]
+    for change in wrong:
+        with pytest.raises((ValueError, TypeError), match=rf"^{next(iter(change))} (is|has) .+; expected "):
+            getattr(losses, name)(**given | change)
+
+
+def test_an_unknown_kind_lists_the_valid_ones():
+    with pytest.raises(ValueError, match=r"'ppo'; expected one of \['grpo', .*'vespo'\]"):
+        losses.policy_loss(**arguments("policy_loss"), kind="ppo")
