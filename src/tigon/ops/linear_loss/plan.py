@@ -1,4 +1,7 @@
-"""Chooses a linear loss's schedule from its sizes and its memory budget. Integer arithmetic only."""
+"""Chooses a linear loss's schedule from its sizes and its memory budget. Integer arithmetic only.
+
+Where a loss holds a second model's tile next to each of its own, `beside` is the bytes of one of that model's logits.
+"""
 
 from typing import NamedTuple
 
@@ -53,23 +56,35 @@ def choose(problem: Problem) -> Plan:
     return _by_token(problem) or by_vocabulary
 
 
-def choose_without_keeping(problem: Problem) -> Plan:
+def choose_without_keeping(problem: Problem, beside: int = 0) -> Plan:
     """The best plan in which no logits outlive forward."""
     if not problem.launches_kernels:
         return None
-    return _by_token(problem) or choose_by_vocabulary(problem, keep=False)
+    return _by_token(problem, beside) or choose_to_recompute(problem, beside)
 
 
 def choose_by_vocabulary(problem: Problem, keep: bool) -> Plan:
     """For a gradient that forward cannot form."""
+    if keep and problem.launches_kernels and (problem.want_hidden or problem.want_head):
+        return _by_vocabulary(problem, limits(problem.hidden.device))
+    return choose_to_recompute(problem)
+
+
+def choose_to_recompute(problem: Problem, beside: int = 0) -> Plan:
     if not problem.launches_kernels:
         return None
-    if keep and (problem.want_hidden or problem.want_head):
-        return _by_vocabulary(problem, limits(problem.hidden.device))
-    return ByVocabulary((), slice(0, 0), _tile(problem, limits(problem.hidden.device)))
+    return ByVocabulary((), slice(0, 0), _tile(problem, limits(problem.hidden.device), beside))
 
 
-def longest_chunk(problem: Problem) -> int:
+def whole_rows(problem: Problem, beside: int) -> int:
+    """The tokens of a chunk in a forward that forms no gradient, and so has the room of the head's to itself."""
+    device, unused = limits(problem.hidden.device), problem.weight.numel() * problem.weight_dtype.itemsize
+    room = _spare_bytes(problem, device, beside) + (unused if problem.want_weight else 0)
+    longest, step = max(room // _row_bytes(problem, beside), 1), device.logit_tile[0] // 32
+    return _even_chunk(problem, longest // step * step) if longest >= step > 0 else longest
+
+
+def longest_chunk(problem: Problem, beside: int = 0) -> int:
     """The most tokens a chunk may hold, or 0 where forward cannot form the gradients. The token count plays no part."""
     if not (problem.want_hidden or problem.want_head):
         return 0
@@ -78,34 +93,41 @@ def longest_chunk(problem: Problem) -> int:
     if problem.squared and problem.hidden.dtype == torch.float16:  # no bound by which to fit the slopes into fp16
         return 0
     problem, device = problem.as_widest(), limits(problem.hidden.device)
-    spare = _spare_bytes(problem, device)
+    spare = _spare_bytes(problem, device, beside)
     # A chunk reads the whole head, and reads and writes its fp32 gradient: short ones are bound by memory.
     step = device.logit_tile[0] // (8 if problem.want_weight else 32)
     if problem.want_weight and problem.weight_dtype != torch.float32:
         if spare < problem.weight.numel() * 4:  # backward holds the sum beside the rounded gradient
             return 0
         spare -= problem.weight.numel() * (4 - problem.weight_dtype.itemsize)
-    return spare // (round_up(problem.weight.shape[0], ALIGNMENT) * problem.hidden.element_size()) // step * step
+    return spare // _row_bytes(problem, beside) // step * step
 
 
-def _by_token(problem: Problem) -> ByToken | None:
-    longest, tokens = longest_chunk(problem), problem.hidden.shape[0]
-    if not longest:
-        return None
+def _row_bytes(problem: Problem, beside: int) -> int:
+    return round_up(problem.weight.shape[0], ALIGNMENT) * (problem.hidden.element_size() + beside)
+
+
+def _by_token(problem: Problem, beside: int = 0) -> ByToken | None:
+    longest = longest_chunk(problem, beside)
+    return ByToken(_even_chunk(problem, longest)) if longest else None
+
+
+def _even_chunk(problem: Problem, longest: int) -> int:
+    tokens = problem.hidden.shape[0]
     even = ceil_div(tokens, ceil_div(tokens, longest))
-    return ByToken(round_up(even, max(limits(problem.hidden.device).logit_tile[0] // 64, 4)))
+    return round_up(even, max(limits(problem.hidden.device).logit_tile[0] // 64, 4))
 
 
-def _spare_bytes(problem: Problem, device: Limits) -> int:
+def _spare_bytes(problem: Problem, device: Limits, beside: int = 0) -> int:
     """What may be spent on logits and accumulators: the budget, but never less than one tile."""
     tile_tokens, tile_classes = device.logit_tile
     size, budget = problem.hidden.element_size(), problem.memory_budget
     if budget is None:
         classes, depth = problem.weight.shape
-        chunk = tile_tokens // 4
-        per_class = depth * 2 + max(depth, chunk) * size  # the fp32 sum's extra half, and one chunk's logits
-        budget = round_up(classes, ALIGNMENT) * (per_class if problem.want_weight else chunk * size)
-    return max(budget, tile_tokens * tile_classes * size)
+        chunk = tile_tokens // 4 * (size + beside)
+        per_class = depth * 2 + max(depth * size, chunk)  # the fp32 sum's extra half, and one chunk's logits
+        budget = round_up(classes, ALIGNMENT) * (per_class if problem.want_weight else chunk)
+    return max(budget, tile_tokens * tile_classes * (size + beside))
 
 
 def _by_vocabulary(problem: Problem, device: Limits) -> ByVocabulary:
@@ -136,10 +158,10 @@ def _host(problem: Problem, left_out: int, device: Limits) -> tuple[Hosted, ...]
     return tuple(blocks)
 
 
-def _tile(problem: Problem, device: Limits) -> tuple[int, int]:
+def _tile(problem: Problem, device: Limits, beside: int = 0) -> tuple[int, int]:
     """As wide as the budget allows, since each tile reads and writes the hidden states' gradient."""
     tokens, (tile_tokens, tile_classes) = problem.hidden.shape[0], device.logit_tile
-    logits = _spare_bytes(problem, device) // problem.hidden.element_size()
+    logits = _spare_bytes(problem, device, beside) // (problem.hidden.element_size() + beside)
     if tokens * tile_classes > logits:
         return logits // tile_classes // tile_tokens * tile_tokens, tile_classes
     return tokens, logits // tokens // granule(device) * granule(device)

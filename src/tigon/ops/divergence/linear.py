@@ -1,0 +1,193 @@
+"""The divergence between two linear heads: checks, and its forms under autograd and under tracers.
+
+Both forms take the tensor that receives the weight's gradient, and the fields of a `Task`'s three parts.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tigon.ops.divergence import schedule
+from tigon.ops.divergence.objective import Objective, check_constant, scored_targets
+from tigon.ops.divergence.schedule import Head, Task
+from tigon.ops.linear_loss.bet import tokens_to_keep
+from tigon.ops.linear_loss.posing import pose
+from tigon.ops.linear_loss.problem import TENSORS, Cache, Gradients, Problem
+from tigon.runtime.checks import check_choice, check_floats, check_number, check_positive, check_shape
+from tigon.runtime.operator import Operator, Values, is_traced, refuse_second_order, schema
+from tigon.runtime.precision import product_dtype
+from tigon.runtime.sharding import refuse_dtensors
+
+_HEAD_TENSORS = 3
+
+
+def compute(
+    student: Head,
+    teacher: Head,
+    objective: Objective,
+    mask: Tensor | None,
+    target: Tensor | None,
+    ignore_index: int,
+    reduction: str,
+    memory_budget: int | None,
+) -> tuple[Tensor, Tensor]:
+    """The loss, and `sums` that include each scored token's. Those of any other token are 0."""
+    _check(student, teacher, reduction, memory_budget)
+    refuse_dtensors(mask=mask, target=target)
+    shape, classes = student.hidden.shape[:-1], student.weight.shape[0]
+    indices = scored_targets(student.hidden, classes, mask, target, ignore_index)
+    hidden, teacher_hidden = (x.reshape(indices.shape[0], x.shape[-1]) for x in (student.hidden, teacher.hidden))
+    traced = is_traced(*student[:_HEAD_TENSORS], *teacher[:_HEAD_TENSORS]) or hidden.is_meta
+    kept = None if traced or (mask is None and target is None) else tokens_to_keep(indices)
+    if kept is not None:
+        indices, hidden, teacher_hidden = (x.index_select(0, kept) for x in (indices, hidden, teacher_hidden))
+
+    parameter, problem = pose(
+        hidden, student.weight, indices, student.bias, student.logit_scale, student.softcap, 1.0, memory_budget,
+        reduction="none" if reduction == "none" else "sum",
+    )  # fmt: skip
+    problem = problem._replace(
+        coefficients=problem.coefficients * objective.steepest,  # they only size the gain that fits slopes into fp16
+        kernels=problem.kernels and teacher_hidden.shape[1] > 0,
+        raw=True,
+    )
+    dtype = product_dtype(teacher_hidden)
+    teacher = Head(
+        teacher_hidden.to(dtype).contiguous(),
+        teacher.weight.detach().to(dtype),
+        None if teacher.bias is None else teacher.bias.detach().to(problem.coefficients.dtype).contiguous(),
+        float(teacher.logit_scale),
+        None if teacher.softcap is None else float(teacher.softcap),
+    )
+    loss, sums = (_operator.registered if traced else _Eager.apply)(parameter, *problem, *teacher, *objective)[:2]
+    if reduction == "mean":
+        return loss / (indices >= 0).sum().clamp(min=1), sums
+    if reduction == "none":
+        loss = (loss if kept is None else loss.new_zeros(shape.numel()).index_copy(0, kept, loss)).view(shape)
+    return loss, sums
+
+
+def _check(student: Head, teacher: Head, reduction: str, memory_budget: int | None) -> None:
+    for role, (hidden, weight, bias, logit_scale, softcap) in (("student", student), ("teacher", teacher)):
+        check_floats(f"{role}_hidden", hidden, student.hidden, min_axes=1)
+        check_shape(f"{role}_hidden", hidden, (*student.hidden.shape[:-1], hidden.shape[-1]), "the student's tokens")
+        if (hidden.dtype == torch.float64) != (student.hidden.dtype == torch.float64):
+            raise TypeError(f"{role}_hidden has dtype {hidden.dtype}; expected float64 in both models or in neither")
+        check_floats(f"{role}_weight", weight, hidden)
+        if weight.ndim != 2 or weight.shape[0] == 0 or weight.shape[1] != hidden.shape[-1]:
+            expected = f"[one or more classes, {hidden.shape[-1]}]"
+            raise ValueError(f"{role}_weight has shape {list(weight.shape)}; expected {expected}")
+        check_shape(f"{role}_weight", weight, (student.weight.shape[0], weight.shape[1]), "the student's classes")
+        if product_dtype(weight) != product_dtype(hidden):
+            raise TypeError(f"{role}_weight has dtype {weight.dtype}; expected {hidden.dtype}, as {role}_hidden has")
+        if bias is not None:
+            check_floats(f"{role}_bias", bias, hidden)
+            check_shape(f"{role}_bias", bias, weight.shape[:1], "one number a class")
+        check_positive(f"{role}_logit_scale", logit_scale)
+        if softcap is not None:
+            check_positive(f"{role}_softcap", softcap)
+        refuse_dtensors(**{f"{role}_hidden": hidden, f"{role}_weight": weight, f"{role}_bias": bias})
+    check_constant(teacher_hidden=teacher.hidden, teacher_weight=teacher.weight, teacher_bias=teacher.bias)
+    check_choice("reduction", reduction, ("mean", "sum", "none"))
+    if memory_budget is not None:
+        check_number("memory_budget", memory_budget, least=0)
+
+
+def _unpack(fields: Values) -> Task:
+    first, second = len(Problem._fields), len(Problem._fields) + len(Head._fields)
+    return Task(Problem(*fields[:first]), Head(*fields[first:second]), Objective(*fields[second:]))
+
+
+def _loss(task: Task, sums: Tensor) -> Tensor:
+    losses = task.objective.losses(sums)
+    return losses.sum() if task.student.summed else losses
+
+
+def _save(ctx: Any, task: Task, sums: Tensor, cache: Cache) -> None:
+    ctx.options = task.student[TENSORS:], task.teacher[_HEAD_TENSORS:], task.objective
+    ctx.mark_non_differentiable(sums)
+    ctx.save_for_backward(*task.student[:TENSORS], *task.teacher[:_HEAD_TENSORS], sums, *cache)
+
+
+def _restore(ctx: Any) -> tuple[Task, Tensor, Cache]:
+    (*tensors, sums, d_hidden, d_weight, d_bias), (of_student, of_teacher, objective) = ctx.saved_tensors, ctx.options
+    task = Task(Problem(*tensors[:TENSORS], *of_student), Head(*tensors[TENSORS:], *of_teacher), objective)
+    return task, sums, [d_hidden, d_weight, d_bias]
+
+
+class _Eager(torch.autograd.Function):
+    """Backward frees each fp32 sum as soon as it is rounded, and scales it in place if it needs no rounding."""
+
+    @staticmethod
+    def forward(ctx: Any, parameter: Tensor, *fields: Any) -> Values:
+        task = _unpack(fields)
+        sums, cache = schedule.forward(task)
+        ctx.plan, ctx.spent = task.plan, False
+        ctx.set_materialize_grads(False)
+        _save(ctx, task, sums, cache)
+        return _loss(task, sums), sums
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor | None, d_sums: None) -> Values:
+        refuse_second_order("linear_divergence")
+        if upstream is None:
+            return (None,) * len(ctx.needs_input_grad)
+        task, sums, cache = _restore(ctx)
+        # Writes through `.data` leave the version counters alone, which a second backward would check.
+        cache = [None if buffer is None else buffer.data for buffer in cache]
+        ctx.maybe_clear_saved_tensors()
+        if ctx.spent and task.forms_gradients:  # the first backward wrote over the cache
+            _, cache = schedule.forward(task)
+        ctx.spent = True
+        d_hidden, d_weight, d_bias = schedule.backward(task, ctx.plan, sums, cache, upstream, overwrite=True)
+        return d_weight, d_hidden, None, d_bias, *[None] * (len(ctx.needs_input_grad) - 4)
+
+
+def _traced_forward(parameter: Tensor, *fields: Any) -> Values:
+    task = _unpack(fields)
+    sums, cache = schedule.forward(task)
+    if task.forms_gradients and task.plan is None:  # the input is empty, and an operator's outputs cannot vary
+        cache = [None if buffer is None else buffer.zero_() for buffer in task.student.new_gradient_sums()]
+    return _loss(task, sums), sums, *cache
+
+
+def _fake_forward(parameter: Tensor, *fields: Any) -> Values:
+    task = _unpack(fields)
+    sums, cache = task.new_sums(), task.student.new_gradient_sums() if task.forms_gradients else (None, None, None)
+    return sums.new_empty(() if task.student.summed else sums.shape[:1]), sums, *cache
+
+
+def _traced_backward(upstream: Tensor, sums: Tensor, *cache_and_fields: Any) -> Gradients:
+    cache, task = list(cache_and_fields[: len(_CACHE)]), _unpack(cache_and_fields[len(_CACHE) :])
+    return schedule.backward(task, task.plan, sums, cache, upstream, overwrite=False)
+
+
+def _fake_backward(upstream: Tensor, sums: Tensor, *cache_and_fields: Any) -> Gradients:
+    return _unpack(cache_and_fields[len(_CACHE) :]).student.new_gradients()
+
+
+def _traced_save(ctx: Any, inputs: Values, outputs: Values) -> None:
+    _, sums, *cache = outputs
+    _save(ctx, _unpack(inputs[1:]), sums, cache)
+    ctx.mark_non_differentiable(sums, *[buffer for buffer in cache if buffer is not None])
+
+
+def _gradients(ctx: Any, upstream: Tensor, *_: None) -> Values:
+    (student, teacher, objective), sums, cache = _restore(ctx)
+    d_hidden, d_weight, d_bias = _backward_operator(upstream, sums, *cache, *student, *teacher, *objective)
+    return d_weight, d_hidden, None, d_bias
+
+
+_CACHE = dict.fromkeys(("hidden_sum", "weight_sum", "bias_sum"), Tensor | None)
+_FIELDS = {
+    **Problem.__annotations__,
+    **{f"teacher_{name}": kind for name, kind in Head.__annotations__.items()},
+    **{f"loss_{name}": kind for name, kind in Objective.__annotations__.items()},
+}
+_FORWARD = schema({"parameter": Tensor, **_FIELDS}, outputs=5)
+_BACKWARD = schema({"upstream": Tensor, "sums": Tensor, **_CACHE, **_FIELDS}, outputs=3)
+
+_operator = Operator("linear_divergence", _traced_forward, _fake_forward, _FORWARD)
+_operator.differentiate(_traced_save, _gradients)
+_backward_operator = Operator("linear_divergence_backward", _traced_backward, _fake_backward, _BACKWARD)

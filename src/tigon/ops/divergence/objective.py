@@ -1,0 +1,109 @@
+"""What a distillation loss is, and the few numbers a token from which its value and its gradient follow.
+
+Let q and p be the student's and the teacher's softmax, and m their mixture. By a tempered logit of the student,
+
+    forward_kl        has the gradient   q * mean - p                             with mean = 1
+    reverse_kl                           q * (log(q / p) - mean)
+    jsd                                  q * (log(q / m) - mean) * (1 - beta)
+    total_variation                      q * (sign(q - p) - mean) / 2
+
+where the last three `mean` the term before them, under q. For logits s and t, the cosine's is `(s * mean - t) / norms`.
+So once a row has been reduced to its `sums`, the gradient is elementwise. A row of `sums` holds:
+
+    divergence, mean
+    student_shift, student_log_total      log q = (s - student_shift) / temperature - student_log_total
+    teacher_shift, teacher_log_total      the cosine keeps 1 / norms in place of the latter
+    own, rest                             of the hard loss: s[target] - student_shift, and the others' exponentials
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tigon.ops.cross_entropy.objective import check_target, class_indices
+from tigon.ops.divergence.reference import plain_kind
+from tigon.runtime.checks import check_choice, check_integers, check_number, check_positive, check_shape
+
+KINDS = ("forward_kl", "reverse_kl", "jsd", "total_variation", "cosine")
+UNBOUNDED = ("reverse_kl", "cosine")
+SUMS = 8
+
+
+class Squashing(NamedTuple):
+    """A model's logit is `softcap(scale * score)`, before the temperature."""
+
+    scale: float
+    softcap: float | None
+
+
+class Pair(NamedTuple):
+    """Both models' raw scores for the same tokens and classes, as matrices with dense rows."""
+
+    student: Tensor
+    teacher: Tensor
+    of_student: Squashing
+    of_teacher: Squashing
+    target: Tensor  # -1 where a token is not scored
+
+
+class Objective(NamedTuple):
+    kind: str  # "jsd" only with a `beta` between 0 and 1
+    beta: float
+    temperature: float
+    soft_weight: float
+    hard_weight: float
+    hard: bool  # the hard loss is computed, if only to be reported
+    normalize: bool = True
+
+    @staticmethod
+    def checked(
+        kind: str, beta: float, temperature: float, soft_weight: float, hard_weight: float, target: Tensor | None
+    ) -> "Objective":
+        check_choice("kind", kind, KINDS)
+        check_number("beta", beta, 0, 1)
+        check_positive("temperature", temperature)
+        check_number("soft_weight", soft_weight, least=0)
+        check_number("hard_weight", hard_weight, least=0)
+        if hard_weight > 0 and target is None:
+            raise ValueError(f"hard_weight is {hard_weight}; expected 0, since there is no target")
+        weights = float(soft_weight), float(hard_weight)
+        return Objective(plain_kind(kind, beta), float(beta), float(temperature), *weights, hard_weight > 0)
+
+    def losses(self, sums: Tensor) -> Tensor:
+        soft = sums[:, 0] * self.soft_weight
+        return soft.add_(hard_losses(sums), alpha=self.hard_weight) if self.hard_weight else soft
+
+    @property
+    def steepest(self) -> float:
+        """A bound on the loss's derivative by a logit, unless the kind is one of the `UNBOUNDED`."""
+        return self.soft_weight / self.temperature + self.hard_weight
+
+
+def hard_losses(sums: Tensor) -> Tensor:
+    own, rest = sums[:, 6], sums[:, 7]
+    return own.expm1().add_(rest).log1p_().sub_(own)  # either `own` is 0 or `rest` is at least 1: nothing cancels
+
+
+def scored_targets(
+    scores: Tensor, classes: int, mask: Tensor | None, target: Tensor | None, ignore_index: int
+) -> Tensor:
+    """The targets in a row: -1 for a token that is not scored, and 0 for the others if there are no targets.
+
+    `scores` are the student's logits or hidden states.
+    """
+    if mask is not None:
+        check_integers("mask", mask.byte() if isinstance(mask, Tensor) and mask.dtype == torch.bool else mask, scores)
+        check_shape("mask", mask, scores.shape[:-1], "one flag a token")
+    if target is not None:
+        check_target(target, scores, ignore_index, None)
+        target = target if mask is None else target.long().masked_fill(mask == 0, ignore_index)
+        return class_indices(target, classes, ignore_index)
+    indices = scores.new_zeros(scores.shape[:-1], dtype=torch.int64)
+    return (indices if mask is None else indices.masked_fill_(mask == 0, -1)).view(-1)
+
+
+def check_constant(**tensors: Tensor | None) -> None:
+    for name, value in tensors.items():
+        if value is not None and value.requires_grad and torch.is_grad_enabled():
+            raise ValueError(f"{name} is a tensor that requires a gradient; expected a constant teacher, so detach it")

@@ -1,0 +1,149 @@
+"""Divergences between a student and a teacher: checks and the public functions."""
+
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from tigon.ops.cross_entropy.op import Reduction, check_logits
+from tigon.ops.divergence import linear, reference
+from tigon.ops.divergence.objective import SUMS, Objective, check_constant, scored_targets
+from tigon.ops.divergence.schedule import Head
+from tigon.runtime.checks import check_choice, check_floats, check_positive, check_shape
+from tigon.runtime.gate import runs_kernels
+from tigon.runtime.operator import Values, kernel_operator
+from tigon.runtime.sharding import refuse_dtensors
+
+Kind = Literal["forward_kl", "reverse_kl", "jsd", "total_variation", "cosine"]
+
+
+def divergence(
+    student_logits: Tensor,
+    teacher_logits: Tensor,
+    *,
+    kind: Kind = "jsd",
+    beta: float = 0.5,
+    mask: Tensor | None = None,
+    temperature: float = 1.0,
+    reduction: Reduction = "mean",
+    target: Tensor | None = None,
+    ignore_index: int = -100,
+    hard_weight: float = 0.0,
+    soft_weight: float = 1.0,
+    softcap: float | None = None,
+    normalize: bool = True,
+) -> Tensor:
+    """How far the student's softmax is from the teacher's, in fp32, with the classes on the last axis.
+
+    A token's loss is `soft_weight * divergence + hard_weight * cross_entropy(student_logits, target)`, of which only
+    the divergence is tempered. `beta` is the teacher's share of the JSD's mixture; 0 gives the forward KL and 1 the
+    reverse KL. A token is scored unless its `mask` is 0 or its target is `ignore_index`. The teacher must not require
+    a gradient. With `normalize=False`, both inputs are log-probabilities, and are taken as they are.
+    """
+    check_logits(student_logits, "student_logits")
+    shape = student_logits.shape
+    check_floats("teacher_logits", teacher_logits, student_logits)
+    check_shape("teacher_logits", teacher_logits, shape, "as student_logits has")
+    check_constant(teacher_logits=teacher_logits)
+    refuse_dtensors(student_logits=student_logits, teacher_logits=teacher_logits, mask=mask, target=target)
+    check_choice("reduction", reduction, ("mean", "sum", "none"))
+    if softcap is not None:
+        check_positive("softcap", softcap)
+    objective = Objective.checked(kind, beta, temperature, soft_weight, hard_weight, target)
+    if not normalize and (kind == "cosine" or temperature != 1 or softcap is not None or objective.hard):
+        raise ValueError("normalize is False; expected True with a cosine, a temperature, a softcap or a hard loss")
+    indices = scored_targets(student_logits, shape[-1], mask, target, ignore_index)
+
+    if not runs_kernels(student_logits, teacher_logits):
+        return reference.divergence(
+            student_logits, teacher_logits, kind=kind, beta=beta, temperature=temperature, reduction=reduction,
+            target=indices.view(shape[:-1]), ignore_index=-1, hard_weight=hard_weight, soft_weight=soft_weight,
+            softcap=softcap, normalize=normalize,
+        )  # fmt: skip
+    cap = None if softcap is None else float(softcap)
+    losses, _ = _forward(student_logits, teacher_logits, indices, cap, *objective[:-1], bool(normalize))
+    return reference.reduce(losses.view(shape[:-1]), indices >= 0, reduction)
+
+
+def linear_divergence(
+    student_hidden: Tensor,
+    student_weight: Tensor,
+    teacher_hidden: Tensor,
+    teacher_weight: Tensor,
+    *,
+    kind: Kind = "jsd",
+    beta: float = 0.5,
+    mask: Tensor | None = None,
+    temperature: float = 1.0,
+    reduction: Reduction = "mean",
+    target: Tensor | None = None,
+    ignore_index: int = -100,
+    hard_weight: float = 0.0,
+    soft_weight: float = 1.0,
+    student_bias: Tensor | None = None,
+    teacher_bias: Tensor | None = None,
+    student_logit_scale: float = 1.0,
+    teacher_logit_scale: float = 1.0,
+    student_softcap: float | None = None,
+    teacher_softcap: float | None = None,
+    memory_budget: int | None = None,
+) -> Tensor:
+    """`divergence` of each model's `softcap(logit_scale * (hidden @ weight.T + bias))`, without holding those logits.
+
+    The models share their classes, and may differ in hidden size and in dtype. `memory_budget` is the bytes that the
+    call may spend on logits and accumulators: `None` is a fast default, and 0 is the leanest schedule.
+    """
+    student = Head(student_hidden, student_weight, student_bias, student_logit_scale, student_softcap)
+    teacher = Head(teacher_hidden, teacher_weight, teacher_bias, teacher_logit_scale, teacher_softcap)
+    objective = Objective.checked(kind, beta, temperature, soft_weight, hard_weight, target)
+    return linear.compute(student, teacher, objective, mask, target, ignore_index, reduction, memory_budget)[0]
+
+
+@kernel_operator("divergence", "tigon.ops.divergence.kernels:forward")
+def _forward(
+    student: Tensor,
+    teacher: Tensor,
+    target: Tensor,
+    softcap: float | None,
+    kind: str,
+    beta: float,
+    temperature: float,
+    soft_weight: float,
+    hard_weight: float,
+    hard: bool,
+    normalize: bool,
+) -> tuple[Tensor, Tensor]:
+    losses = torch.empty_like(target, dtype=torch.float32)
+    return losses, losses.new_empty(target.shape[0], SUMS)
+
+
+@kernel_operator("divergence_backward", "tigon.ops.divergence.kernels:backward")
+def _backward(
+    upstream: Tensor,
+    student: Tensor,
+    teacher: Tensor,
+    target: Tensor,
+    sums: Tensor,
+    softcap: float | None,
+    kind: str,
+    beta: float,
+    temperature: float,
+    soft_weight: float,
+    hard_weight: float,
+    hard: bool,
+    normalize: bool,
+) -> Tensor:
+    return student.new_empty(student.shape)
+
+
+def _save(ctx: Any, inputs: Values, outputs: Values) -> None:
+    ctx.options = inputs[3:]
+    ctx.mark_non_differentiable(outputs[1])
+    ctx.save_for_backward(*inputs[:3], outputs[1])
+
+
+def _gradients(ctx: Any, upstream: Tensor, _: None) -> Values:
+    return (_backward(upstream, *ctx.saved_tensors, *ctx.options),)
+
+
+_forward.differentiate(_save, _gradients)

@@ -1,0 +1,107 @@
+"""Divergences between a student and a teacher in plain PyTorch, with all logits in memory."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tigon.ops.cross_entropy.reference import cap, cross_entropy
+from tigon.runtime.precision import widen
+
+# Stands in for a log-probability of -inf where the divergence stays finite, so that 0 times it is 0.
+LEAST_LOGPROB = -1e30
+# Added to a row's squared length, so that a row of zeros has a cosine of 0.
+LEAST_SQUARE = 1e-16
+
+
+def divergence(
+    student_logits: Tensor,
+    teacher_logits: Tensor,
+    *,
+    kind: str = "jsd",
+    beta: float = 0.5,
+    mask: Tensor | None = None,
+    temperature: float = 1.0,
+    reduction: str = "mean",
+    target: Tensor | None = None,
+    ignore_index: int = -100,
+    hard_weight: float = 0.0,
+    soft_weight: float = 1.0,
+    softcap: float | None = None,
+    normalize: bool = True,
+) -> Tensor:
+    scored = student_logits.new_ones(student_logits.shape[:-1], dtype=torch.bool) if mask is None else mask != 0
+    if target is not None:
+        scored = scored & (target.long() != ignore_index)
+    student, teacher = (cap(widen(x).where(scored[..., None], 0), softcap) for x in (student_logits, teacher_logits))
+    losses = soft_weight * per_token(student, teacher, kind, beta, temperature, normalize)
+    if target is not None and hard_weight:
+        losses = losses + hard_weight * cross_entropy(student, target.where(scored, 0), reduction="none")
+    return reduce(losses.where(scored, 0), scored, reduction)
+
+
+def linear_divergence(
+    student_hidden: Tensor,
+    student_weight: Tensor,
+    teacher_hidden: Tensor,
+    teacher_weight: Tensor,
+    *,
+    student_bias: Tensor | None = None,
+    teacher_bias: Tensor | None = None,
+    student_logit_scale: float = 1.0,
+    teacher_logit_scale: float = 1.0,
+    student_softcap: float | None = None,
+    teacher_softcap: float | None = None,
+    memory_budget: int | None = None,
+    **options: Any,
+) -> Tensor:
+    student = widen(F.linear(student_hidden, student_weight, student_bias)) * student_logit_scale
+    teacher = widen(F.linear(teacher_hidden, teacher_weight, teacher_bias)) * teacher_logit_scale
+    return divergence(cap(student, student_softcap), cap(teacher, teacher_softcap), **options)
+
+
+def per_token(
+    student: Tensor, teacher: Tensor, kind: str, beta: float, temperature: float, normalize: bool = True
+) -> Tensor:
+    if kind == "cosine":
+        return 1 - (student * teacher).sum(-1) / (squared_length(student) * squared_length(teacher)).sqrt()
+    log_q, log_p = ((x / temperature).log_softmax(-1) if normalize else x for x in (student, teacher))
+    kind = plain_kind(kind, beta)
+    if kind == "forward_kl":
+        return weighted(log_p.exp(), log_p - log_q).sum(-1)
+    if kind == "reverse_kl":
+        return weighted(log_q.exp(), log_q - log_p).sum(-1)
+    if kind == "total_variation":
+        return (log_q.exp() - log_p.exp()).abs().sum(-1) / 2
+    q_over_m, p_over_m = over_mixture(log_q, log_p, beta)
+    return (beta * log_p.exp() * p_over_m + (1 - beta) * log_q.exp() * q_over_m).sum(-1)
+
+
+def plain_kind(kind: str, beta: float) -> str:
+    """At either end of `beta` the JSD vanishes, and by convention the KL to which it is proportional takes over."""
+    return "forward_kl" if kind == "jsd" and beta == 0 else "reverse_kl" if kind == "jsd" and beta == 1 else kind
+
+
+def over_mixture(log_q: Tensor, log_p: Tensor, beta: float) -> tuple[Tensor, Tensor]:
+    """log(q / m) and log(p / m), for m = (1 - beta) * q + beta * p."""
+    log_q, log_p = log_q.clamp(min=LEAST_LOGPROB), log_p.clamp(min=LEAST_LOGPROB)
+    larger = log_q.maximum(log_p).detach()
+    log_q, log_p = log_q - larger, log_p - larger
+    log_m = (((1 - beta) * log_q.exp() + beta * log_p.exp()) / (log_q.new_full((), 1 - beta) + beta)).log()
+    return log_q - log_m, log_p - log_m
+
+
+def weighted(probability: Tensor, value: Tensor) -> Tensor:
+    """Their product, in which 0 times anything is 0."""
+    return probability * value.where(probability != 0, 0)
+
+
+def squared_length(x: Tensor) -> Tensor:
+    return (x * x).sum(-1) + LEAST_SQUARE
+
+
+def reduce(losses: Tensor, scored: Tensor, reduction: str) -> Tensor:
+    if reduction == "none":
+        return losses
+    return losses.sum() / scored.sum().clamp(min=1) if reduction == "mean" else losses.sum()

@@ -1,0 +1,129 @@
+"""A divergence on the linear loss's schedules. They walk the student's tiles, and a reader adds the teacher's.
+
+Forward always takes whole rows, a chunk of tokens at a time. Where it can also form the gradients, the loss costs four
+products. Otherwise backward goes by vocabulary and computes both models' tiles again, which makes six.
+"""
+
+from types import ModuleType
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tigon.ops.divergence import plain
+from tigon.ops.divergence.objective import SUMS, UNBOUNDED, Objective, Pair, Squashing
+from tigon.ops.linear_loss import engine, plan
+from tigon.ops.linear_loss.problem import Cache, Gradients, Problem, Running, new_tile, split, tile_in
+from tigon.runtime.operator import on_device_of
+
+_PLAIN_LOGITS, _PLAIN_CLASSES = 2**23, 2048  # of a chunk in PyTorch code, and of the head widened at a time
+
+
+class Head(NamedTuple):
+    """A model's logits are `softcap(logit_scale * (hidden @ weight.T + bias))`."""
+
+    hidden: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    logit_scale: float
+    softcap: float | None
+
+
+class Task(NamedTuple):
+    student: Problem
+    teacher: Head  # laid out as a problem's tensors are
+    objective: Objective
+
+    @property
+    def forms_gradients(self) -> bool:
+        """Whether forward does. The token count plays no part."""
+        if self.student.hidden.dtype == torch.float16 and self.objective.kind in UNBOUNDED:
+            return False  # no gain is known to fit the slopes into fp16, so they wait for the loss scale
+        return self.student.kernels and plan.longest_chunk(self.student, self.teacher.hidden.element_size()) > 0
+
+    @property
+    def plan(self) -> plan.Plan:
+        choose = plan.choose_without_keeping if self.forms_gradients else plan.choose_to_recompute
+        return choose(self.student, self.teacher.hidden.element_size())
+
+    def new_sums(self) -> Tensor:
+        return self.student.coefficients.new_empty(self.student.target.shape[0], SUMS)
+
+
+def forward(task: Task) -> tuple[Tensor, Cache]:
+    """The `sums`, and the gradients' fp32 sums if they are formed now."""
+    reader, chosen = _Reader(task, task.new_sums()), task.plan
+    student, classes = reader.student, slice(0, len(task.student.weight))
+    if isinstance(chosen, plan.ByToken):
+        return reader.sums, engine.forward(student, chosen, _no_sums(student), reader)
+    chunk = max(_PLAIN_LOGITS // classes.stop, 1)
+    if student.launches_kernels:
+        chunk = plan.whole_rows(student, task.teacher.hidden.element_size())
+    with on_device_of(student.hidden):
+        for rows in split(0, len(student.hidden), chunk):
+            reader.read(rows, classes, _scores(student.rows(rows), classes))
+            reader.teacher_scores = None
+    return reader.sums, [None, None, None]
+
+
+def backward(task: Task, chosen: plan.Plan, sums: Tensor, cache: Cache, upstream: Tensor, overwrite: bool) -> Gradients:
+    reader = _Reader(task, sums)
+    cache = cache if isinstance(chosen, plan.ByToken) else [None, None]
+    return engine.backward(reader.student, chosen, _no_sums(reader.student).sums, cache, upstream, overwrite, reader)
+
+
+class _Reader:
+    """The linear loss's `Reader`. It holds the teacher's tile from reading a chunk until that chunk's gradient."""
+
+    def __init__(self, task: Task, sums: Tensor) -> None:
+        student, teacher, self.objective = task
+        self.squashings = Squashing(student.scale, student.softcap), Squashing(teacher.logit_scale, teacher.softcap)
+        self.student = student._replace(softcap=None)  # nothing uses the products' own sums, so keep them cheap
+        self.teacher = self.student._replace(hidden=teacher.hidden, weight=teacher.weight, bias=teacher.bias, scale=1.0)
+        self.sums = sums
+        self.teacher_scores: Tensor | None = None
+
+    def read(self, rows: slice, classes: slice, scores: Tensor) -> None:
+        self._passes().write_sums(self._pair(rows, classes, scores), self.objective, classes.stop, self.sums[rows])
+
+    def to_gradient(self, rows: slice, classes: slice, scores: Tensor, upstream: Tensor) -> None:
+        pair = self._pair(rows, classes, scores)
+        self._passes().write_gradient(pair, self.objective, self.sums[rows], upstream, classes.start, pair.student)
+        self.teacher_scores = None
+
+    def _pair(self, rows: slice, classes: slice, scores: Tensor) -> Pair:
+        if self.teacher_scores is None:
+            self.teacher_scores = _scores(self.teacher.rows(rows), classes)
+        return Pair(_padded(scores), _padded(self.teacher_scores), *self.squashings, self.student.target[rows])
+
+    def _passes(self) -> ModuleType:
+        if not self.student.launches_kernels:
+            return plain
+        from tigon.ops.divergence import kernels
+
+        return kernels
+
+
+def _scores(problem: Problem, classes: slice) -> Tensor:
+    """A tile of raw scores. From the kernels, its bits do not depend on how the problem is cut."""
+    tokens = len(problem.hidden)
+    if problem.launches_kernels:
+        from tigon.ops.linear_loss import projection
+
+        tile = tile_in(new_tile(problem, tokens, classes), 0, tokens, classes)
+        projection.project(problem, _no_sums(problem), classes, tile, merge=False)
+        return tile
+    hidden, weight = problem.hidden.to(problem.coefficients.dtype), problem.weight[classes]
+    scores = hidden.new_empty(tokens, len(weight))
+    for block in split(0, len(weight), _PLAIN_CLASSES):
+        torch.mm(hidden, weight[block].to(hidden.dtype).T, out=scores[:, block])  # autocast leaves `out=` alone
+    return scores if problem.bias is None else scores.add_(problem.bias[classes])
+
+
+def _no_sums(problem: Problem) -> Running:
+    """Raw tiles are the same under any shift."""
+    return Running(torch.zeros_like(problem.coefficients))
+
+
+def _padded(tile: Tensor) -> Tensor:
+    return tile.as_strided((len(tile), tile.stride(0)), tile.stride())

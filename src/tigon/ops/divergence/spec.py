@@ -1,0 +1,240 @@
+"""The divergences' cases, workloads and peers."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tigon.ops.cross_entropy.spec import likely_targets
+from tigon.ops.divergence import op, reference
+from tigon.ops.divergence.objective import KINDS
+from tigon.ops.linear_loss.spec import bare_products
+from tigon.ops.spec import HALVES, Arguments, Case, Draw, Spec, Workload
+from tigon.runtime.device import CRAMPED
+
+_MIX: dict[str, Any] = {"hard_weight": 0.3, "soft_weight": 1.7, "temperature": 2.0, "ignored": 0.2}
+_BAD_OPTIONS: tuple[tuple[str, Callable[[Arguments], Any]], ...] = (
+    ("kind", lambda _: "kl"),
+    ("beta", lambda _: 1.5),
+    ("mask", lambda given: given["target"][1:] >= 0),
+    ("mask", lambda given: given["target"].float()),
+    ("temperature", lambda _: 0.0),
+    ("reduction", lambda _: "batchmean"),
+    ("target", lambda given: given["target"][1:]),
+    ("ignore_index", lambda _: None),
+    ("hard_weight", lambda _: -1.0),
+    ("soft_weight", lambda _: -1.0),
+)
+
+
+def _with_options(
+    draw: Draw,
+    likely: Callable[[], Tensor],
+    tokens: Sequence[int],
+    ignored: float = 0,
+    masked: float = 0,
+    **options: Any,
+) -> Arguments:
+    """`ignored` and `masked` are the shares of the tokens that their targets and their mask leave out."""
+    if ignored or options.get("hard_weight"):
+        options["target"] = likely().masked_fill(draw.uniform(*tokens) < ignored, -100)
+    return {**options, "mask": draw.uniform(*tokens) >= masked} if masked else options
+
+
+def logit_inputs(*shape: int, spread: float = 3.0, **options: Any) -> Callable[[Draw], Arguments]:
+    """The student is the teacher plus noise."""
+
+    def build(draw: Draw) -> Arguments:
+        teacher = draw.normal(*shape, scale=spread, grad=False)
+        student = teacher + draw.normal(*shape, scale=spread * 2 / 3, grad=False)
+        given = _with_options(draw, lambda: likely_targets(draw, teacher), teacher.shape[:-1], **options)
+        return {"student_logits": student.requires_grad_(), "teacher_logits": teacher, **given}
+
+    return build
+
+
+def extremes(kind: str, masked: bool = True) -> Callable[[Draw], Arguments]:
+    """One hard kind of token a row. The last two have `masked` classes, wherever that leaves the divergence finite."""
+
+    def build(draw: Draw) -> Arguments:
+        given = logit_inputs(12, 180, kind=kind, reduction="none")(draw)
+        student, teacher = given["student_logits"].detach(), given["teacher_logits"]
+        for row, apart in enumerate((1e-4, 1e-2)):  # the sums cancel
+            student[row] = teacher[row] + draw.normal(180, scale=apart, grad=False)
+        student[2] = teacher[2] + 100
+        student[3, 70] = teacher[3, 70] = 30  # both are confident
+        student[4, 5], teacher[5, 5], student[6, 170], teacher[7, 170] = 100, 100, 500, 500
+        student[8, 5], teacher[8, 170] = 500, 500
+        student[9], teacher[9] = student[9] / 1000, teacher[9] / 1000
+        for row, fill in ((10, -torch.inf), (11, torch.finfo(draw.dtype).min)) if masked else ():
+            student[row, :70] = teacher[row, :70] = fill
+            if kind != "reverse_kl":
+                teacher[row, 70:140] = fill
+            if kind != "forward_kl":
+                student[row, 100:170] = fill
+        return given
+
+    return build
+
+
+def _logprobs(kind: str) -> Callable[[Draw], Arguments]:
+    """They add up to less than 1, as the top few of a teacher's do."""
+
+    def build(draw: Draw) -> Arguments:
+        given = logit_inputs(9, 100, kind=kind, normalize=False, masked=0.2)(draw)
+        for name in ("student_logits", "teacher_logits"):
+            given[name].detach().copy_(given[name].detach().log_softmax(-1) - 0.3)
+        return given
+
+    return build
+
+
+def head_inputs(
+    tokens: int,
+    depths: tuple[int, int],
+    classes: int,
+    *,
+    bias: bool = False,
+    frozen: tuple[str, ...] = (),
+    weight_dtype: torch.dtype | None = None,
+    **options: Any,
+) -> Callable[[Draw], Arguments]:
+    """Both models' logits have a standard deviation of 3. They share half the channels of the narrower one."""
+
+    def build(draw: Draw) -> Arguments:
+        given, shared = {}, min(depths) // 2
+        for role, depth in zip(("student", "teacher"), depths, strict=True):
+            trained = role == "student" and "head" not in frozen
+            given[f"{role}_hidden"] = draw.normal(tokens, depth, grad=role == "student" and "hidden" not in frozen)
+            given[f"{role}_weight"] = draw.normal(
+                classes, depth, scale=3 / depth**0.5, dtype=weight_dtype, grad=trained
+            )
+            if bias:
+                given[f"{role}_bias"] = draw.normal(classes, scale=0.5, dtype=weight_dtype, grad=trained)
+        for part in ("hidden", "weight"):
+            given[f"teacher_{part}"][:, :shared] = given[f"student_{part}"].detach()[:, :shared]
+        return given | _with_options(draw, lambda: draw.integers(tokens, below=classes), (tokens,), **options)
+
+    return build
+
+
+def _three_products(given: Arguments) -> Callable[[], object]:
+    """The floor is cross entropy's: the teacher's product comes on top."""
+    return bare_products({"hidden": given["student_hidden"], "linear_weight": given["student_weight"]})
+
+
+def _liger_linear() -> Callable[..., Any]:
+    from liger_kernel.chunked_loss import LigerFusedLinearJSDLoss
+
+    loss = LigerFusedLinearJSDLoss(weight_hard_loss=0.0, weight_soft_loss=1.0)
+
+    def call(reduction: str = "mean", memory_budget: int | None = None, **heads: Tensor) -> Tensor:
+        """It has only the mean, which also stands in for the loss of each token."""
+        given = [heads[name] for name in ("student_hidden", "student_weight", "teacher_hidden", "teacher_weight")]
+        return loss(*given, given[0].new_zeros(len(given[0]), dtype=torch.int64))
+
+    return call
+
+
+def _liger() -> Callable[..., Any]:
+    from liger_kernel.transformers.functional import liger_jsd
+
+    def call(student_logits: Tensor, teacher_logits: Tensor, kind: str) -> Tensor:
+        beta = {"forward_kl": 0.0, "jsd": 0.5}[kind]
+        return liger_jsd(student_logits.log_softmax(-1), teacher_logits.log_softmax(-1), beta=beta)
+
+    return call
+
+
+def _five_passes(given: Arguments) -> int:
+    """Both models' logits are read in forward and in backward, which writes the gradient."""
+    return 5 * given["student_logits"].nbytes
+
+
+_FP32, _BF16, _FP16 = (torch.float32,), (torch.bfloat16,), (torch.float16,)
+_EVERY_OPTION: dict[str, Any] = {"beta": 0.2, "softcap": 9.0, "reduction": "none", **_MIX}
+_EVERY_HEAD_OPTION: dict[str, Any] = {
+    "bias": True,
+    "student_logit_scale": 0.7,
+    "teacher_logit_scale": 1.3,
+    "student_softcap": 6.0,
+    "teacher_softcap": 9.0,
+    **_MIX,
+}
+_LLAMA = (8192, (4096, 4096), 128256)
+_workload = partial(Workload, products=_three_products)
+_cramped = partial(Case, limits=CRAMPED)
+_tight = partial(Case, dtypes=_BF16, limits={**CRAMPED, "logit_tile": (32, 64)})
+
+SPECS = (
+    Spec(
+        op.divergence,
+        reference.divergence,
+        cases=(
+            Case("mean", logit_inputs(3, 7, 211, masked=0.2), quick=True),
+            *(_cramped(k, logit_inputs(9, 150, kind=k, **_EVERY_OPTION), quick=True, dtypes=_BF16) for k in KINDS),
+            *(_cramped(f"extremes-{k}", extremes(k, masked=k != "cosine"), dtypes=_FP32) for k in KINDS),
+            *(Case(f"logprobs-{k}", _logprobs(k), dtypes=_FP32) for k in KINDS[:4]),
+            Case("long-rows", logit_inputs(2, 12003, spread=0.5, reduction="sum"), dtypes=_BF16, autocast=True),
+            Case("loss-scale", logit_inputs(32, 300), dtypes=_FP16, loss_scale=1024.0),
+            *(Case(f"model-sized-{k}", logit_inputs(64, 128256, kind=k, masked=0.1), large=True) for k in KINDS),
+        ),
+        sample=lambda draw, tokens: logit_inputs(tokens, 208, **_MIX)(draw),
+        bad_arguments=(
+            ("student_logits", lambda given: given["student_logits"][:, :0]),
+            ("teacher_logits", lambda given: given["teacher_logits"][:, 1:]),
+            ("teacher_logits", lambda given: given["student_logits"]),
+            ("softcap", lambda _: 0.0),
+            ("normalize", lambda _: False),
+            *_BAD_OPTIONS,
+        ),
+        workloads=(
+            Workload("8192 x 128256, JSD", logit_inputs(8192, 128256, kind="jsd"), _five_passes),
+            Workload("8192 x 128256, forward KL", logit_inputs(8192, 128256, kind="forward_kl"), _five_passes),
+        ),
+        peers={"Liger": _liger},
+    ),
+    Spec(
+        op.linear_divergence,
+        reference.linear_divergence,
+        cases=(
+            Case("every-option", head_inputs(21, (40, 24), 211, beta=0.8, **_EVERY_HEAD_OPTION), quick=True),
+            Case("reverse-kl", head_inputs(20, (19, 37), 101, kind="reverse_kl", masked=0.3), dtypes=HALVES),
+            Case("cosine", head_inputs(20, (32, 16), 100, kind="cosine", **_EVERY_HEAD_OPTION), dtypes=_FP16),
+            Case("fp32-heads", head_inputs(20, (32, 16), 100, weight_dtype=torch.float32), dtypes=_BF16, autocast=True),
+            Case("loss-scale", head_inputs(32, (16, 16), 500), dtypes=_FP16, loss_scale=1024.0),
+            _tight("token-chunks", head_inputs(40, (16, 16), 60, kind="forward_kl", reduction="sum", bias=True)),
+            _tight("lean", head_inputs(44, (16, 16), 70, reduction="none", memory_budget=0, **_MIX), quick=True),
+            _tight("frozen-head", head_inputs(20, (16, 16), 100, frozen=("head",), reduction="none", memory_budget=0)),
+            Case("model-sized", head_inputs(5000, (256, 512), 32000, **_EVERY_HEAD_OPTION), large=True),
+            Case(
+                "model-sized-lean", head_inputs(1024, (1024, 512), 50257, reduction="none", memory_budget=0), large=True
+            ),
+        ),
+        sample=lambda draw, tokens: head_inputs(tokens, (48, 32), 208, bias=True, **_MIX)(draw),
+        bad_arguments=(
+            ("student_weight", lambda given: given["student_weight"].T),
+            ("student_weight", lambda given: given["student_weight"][:0]),
+            ("student_bias", lambda given: given["student_bias"][1:]),
+            ("teacher_hidden", lambda given: given["teacher_hidden"][1:]),
+            ("teacher_hidden", lambda given: given["teacher_hidden"].double()),
+            ("teacher_hidden", lambda given: given["teacher_hidden"].clone().requires_grad_()),
+            ("teacher_weight", lambda given: given["teacher_weight"][1:]),
+            ("teacher_weight", lambda given: given["teacher_weight"].float()),
+            ("teacher_weight", lambda given: given["teacher_weight"].clone().requires_grad_()),
+            ("teacher_bias", lambda given: given["student_bias"]),
+            ("student_logit_scale", lambda _: 0.0),
+            ("teacher_softcap", lambda _: 0.0),
+            ("memory_budget", lambda _: -1),
+            *_BAD_OPTIONS,
+        ),
+        workloads=(
+            _workload("8192 x 4096 x 128256, JSD", head_inputs(*_LLAMA)),
+            _workload("the same, memory_budget=0", head_inputs(*_LLAMA, memory_budget=0)),
+            _workload("the same, per token", head_inputs(*_LLAMA, reduction="none")),
+        ),
+        peers={"Liger": _liger_linear},
+    ),
+)
