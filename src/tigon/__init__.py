@@ -6,6 +6,7 @@ from tigon.ops.cross_entropy.reference import CrossEntropyStats
 from tigon.ops.embedding.op import embedding
 from tigon.ops.gated.op import geglu, swiglu
 from tigon.ops.linear_loss.op import linear_cross_entropy, linear_cross_entropy_stats, linear_logprobs
+from tigon.ops.moe.op import moe
 from tigon.ops.norm.op import add_rms_norm, gated_rms_norm, layer_norm, rms_norm
 from tigon.ops.rope.op import rope
 from tigon.ops.token_stats.op import linear_token_stats, token_stats
@@ -29,6 +30,7 @@ __all__ = [
     "linear_cross_entropy_stats",
     "linear_logprobs",
     "linear_token_stats",
+    "moe",
     "patch",
     "rms_norm",
     "rope",

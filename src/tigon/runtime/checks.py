@@ -45,6 +45,11 @@ def check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
         raise ValueError(f"{name} is {value!r}; expected one of {list(choices)}")
 
 
+def check_flag(name: str, value: bool) -> None:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} is {value!r}; expected True or False")
+
+
 def check_number(name: str, value: float, least: float = -math.inf, most: float = math.inf) -> None:
     """`value` is a finite Python number from `least` to `most`."""
     _check_python_number(name, value)

@@ -114,8 +114,10 @@ def kernel_operator(name: str, launcher: str) -> Callable[[Callable[..., Any]], 
     def decorate(allocate: Callable[..., Any]) -> Operator:
         def run(*inputs: Any) -> Any:
             outputs = allocate(*inputs)
-            with on_device_of(next(x for x in inputs if x is not None)):
-                find_launcher()(*inputs, *(outputs if isinstance(outputs, tuple) else (outputs,)))
+            first = next(x for x in inputs if x is not None)
+            if not first.is_meta:
+                with on_device_of(first):
+                    find_launcher()(*inputs, *(outputs if isinstance(outputs, tuple) else (outputs,)))
             return outputs
 
         return Operator(name, run, allocate)

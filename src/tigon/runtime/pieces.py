@@ -49,6 +49,12 @@ def store_tile(matrix, stride, row, column, values, mask):
 
 
 @triton.jit
+def halves(tile):
+    """The left and the right half. A product's tile is split where it lies, in registers."""
+    return tl.split(tl.permute(tl.reshape(tile, (tile.shape[0], 2, tile.shape[1] // 2)), (0, 2, 1)))
+
+
+@triton.jit
 def exp(x):
     """One multiply and one instruction; `tl.exp` spends three more on subnormal results."""
     return tl.exp2(x * LOG2_E)

@@ -7,7 +7,15 @@ from torch import Tensor
 
 from tigon.ops.gated import reference
 from tigon.ops.gated.activation import GELU, GELU_TANH, SILU, Activation, clamped_silu
-from tigon.runtime.checks import check_choice, check_dtype, check_floats, check_number, check_positive, check_shape
+from tigon.runtime.checks import (
+    check_choice,
+    check_dtype,
+    check_flag,
+    check_floats,
+    check_number,
+    check_positive,
+    check_shape,
+)
 from tigon.runtime.gate import runs_kernels
 from tigon.runtime.operator import Values, kernel_operator
 from tigon.runtime.sharding import any_dtensor, on_shards
@@ -35,14 +43,18 @@ def swiglu(
         interleaved: Without `up`, the gate is in the even columns and not in the first half.
     """
     _check(gate, up, interleaved)
+    return gated(gate, up, checked_silu(alpha, limit, clamp, up_offset), interleaved)
+
+
+def checked_silu(alpha: float, limit: float | None, clamp: str, up_offset: float) -> Activation:
     if limit is None and alpha == 1 and up_offset == 0 and clamp == "before":
-        return gated(gate, up, SILU, interleaved)
+        return SILU
     check_positive("alpha", alpha)
     if limit is not None:
         check_positive("limit", limit)
     check_choice("clamp", clamp, ("before", "after"))
     check_number("up_offset", up_offset)
-    return gated(gate, up, clamped_silu(alpha, limit, clamp, up_offset), interleaved)
+    return clamped_silu(alpha, limit, clamp, up_offset)
 
 
 def geglu(gate: Tensor, up: Tensor | None = None, *, approximate: str = "tanh", interleaved: bool = False) -> Tensor:
@@ -64,8 +76,7 @@ def gated(gate: Tensor, up: Tensor | None, activation: Activation, interleaved: 
 
 def _check(gate: Tensor, up: Tensor | None, interleaved: bool) -> None:
     check_floats("gate", gate)
-    if not isinstance(interleaved, bool):
-        raise TypeError(f"interleaved is {interleaved!r}; expected True or False")
+    check_flag("interleaved", interleaved)
     if up is None:
         if gate.ndim == 0 or gate.shape[-1] % 2:
             raise ValueError(f"gate has shape {list(gate.shape)}; expected an even last axis, since up is None")

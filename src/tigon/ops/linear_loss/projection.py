@@ -32,7 +32,7 @@ from tigon.ops.linear_loss.problem import ALIGNMENT, Problem, Running
 from tigon.runtime.device import Limits, fp32_product, limits
 from tigon.runtime.launch import kernel
 from tigon.runtime.layout import describable
-from tigon.runtime.pieces import exp, load_tile, place_in_groups, span, store_tile
+from tigon.runtime.pieces import exp, halves, load_tile, place_in_groups, span, store_tile
 from tigon.runtime.sizes import ceil_div, row_tile, warps_for
 
 # e^28 is 2^40. A row's normaliser then stays above 2^-64 or so, which leaves half of bf16's range to the upstream
@@ -218,7 +218,7 @@ def _project(
             best, best_class = first_largest(tl.where(column < width, scores, -float("inf")), column[None, :], 1)
             tl.store(bests + at, best)
             tl.store(best_classes + at, first_class + best_class)
-        strips = tl.split(tl.permute(tl.reshape(scores, (ROWS, 2, STRIP)), (0, 2, 1)))
+        strips = halves(scores)
 
         largest = tl.full((ROWS,), -float("inf"), tl.float32)
         for part in tl.static_range(2):

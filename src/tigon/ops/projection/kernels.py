@@ -14,7 +14,7 @@ from tigon.ops.gated.kernels import gating
 from tigon.runtime.device import Limits, limits
 from tigon.runtime.launch import kernel
 from tigon.runtime.layout import describable
-from tigon.runtime.pieces import place_in_groups
+from tigon.runtime.pieces import halves, place_in_groups
 from tigon.runtime.sizes import ceil_div, warps_for
 
 _LEAST_FILL = 0.93  # of the processors over all waves; the library has more tile shapes, and wins below this
@@ -85,11 +85,6 @@ def backward(
 
 
 @triton.jit
-def _halves(tile):
-    return tl.split(tl.permute(tl.reshape(tile, (tile.shape[0], 2, tile.shape[1] // 2)), (0, 2, 1)))
-
-
-@triton.jit
 def _strip(matrix, stride, row, column, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
     """Pointers from a corner. Only the corner is 64 bits wide, which saves registers."""
     return (
@@ -121,8 +116,8 @@ def _forward(
 
         finished += PROGRAMS
         done_m, done_n = place_in_groups(finished, down, across, GROUP)
-        lower, upper = _halves(sums.to(DTYPE))  # backward will see them rounded
-        gates, ups = _halves(upper if UP_FIRST else lower), _halves(lower if UP_FIRST else upper)
+        lower, upper = halves(sums.to(DTYPE))  # backward will see them rounded
+        gates, ups = halves(upper if UP_FIRST else lower), halves(lower if UP_FIRST else upper)
         for part in tl.static_range(2):
             row, column = done_m * ROWS, done_n * COLUMNS + part * STRIP
             inside = _inside(tokens, width, row, column, ROWS, STRIP)
@@ -157,8 +152,8 @@ def _backward(
         finished += PROGRAMS
         done_m, done_n = place_in_groups(finished, down, across, GROUP)
         row, first = done_m * ROWS, done_n * COLUMNS
-        left, right = _halves(sums.to(DTYPE))  # rounded as PyTorch's is, it leaves registers for the loads
-        strips = _halves(left) + _halves(right)
+        left, right = halves(sums.to(DTYPE))  # rounded as PyTorch's is, it leaves registers for the loads
+        strips = halves(left) + halves(right)
         # The stores may alias the loads, so the compiler cannot start a strip's loads early by itself.
         ahead = _load_halves(gate, up, stride, tokens, width, row, first, ROWS, STRIP)
         for part in tl.static_range(4):

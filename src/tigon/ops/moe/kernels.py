@@ -1,0 +1,112 @@
+"""The steps of an expert layer, and the sums around its products."""
+
+from collections.abc import Sequence
+
+import triton.language as tl
+from torch import Tensor
+
+from tigon.ops.gated.activation import Activation
+from tigon.ops.moe import products
+from tigon.ops.moe.routing import Routes
+from tigon.runtime.device import limits
+from tigon.runtime.launch import kernel
+from tigon.runtime.layout import as_rows
+from tigon.runtime.pieces import load_tile, span, store_tile, tile_positions
+from tigon.runtime.products import multiply
+from tigon.runtime.sizes import ceil_div, row_tile
+
+
+def forward(
+    x: Tensor, gate_up: Tensor, down: Tensor, weights: Tensor, gate_up_bias: Tensor | None, down_bias: Tensor | None,
+    ids: Tensor, slots: Tensor, tokens: Tensor, bounds: Tensor, activation: Sequence[float], interleaved: bool, keep: bool,
+    y: Tensor, packed: Tensor | None,
+) -> None:  # fmt: skip
+    routes, activated = Routes(slots, tokens, bounds), x.new_empty(ids.numel(), down.shape[2])
+    if activated.numel():
+        products.expand(
+            as_rows(x), gate_up, gate_up_bias, routes, Activation(*activation), interleaved, packed, activated
+        )
+    _contract_and_combine(activated, down, down_bias, ids, weights, routes, y)
+
+
+def gating_backward(
+    d_y: Tensor, down: Tensor, down_bias: Tensor | None, packed: Tensor, weights: Tensor,
+    ids: Tensor, slots: Tensor, tokens: Tensor, bounds: Tensor, activation: Sequence[float], interleaved: bool,
+    want_packed: bool, want_weighted: bool, want_weights: bool,
+    d_packed: Tensor | None, weighted: Tensor | None, d_weights: Tensor | None,
+) -> None:  # fmt: skip
+    if not ids.numel():
+        return
+    routes, gating = Routes(slots, tokens, bounds), Activation(*activation)
+    products.expand_backward(d_y, down, packed, weights, routes, gating, interleaved, d_packed, weighted, d_weights)
+    if d_weights is not None and down_bias is not None:
+        by_expert = d_weights.new_empty(len(d_y), len(down_bias))
+        multiply(d_y, down_bias.T.to(d_y.dtype), by_expert)
+        d_weights += by_expert.gather(1, ids.clamp(min=0)).masked_fill_(ids < 0, 0)
+
+
+def input_gradient(
+    d_packed: Tensor, gate_up: Tensor, ids: Tensor, slots: Tensor, tokens: Tensor, bounds: Tensor, d_x: Tensor
+) -> None:
+    _contract_and_combine(d_packed, gate_up.mT, None, ids, None, Routes(slots, tokens, bounds), d_x)
+
+
+def weight_gradient(
+    by_choice: Tensor, by_token: Tensor, slots: Tensor, tokens: Tensor, bounds: Tensor, transposed: bool, out: Tensor
+) -> None:
+    products.weight_gradient(by_choice, as_rows(by_token), Routes(slots, tokens, bounds), out)
+
+
+def bias_gradient(
+    rows: Tensor, weights: Tensor | None, slots: Tensor, tokens: Tensor, bounds: Tensor, out: Tensor
+) -> None:
+    """Sums each expert's rows. With `weights`, `rows` has one for each token, which counts by its routing weight."""
+    (experts, width), columns = out.shape, min(limits(out.device).max_block // 4, 128)
+    _sum_runs[(experts * ceil_div(width, columns),)](
+        rows, rows.stride(0), weights, slots, tokens, bounds, out, width, 32, columns
+    )
+
+
+def _contract_and_combine(
+    rows: Tensor, weight: Tensor, bias: Tensor | None, ids: Tensor, weights: Tensor | None, routes: Routes, out: Tensor
+) -> None:
+    (tokens, width), terms = out.shape, out.new_empty(ids.numel(), out.shape[1])
+    if terms.numel():
+        products.contract(rows, weight, bias, routes, terms)
+    if tokens:
+        elements = min(16 * limits(out.device).max_block, 1024)
+        tile_rows, tile_columns = row_tile(width, elements, min(elements, limits(out.device).max_block))
+        _combine[(ceil_div(tokens, tile_rows) * ceil_div(width, tile_columns),)](
+            terms, ids, weights, out, tokens, width, ids.shape[1], tile_rows, tile_columns
+        )
+
+
+@kernel(do_not_specialize=["tokens"])
+def _combine(terms, ids, weights, out, tokens, width, CHOICES: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    """Adds a token's terms in the order of its choices. Those of another rank's experts were never written."""
+    row, column, mask = tile_positions(tokens, width, ROWS, COLUMNS)
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for choice in tl.range(CHOICES, loop_unroll_factor=4):
+        slot = row * CHOICES + choice
+        here = tl.load(ids + slot, row < tokens, -1) >= 0
+        term = load_tile(terms, width, slot, column, mask & here[:, None])
+        if weights is not None:
+            term *= tl.load(weights + slot, here, 0.0).to(tl.float32)[:, None]
+        total += term
+    store_tile(out, width, row, column, total, mask)
+
+
+@kernel()
+def _sum_runs(matrix, stride, weights, slots, tokens, bounds, out, width, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    across = tl.cdiv(width, COLUMNS)
+    expert, column = tl.program_id(0) // across, span(tl.program_id(0) % across, COLUMNS)
+    stop, total = tl.load(bounds + expert + 1), tl.zeros((ROWS, COLUMNS), tl.float32)
+    for start in range(tl.load(bounds + expert), stop, ROWS):
+        row = tl.minimum(start + tl.arange(0, ROWS), stop - 1)
+        mask = (start + tl.arange(0, ROWS) < stop)[:, None] & (column < width)
+        if weights is None:
+            total += load_tile(matrix, stride, row.to(tl.int64), column, mask)
+        else:
+            weight = tl.load(weights + tl.load(slots + row)).to(tl.float32)
+            total += load_tile(matrix, stride, tl.load(tokens + row).to(tl.int64), column, mask) * weight[:, None]
+    tl.store(out + expert.to(tl.int64) * width + column, tl.sum(total, 0).to(out.dtype.element_ty), column < width)

@@ -1,0 +1,307 @@
+"""The experts' matrix products. Rows are the tokens' choices, sorted by expert, so each expert has a run of them.
+
+Tokens are gathered by the loads of a product and scattered by its stores, and the gating happens in its epilogue. The
+runs' bounds stay on the device: a grid is as large as any routing needs, and a program that finds no rows ends at once.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tigon.ops.gated.activation import Activation
+from tigon.ops.gated.kernels import gating
+from tigon.ops.moe.routing import Routes
+from tigon.runtime.device import fp32_product, limits
+from tigon.runtime.launch import kernel
+from tigon.runtime.pieces import halves, place_in_groups, span
+from tigon.runtime.sizes import ceil_div, warps_for
+
+
+class Settings(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+    group: int = 8
+
+
+def settings(product: str, operand: Tensor, depth: int) -> Settings:
+    device, size = limits(operand.device), operand.element_size()
+    rows, columns, step = device.product_tile
+    if size == 4:
+        columns, step = max(columns // 2, 32), max(step // 2, 16)
+    stages = min(device.shared_memory // ((rows + columns) * step * size), 4)
+    return Settings(rows, columns, step, warps_for(rows * columns * size // 2, 128, device), max(stages, 1))
+
+
+def _launch(
+    function: triton.JITFunction,
+    tile: Settings,
+    routes: Routes,
+    across: int,
+    operand: Tensor,
+    depth: int,
+    *args: object,
+) -> None:
+    """For the products that have a result row for each choice."""
+    experts = len(routes.bounds) - 1
+    down = len(routes.slots) // tile.rows + experts
+    function[(down * across,)](
+        *args, routes.bounds, experts, down, depth, depth % tile.depth == 0, _precision(operand),
+        tile.rows, tile.columns, tile.depth, tile.group, num_warps=tile.warps, num_stages=tile.stages,
+    )  # fmt: skip
+
+
+def _precision(operand: Tensor) -> str:
+    return fp32_product(operand.device) if operand.element_size() == 4 else "ieee"
+
+
+def expand(
+    x: Tensor, gate_up: Tensor, bias: Tensor | None, routes: Routes, activation: Activation, interleaved: bool,
+    packed: Tensor | None, activated: Tensor,
+) -> None:  # fmt: skip
+    """`packed` gets each choice's gate and up, in the order of the weight's rows, and `activated` their gating."""
+    width, tile = activated.shape[1], settings("expand", x, x.shape[1])
+    _launch(
+        _expand, tile, routes, ceil_div(2 * width, tile.columns), x, x.shape[1],
+        x, x.stride(0), routes.tokens, gate_up, *gate_up.stride(), bias, packed, activated, width, activation, interleaved,
+    )  # fmt: skip
+
+
+def expand_backward(
+    d_y: Tensor, down: Tensor, packed: Tensor, weights: Tensor, routes: Routes, activation: Activation, interleaved: bool,
+    d_packed: Tensor | None, weighted: Tensor | None, d_weights: Tensor | None,
+) -> None:  # fmt: skip
+    """`weighted` gets the activation times its routing weight.
+
+    A routing weight's gradient is d_y . (down @ activated), which is also (d_y @ down) . activated. The second form needs
+    no expert's output, and both its factors are in registers here.
+    """
+    width, tile = down.shape[2], settings("expand_backward", d_y, d_y.shape[1])
+    across = ceil_div(width, tile.columns)
+    parts = None if d_weights is None else d_weights.new_zeros(d_weights.numel(), across)
+    _launch(
+        _expand_backward, tile, routes, across, d_y, d_y.shape[1],
+        d_y, d_y.stride(0), routes.tokens, routes.slots, down, *down.mT.stride(), packed, weights, d_packed, weighted, parts,
+        width, activation, interleaved,
+    )  # fmt: skip
+    if parts is not None and d_weights is not None:
+        d_weights.view(-1).copy_(parts.sum(1))
+
+
+def contract(rows: Tensor, weight: Tensor, bias: Tensor | None, routes: Routes, terms: Tensor) -> None:
+    """`terms[slot] = weight[expert] @ row + bias[expert]`, for each choice that has an expert here."""
+    (_, width, depth), tile = weight.shape, settings("contract", rows, rows.shape[1])
+    _launch(
+        _contract, tile, routes, ceil_div(width, tile.columns), rows, depth,
+        rows, routes.slots, weight, *weight.stride(), bias, terms, width,
+    )  # fmt: skip
+
+
+def weight_gradient(by_choice: Tensor, by_token: Tensor, routes: Routes, out: Tensor) -> None:
+    """`out[expert] = by_choice[run].T @ by_token[the run's tokens]`. Either of the last two axes of `out` is dense."""
+    operands = [(by_choice, by_choice.stride(0), None), (by_token, by_token.stride(0), routes.tokens)]
+    if not out.is_contiguous():
+        operands, out = operands[::-1], out.mT
+    (experts, height, width), tile = out.shape, settings("weight_gradient", by_choice, 0)
+    _weight_gradient[(experts * ceil_div(height, tile.rows) * ceil_div(width, tile.columns),)](
+        *operands[0], *operands[1], routes.bounds, out, height, width, _precision(by_choice),
+        tile.rows, tile.columns, tile.depth, tile.group, num_warps=tile.warps, num_stages=tile.stages,
+    )  # fmt: skip
+
+
+@triton.jit
+def _find_tile(bounds, experts, down, across, ROWS: tl.constexpr, GROUP: tl.constexpr):
+    """This program's expert, first row, end of the run, and tile across.
+
+    Expert e's tiles are numbered from bounds[e] // ROWS + e on. That leaves room for any run, and needs no running sum.
+    """
+    m, n = place_in_groups(tl.program_id(0), down, across, GROUP)
+    before = tl.zeros((128,), tl.int32)
+    for block in range(tl.cdiv(experts, 128)):
+        other = block * 128 + tl.arange(0, 128)
+        before += ((other < experts) & (tl.load(bounds + other, other < experts, 0) // ROWS + other <= m)).to(tl.int32)
+    expert = tl.maximum(tl.sum(before) - 1, 0)
+    start, stop = tl.load(bounds + expert), tl.load(bounds + expert + 1)
+    skipped = m - start // ROWS - expert
+    return expert.to(tl.int64), tl.where(skipped < 0, stop, start + skipped * ROWS), stop, n
+
+
+@triton.jit
+def _multiply(
+    rows, live, columns, real, depth_stride, depth, EVEN: tl.constexpr, PRECISION: tl.constexpr, DEPTH: tl.constexpr
+):
+    """The products of the vectors at these pointers."""
+    k = tl.arange(0, DEPTH)
+    left, right = rows[:, None] + k, columns[None, :] + k[:, None].to(tl.int64) * depth_stride
+    sums = tl.zeros((rows.shape[0], columns.shape[0]), tl.float32)
+    for done in range(0, depth, DEPTH):
+        if EVEN:
+            a, b = tl.load(left, live[:, None], 0.0), tl.load(right, real[None, :], 0.0)
+        else:
+            a = tl.load(left, live[:, None] & (k < depth - done), 0.0)
+            b = tl.load(right, real[None, :] & (k < depth - done)[:, None], 0.0)
+        sums = tl.dot(a, b, sums, input_precision=PRECISION)
+        left, right = left + DEPTH, right + DEPTH * tl.cast(depth_stride, tl.int64)
+    return sums
+
+
+@triton.jit
+def _load(matrix, width, row, live, first, COLUMNS: tl.constexpr, limit):
+    column = first + tl.arange(0, COLUMNS)
+    return tl.load(matrix + row[:, None] * width + column, live[:, None] & (column < limit), 0.0)
+
+
+@triton.jit
+def _store(matrix, width, row, live, first, values, limit):
+    column = first + tl.arange(0, values.shape[1])
+    tl.store(
+        matrix + row[:, None] * width + column, values.to(matrix.dtype.element_ty), live[:, None] & (column < limit)
+    )
+
+
+@triton.jit
+def _load_pair(packed, width, row, live, first, COLUMNS: tl.constexpr, INTERLEAVED: tl.constexpr):
+    if INTERLEAVED:
+        both = _load(packed, 2 * width, row, live, 2 * first, 2 * COLUMNS, 2 * width)
+        gates, ups = both.reshape(row.shape[0], COLUMNS, 2).split()
+    else:
+        gates = _load(packed, 2 * width, row, live, first, COLUMNS, width)
+        ups = _load(packed + width, 2 * width, row, live, first, COLUMNS, width)
+    return gates, ups
+
+
+@triton.jit
+def _store_pair(packed, width, row, live, first, gates, ups, INTERLEAVED: tl.constexpr):
+    if INTERLEAVED:
+        _store(packed, 2 * width, row, live, 2 * first, tl.interleave(gates, ups), 2 * width)
+    else:
+        _store(packed, 2 * width, row, live, first, gates, width)
+        _store(packed + width, 2 * width, row, live, first, ups, width)
+
+
+@kernel(do_not_specialize=["down"])
+def _expand(
+    x, x_stride, tokens, weight, expert_stride, output_stride, depth_stride, bias, packed, activated, width,
+    ACTIVATION: tl.constexpr, INTERLEAVED: tl.constexpr, bounds, experts, down, depth, EVEN: tl.constexpr,
+    PRECISION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, GROUP: tl.constexpr,
+):  # fmt: skip
+    """One product gives a tile's gates and their ups."""
+    HALF: tl.constexpr = COLUMNS // 2
+    expert, start, stop, n = _find_tile(bounds, experts, down, tl.cdiv(width, HALF), ROWS, GROUP)
+    if start >= stop:
+        return
+    row, lane = start.to(tl.int64) + tl.arange(0, ROWS), tl.arange(0, COLUMNS)
+    live = row < stop
+    if INTERLEAVED:
+        output, real = span(n, COLUMNS), n * COLUMNS + lane < 2 * width
+    else:
+        output, real = (n * HALF + lane % HALF + lane // HALF * width).to(tl.int64), n * HALF + lane % HALF < width
+    rows = x + tl.load(tokens + row, live, 0).to(tl.int64) * x_stride
+    columns = weight + expert * expert_stride + output * output_stride
+    sums = _multiply(rows, live, columns, real, depth_stride, depth, EVEN, PRECISION, DEPTH)
+
+    if bias is not None:
+        sums += tl.load(bias + expert * 2 * width + output, real, 0.0).to(tl.float32)
+    rounded = sums.to(x.dtype.element_ty)  # backward will see them so
+    if INTERLEAVED:
+        gates, ups = rounded.reshape(ROWS, HALF, 2).split()
+    else:
+        gates, ups = halves(rounded)
+    if packed is not None:
+        _store_pair(packed, width, row, live, n * HALF, gates, ups, INTERLEAVED)
+    _store(
+        activated, width, row, live, n * HALF, gating(gates.to(tl.float32), ups.to(tl.float32), ACTIVATION)[0], width
+    )
+
+
+@kernel(do_not_specialize=["down"])
+def _expand_backward(
+    d_y, d_y_stride, tokens, slots, weight, expert_stride, output_stride, depth_stride, packed, weights,
+    d_packed, weighted, d_weights, width,
+    ACTIVATION: tl.constexpr, INTERLEAVED: tl.constexpr, bounds, experts, down, depth, EVEN: tl.constexpr,
+    PRECISION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, GROUP: tl.constexpr,
+):  # fmt: skip
+    STRIP: tl.constexpr = COLUMNS // 4
+    across = tl.cdiv(width, COLUMNS)
+    expert, start, stop, n = _find_tile(bounds, experts, down, across, ROWS, GROUP)
+    if start >= stop:
+        return
+    row, output = start.to(tl.int64) + tl.arange(0, ROWS), span(n, COLUMNS)
+    live = row < stop
+    slot = tl.load(slots + row, live, 0).to(tl.int64)
+    routing_weight = tl.load(weights + slot, live, 0.0).to(tl.float32)[:, None]
+    rows = d_y + tl.load(tokens + row, live, 0).to(tl.int64) * d_y_stride
+    columns = weight + expert * expert_stride + output * output_stride
+    sums = _multiply(rows, live, columns, output < width, depth_stride, depth, EVEN, PRECISION, DEPTH)
+
+    left, right = halves(sums.to(packed.dtype.element_ty))  # rounded as PyTorch's is, it leaves registers for the loads
+    strips = halves(left) + halves(right)
+    d_weight = tl.zeros((ROWS,), tl.float32)
+    # The stores may alias the loads, so the compiler cannot start a strip's loads early by itself.
+    ahead = _load_pair(packed, width, row, live, n * COLUMNS, STRIP, INTERLEAVED)
+    for part in tl.static_range(4):
+        first = n * COLUMNS + part * STRIP
+        gates, ups = ahead
+        if part < 3:
+            ahead = _load_pair(packed, width, row, live, first + STRIP, STRIP, INTERLEAVED)
+        activated, by_gate, by_up = gating(gates.to(tl.float32), ups.to(tl.float32), ACTIVATION)
+        upstream = strips[part].to(tl.float32)
+        d_weight += tl.sum(upstream * activated, 1)
+        upstream *= routing_weight
+        if d_packed is not None:
+            _store_pair(d_packed, width, row, live, first, upstream * by_gate, upstream * by_up, INTERLEAVED)
+        if weighted is not None:
+            _store(weighted, width, row, live, first, activated * routing_weight, width)
+    if d_weights is not None:
+        tl.store(d_weights + slot * across + n, d_weight, live)
+
+
+@kernel(do_not_specialize=["down"])
+def _contract(
+    inputs, slots, weight, expert_stride, output_stride, depth_stride, bias, terms, width, bounds, experts, down, depth,
+    EVEN: tl.constexpr, PRECISION: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, GROUP: tl.constexpr,
+):  # fmt: skip
+    expert, start, stop, n = _find_tile(bounds, experts, down, tl.cdiv(width, COLUMNS), ROWS, GROUP)
+    if start >= stop:
+        return
+    row, output = start.to(tl.int64) + tl.arange(0, ROWS), span(n, COLUMNS)
+    live = row < stop
+    slot = tl.load(slots + row, live, 0).to(tl.int64)
+    columns = weight + expert * expert_stride + output * output_stride
+    sums = _multiply(inputs + row * depth, live, columns, output < width, depth_stride, depth, EVEN, PRECISION, DEPTH)
+    if bias is not None:
+        sums += tl.load(bias + expert * width + output, output < width, 0.0).to(tl.float32)
+    _store(terms, width, slot, live, n * COLUMNS, sums, width)
+
+
+@triton.jit
+def _rows_of(matrix, stride, tokens, row, live, column, real):
+    """Rows of a matrix that has one for each choice or, with `tokens`, one for each token."""
+    if tokens is not None:
+        row = tl.load(tokens + row, live, 0)
+    return tl.load(matrix + row.to(tl.int64)[:, None] * stride + column, live[:, None] & real, 0.0)
+
+
+@kernel()
+def _weight_gradient(
+    left, left_stride, left_tokens, right, right_stride, right_tokens, bounds, out, height, width, PRECISION: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, GROUP: tl.constexpr,
+):  # fmt: skip
+    """A program sums over a whole run, so each element is rounded once, and an expert with no token gets zeros."""
+    down, across = tl.cdiv(height, ROWS), tl.cdiv(width, COLUMNS)
+    expert = tl.program_id(0) // (down * across)
+    m, n = place_in_groups(tl.program_id(0) % (down * across), down, across, GROUP)
+    i, j = m * ROWS + tl.arange(0, ROWS), n * COLUMNS + tl.arange(0, COLUMNS)
+    stop = tl.load(bounds + expert + 1)
+    sums = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for start in range(tl.load(bounds + expert), stop, DEPTH):
+        row = start + tl.arange(0, DEPTH)
+        a = _rows_of(left, left_stride, left_tokens, row, row < stop, i, i < height)
+        b = _rows_of(right, right_stride, right_tokens, row, row < stop, j, j < width)
+        sums = tl.dot(a.T, b, sums, input_precision=PRECISION)
+    _store(out, width, expert.to(tl.int64) * height + i, i < height, n * COLUMNS, sums, width)

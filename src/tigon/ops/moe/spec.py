@@ -1,0 +1,155 @@
+"""The expert layer's cases, workloads and peers."""
+
+from collections.abc import Callable
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tigon.ops.moe import op, reference
+from tigon.ops.spec import HALVES, Arguments, Case, Draw, Spec, Workload
+from tigon.runtime.device import CRAMPED
+
+GPT_OSS: dict[str, Any] = {"alpha": 1.702, "limit": 7.0, "up_offset": 1.0, "interleaved": True}
+
+
+def inputs(
+    tokens: int,
+    hidden: int,
+    experts: int,
+    width: int,
+    top: int,
+    *,
+    skew: float = 0.0,
+    elsewhere: float = 0.0,
+    scale: float = 1.0,
+    bias: bool = False,
+    transposed: bool = False,
+    frozen: bool = False,
+    weight_dtype: torch.dtype | None = None,
+    **options: Any,
+) -> Callable[[Draw], Arguments]:
+    """Expert e is chosen in proportion to (e + 1) ** -skew, and a share of the choices is served `elsewhere`."""
+
+    def build(draw: Draw) -> Arguments:
+        def weight(rows: int, columns: int) -> Tensor:
+            shape = (columns, rows) if transposed else (rows, columns)
+            values = draw.normal(experts, *shape, scale=columns**-0.5, dtype=weight_dtype, grad=False)
+            return (values.mT if transposed else values).requires_grad_(not frozen)
+
+        gumbel = draw.uniform(tokens, experts).log_().neg_().log_().neg_()
+        scores, ids = (gumbel - skew * torch.arange(1, experts + 1, device=draw.device).log()).topk(top)
+        given = {
+            "x": draw.normal(tokens, hidden, scale=scale),
+            "gate_up": weight(2 * width, hidden),
+            "down": weight(hidden, width),
+            "expert_ids": ids.masked_fill(draw.uniform(tokens, top) < elsewhere, experts),
+            "expert_weights": scores.softmax(-1).to(weight_dtype or draw.dtype).requires_grad_(),
+        }
+        for name, size in (("gate_up_bias", 2 * width), ("down_bias", hidden)) if bias else ():
+            given[name] = draw.normal(experts, size, scale=0.3, dtype=weight_dtype, grad=not frozen)
+        return given | options
+
+    return build
+
+
+def _one_expert(draw: Draw) -> Arguments:
+    """Every choice of every token."""
+    given = inputs(40, 16, 4, 16, 2, bias=True)(draw)
+    return given | {"expert_ids": torch.full_like(given["expert_ids"], 2)}
+
+
+def _dense_products(given: Arguments) -> Callable[[], object]:
+    """The same arithmetic with one expert, by the vendor's library."""
+    rows = given["x"].detach().repeat(given["expert_ids"].shape[1], 1)
+    first, second = given["gate_up"].detach()[0], given["down"].detach()[0]
+    packed = rows @ first.T
+    activated = packed[:, : second.shape[1]].contiguous()
+
+    def run() -> None:
+        for x, weight, d_y in ((rows, first, packed), (activated, second, rows)):
+            x @ weight.T, d_y @ weight, d_y.T @ x
+
+    return run
+
+
+def _grouped_mm() -> Callable[..., Any]:
+    from transformers.integrations.moe import grouped_mm_experts_forward
+
+    def run(x: Tensor, gate_up: Tensor, down: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> Tensor:
+        layer: Any = SimpleNamespace(
+            gate_up_proj=gate_up, down_proj=down, num_experts=len(down), has_gate=True, has_bias=False,
+            is_transposed=False, has_post_expert_norm=False, _is_expert_parallel=False,
+            _apply_gate=lambda packed: F.silu((halves := packed.chunk(2, -1))[0]) * halves[1],
+        )  # fmt: skip
+        return grouped_mm_experts_forward(layer, x, expert_ids, expert_weights)
+
+    return run
+
+
+_cramped = partial(Case, limits=CRAMPED)
+_workload = partial(Workload, products=_dense_products)
+
+SPECS = (
+    Spec(
+        op.moe,
+        reference.moe,
+        cases=(
+            Case("swiglu", inputs(37, 64, 4, 48, 2), quick=True),
+            _cramped("many-tiles", inputs(24, 48, 3, 40, 2, bias=True), quick=True),
+            Case("odd-sizes", inputs(19, 37, 3, 21, 3, activation="geglu", bias=True)),
+            _cramped("gpt-oss", inputs(12, 24, 3, 36, 2, scale=4.0, bias=True, transposed=True, **GPT_OSS)),
+            Case("transposed", inputs(20, 32, 3, 48, 2, transposed=True)),
+            Case("idle-experts", inputs(30, 32, 6, 16, 1, skew=3.0, bias=True)),
+            _cramped("one-expert", _one_expert),
+            _cramped("other-ranks", inputs(40, 16, 3, 16, 2, elsewhere=0.6, bias=True)),
+            Case("no-token-here", inputs(5, 16, 2, 16, 2, elsewhere=1.0, bias=True)),
+            Case("frozen-experts", inputs(20, 32, 3, 32, 2, bias=True, frozen=True)),
+            Case("small-values", inputs(20, 32, 3, 32, 2, scale=3e-3)),
+            Case("long-runs", inputs(512, 16, 2, 16, 1)),
+            Case("deep", inputs(8, 2048, 2, 16, 2)),
+            Case(
+                "fp32-weights",
+                inputs(20, 32, 3, 32, 2, bias=True, weight_dtype=torch.float32),
+                dtypes=HALVES,
+                autocast=True,
+            ),
+            Case("loss-scale", inputs(20, 32, 3, 32, 2), dtypes=(torch.float16,), loss_scale=256.0),
+            Case("model-sized", inputs(2048, 1024, 16, 384, 4, skew=1.0, elsewhere=0.1), large=True),
+            Case(
+                "model-sized-gpt-oss",
+                inputs(1024, 720, 8, 720, 4, scale=3.0, bias=True, transposed=True, **GPT_OSS),
+                large=True,
+            ),
+            Case("hundreds-of-experts", inputs(300, 64, 260, 32, 8), large=True),
+        ),
+        sample=lambda draw, tokens: inputs(tokens, 48, 3, 32, 2, elsewhere=0.1)(draw),
+        bad_arguments=(
+            ("gate_up", lambda given: given["gate_up"].mT),
+            ("gate_up", lambda given: given["gate_up"][:, 1:]),
+            ("gate_up", lambda given: given["gate_up"][0]),
+            ("gate_up", lambda given: given["gate_up"].float()),
+            ("down", lambda given: given["down"].mT),
+            ("gate_up_bias", lambda given: given["gate_up"][:, 0]),
+            ("down_bias", lambda given: given["down"][:, 0]),
+            ("expert_ids", lambda given: given["expert_ids"][1:]),
+            ("expert_ids", lambda given: given["expert_ids"][:, 0]),
+            ("expert_weights", lambda given: given["expert_weights"][:, :1]),
+            ("activation", lambda _: "relu"),
+            ("interleaved", lambda _: 1),
+            ("limit", lambda _: -1.0),
+        ),
+        workloads=(
+            _workload("16384 x 2048, top 8 of 128 x 768", inputs(16384, 2048, 128, 768, 8)),
+            _workload("the same, skewed", inputs(16384, 2048, 128, 768, 8, skew=1.5)),
+            _workload("the same, 512 tokens", inputs(512, 2048, 128, 768, 8)),
+            _workload("8192 x 4096, top 2 of 8 x 14336", inputs(8192, 4096, 8, 14336, 2)),
+            _workload("the same, skewed", inputs(8192, 4096, 8, 14336, 2, skew=3.0)),
+            _workload("the same, 512 tokens", inputs(512, 4096, 8, 14336, 2)),
+        ),
+        peers={"grouped_mm": _grouped_mm},
+    ),
+)
