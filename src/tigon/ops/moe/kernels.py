@@ -18,8 +18,8 @@ from tigon.runtime.sizes import ceil_div, row_tile
 
 def forward(
     x: Tensor, gate_up: Tensor, down: Tensor, weights: Tensor, gate_up_bias: Tensor | None, down_bias: Tensor | None,
-    ids: Tensor, slots: Tensor, tokens: Tensor, bounds: Tensor, activation: Sequence[float], interleaved: bool, keep: bool,
-    y: Tensor, packed: Tensor | None,
+    ids: Tensor, slots: Tensor, tokens: Tensor, bounds: Tensor, activation: Sequence[float], interleaved: bool,
+    keep: bool, y: Tensor, packed: Tensor | None,
 ) -> None:  # fmt: skip
     routes, activated = Routes(slots, tokens, bounds), x.new_empty(ids.numel(), down.shape[2])
     if activated.numel():

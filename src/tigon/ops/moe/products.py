@@ -67,26 +67,27 @@ def expand(
     width, tile = activated.shape[1], settings("expand", x, x.shape[1])
     _launch(
         _expand, tile, routes, ceil_div(2 * width, tile.columns), x, x.shape[1],
-        x, x.stride(0), routes.tokens, gate_up, *gate_up.stride(), bias, packed, activated, width, activation, interleaved,
+        x, x.stride(0), routes.tokens, gate_up, *gate_up.stride(), bias, packed, activated, width,
+        activation, interleaved,
     )  # fmt: skip
 
 
 def expand_backward(
-    d_y: Tensor, down: Tensor, packed: Tensor, weights: Tensor, routes: Routes, activation: Activation, interleaved: bool,
-    d_packed: Tensor | None, weighted: Tensor | None, d_weights: Tensor | None,
+    d_y: Tensor, down: Tensor, packed: Tensor, weights: Tensor, routes: Routes, activation: Activation,
+    interleaved: bool, d_packed: Tensor | None, weighted: Tensor | None, d_weights: Tensor | None,
 ) -> None:  # fmt: skip
     """`weighted` gets the activation times its routing weight.
 
-    A routing weight's gradient is d_y . (down @ activated), which is also (d_y @ down) . activated. The second form needs
-    no expert's output, and both its factors are in registers here.
+    A routing weight's gradient is d_y . (down @ activated), which is also (d_y @ down) . activated. The second form
+    needs no expert's output, and both its factors are in registers here.
     """
     width, tile = down.shape[2], settings("expand_backward", d_y, d_y.shape[1])
     across = ceil_div(width, tile.columns)
     parts = None if d_weights is None else d_weights.new_zeros(d_weights.numel(), across)
     _launch(
         _expand_backward, tile, routes, across, d_y, d_y.shape[1],
-        d_y, d_y.stride(0), routes.tokens, routes.slots, down, *down.mT.stride(), packed, weights, d_packed, weighted, parts,
-        width, activation, interleaved,
+        d_y, d_y.stride(0), routes.tokens, routes.slots, down, *down.mT.stride(), packed, weights, d_packed, weighted,
+        parts, width, activation, interleaved,
     )  # fmt: skip
     if parts is not None and d_weights is not None:
         d_weights.view(-1).copy_(parts.sum(1))
@@ -289,8 +290,8 @@ def _rows_of(matrix, stride, tokens, row, live, column, real):
 
 @kernel()
 def _weight_gradient(
-    left, left_stride, left_tokens, right, right_stride, right_tokens, bounds, out, height, width, PRECISION: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, GROUP: tl.constexpr,
+    left, left_stride, left_tokens, right, right_stride, right_tokens, bounds, out, height, width,
+    PRECISION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, GROUP: tl.constexpr,
 ):  # fmt: skip
     """A program sums over a whole run, so each element is rounded once, and an expert with no token gets zeros."""
     down, across = tl.cdiv(height, ROWS), tl.cdiv(width, COLUMNS)
