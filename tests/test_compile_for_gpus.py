@@ -1,5 +1,6 @@
-"""Every op's real launches, compiled for GPUs with none present. Each target gets a process with no interpreter."""
+"""Every op's real launches, compiled for GPUs with none present. That takes a process with no interpreter."""
 
+import contextlib
 import json
 import os
 import subprocess
@@ -7,52 +8,89 @@ import sys
 
 import pytest
 
+from tigon.runtime.hardware import DEVICES
 
-def compile_everything(target):
-    """What each op compiled at first, and how many kernels further token counts added."""
+
+def python(*words, interpreted):
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "TRITON_INTERPRET": str(int(interpreted))}
+    return subprocess.run([sys.executable, *map(str, words)], capture_output=True, text=True, env=environment)
+
+
+@pytest.mark.parametrize(("target", "matrix"), [("sm90", "wgmma"), ("gfx942", "v_mfma")])
+def test_every_op_compiles_and_fits(target, matrix, tmp_path):
+    file = tmp_path / "builds.json"
+    run = python("-m", "tigon", "verify", "--quick", "--compile-for", target, "--json", file, interpreted=True)
+    assert run.returncode == 0, run.stdout + run.stderr
+    report = json.loads(file.read_text())
+    assert report["passed"] and not report["left_out"]
+    first = {build["kernel"]: build["usage"] for build in reversed(report["builds"])}
+    assert all(used["registers"] > 0 for used in first.values())
+    assert first["linear_loss.projection._project"]["matrix_instructions"] == matrix
+    # Only a model's sizes, or very wide rows, reach these.
+    assert {"linear_loss.folding._finish_tile", "norm._overlaps"} <= first.keys()
+    assert ("projection._forward" in first) == ("projection._backward" in first) == (target == "sm90")
+
+
+def variants_after_the_first_call(target):
+    """For each op, the kernels that further token counts would compile."""
     import torch
     from calls import outputs_and_gradients
-    from cross_compile import compiling_for
 
     from tigon.ops.spec import Draw, all_specs
+    from tigon.runtime.checks import MissingDtype
     from tigon.runtime.device import force_limits
+    from tigon.testing.compiling import launches_for
 
-    found = {}
-    with compiling_for(target) as compiled, force_limits(logit_tile=(256, 512), many_classes=0):
+    found, seen = {}, {}
+    with launches_for(target, lambda launch: seen.setdefault(launch.variant, launch.name)):
         for name, spec in all_specs().items():
-            before = len(compiled)
-            outputs_and_gradients(spec.op, spec.sample(Draw(torch.bfloat16, torch.device("cpu")), 37))
-            first = list(compiled.values())[before:]
-            for tokens in (1, 16, 1000, 4096):  # the last two take a linear loss to another schedule
-                outputs_and_gradients(spec.op, spec.sample(Draw(torch.bfloat16, torch.device("cpu")), tokens))
-            found[name] = {
-                "later": [kernel.name for kernel in list(compiled.values())[before + len(first) :]],
-                "shared": max(kernel.metadata.shared for kernel in first),
-                "matrix_units": any(
-                    "mma" in k.asm.get("ptx", "") or "v_mfma" in k.asm.get("amdgcn", "") for k in first
-                ),
-            }
-        for width in (1, 2, 8192):  # the norm's backward fills shared memory with loads that run ahead
-            given = {"x": torch.zeros(5, width, requires_grad=True), "weight": torch.ones(width, requires_grad=True)}
-            before = len(compiled)
-            outputs_and_gradients(all_specs()["rms_norm"].op, given)
-            shared = [kernel.metadata.shared for kernel in list(compiled.values())[before:]]
-            found["rms_norm"]["shared"] = max(found["rms_norm"]["shared"], *shared)
+            with force_limits(logit_tile=(256, 512), many_classes=0), contextlib.suppress(MissingDtype):
+                seen.clear()
+                for tokens in (37, 1, 16, 1000, 4096):  # the last two take a linear loss to another schedule
+                    if tokens == 1:
+                        first = len(seen)
+                    outputs_and_gradients(spec.op, spec.sample(Draw(torch.bfloat16, torch.device("cpu")), tokens))
+                found[name] = {"first": first, "later": list(seen.values())[first:]}
     return found
 
 
-@pytest.mark.parametrize("target", ["sm89", "sm90", "gfx942"])
-def test_ops_compile_once_and_fit(target):
-    from cross_compile import TARGETS
+def shared_memory_of_norms(target):
+    """Their backward fills it with loads that run ahead."""
+    import torch
 
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "TRITON_INTERPRET": "0"}
-    run = subprocess.run([sys.executable, __file__, target], capture_output=True, text=True, env=environment)
+    import tigon
+    from tigon.testing.compiling import launches_for
+
+    launches = []
+    with launches_for(target, launches.append):
+        for width in (1, 2, 8192):
+            x, weight = torch.zeros(5, width, requires_grad=True), torch.ones(width, requires_grad=True)
+            tigon.rms_norm(x, weight).sum().backward()
+        return [launch.compile().metadata.shared for launch in launches]
+
+
+@pytest.fixture(scope="module")
+def surveys():
+    run = python(__file__, interpreted=False)
     assert run.returncode == 0, run.stderr
-    for name, found in json.loads(run.stdout).items():
-        assert found["later"] == [], f"a new token count compiled more for {name}"
-        assert found["shared"] <= TARGETS[target][1].shared_memory, name
-        assert found["matrix_units"] == name.startswith("linear_"), name
+    return json.loads(run.stdout)
+
+
+SURVEYED = ["sm89", "sm90", "gfx942"]
+
+
+@pytest.mark.parametrize("target", SURVEYED)
+def test_a_new_token_count_compiles_nothing(surveys, target):
+    variants = surveys[target]["variants"]
+    assert variants["linear_cross_entropy"]["first"] > 0
+    assert {name: found["later"] for name, found in variants.items() if found["later"]} == {}
+
+
+@pytest.mark.parametrize("target", SURVEYED)
+def test_the_narrowest_and_widest_norms_fit(surveys, target):
+    assert 0 < max(surveys[target]["norms"]) <= DEVICES[target].shared_memory
 
 
 if __name__ == "__main__":
-    print(json.dumps(compile_everything(sys.argv[1])))
+    survey = {t: {"variants": variants_after_the_first_call(t), "norms": shared_memory_of_norms(t)} for t in SURVEYED}
+    print(json.dumps(survey))

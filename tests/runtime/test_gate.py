@@ -11,7 +11,7 @@ from tigon.runtime import gate, operator
 def on(kind, dtype=torch.bfloat16, index=0):
     """Stands in for a tensor on a device that need not be here."""
     flags = {f"is_{name}": name == kind for name in ("cpu", "meta", "cuda", "xpu")}
-    return SimpleNamespace(dtype=dtype, device=torch.device(kind), get_device=lambda: index, **flags)
+    return SimpleNamespace(dtype=dtype, device=SimpleNamespace(type=kind), get_device=lambda: index, **flags)
 
 
 @pytest.mark.parametrize(
@@ -22,6 +22,11 @@ def test_an_accelerator_takes_the_slow_path_only_with_a_warning(x, has_triton, r
     monkeypatch.setattr(gate, "HAS_TRITON", has_triton)
     with pytest.warns(UserWarning, match=reason):
         assert not gate.runs_kernels(x)
+
+
+@pytest.mark.parametrize("kind", ["cuda", "xpu", "npu"])
+def test_every_vendors_tensors_reach_the_kernels(kind):
+    assert gate.runs_kernels(on(kind))
 
 
 def test_a_launch_switches_to_the_tensors_device(monkeypatch):

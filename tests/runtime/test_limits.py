@@ -1,10 +1,20 @@
 """What each device allows."""
 
+import dataclasses
+import math
+from types import SimpleNamespace
+
 import pytest
 import torch
+import triton
+import triton.language as tl
 
+import tigon.runtime.pieces  # noqa: F401 (mends the interpreter)
+from tigon.runtime import launch
 from tigon.runtime.checks import check_device_has
-from tigon.runtime.device import force_limits
+from tigon.runtime.device import _read_limits, force_limits
+from tigon.runtime.hardware import DEVICES
+from tigon.runtime.launch import kernel
 
 
 def test_a_dtype_that_the_device_lacks_is_named_with_what_it_has(device):
@@ -15,3 +25,75 @@ def test_a_dtype_that_the_device_lacks_is_named_with_what_it_has(device):
             check_device_has("weight", torch.float8_e4m3fn, device)
     with force_limits(fp8=None), pytest.raises(TypeError, match="no 8-bit float"):
         check_device_has("weight", torch.float8_e4m3fn, device)
+
+
+@triton.jit
+def _place():
+    return (tl.program_id(2) * tl.num_programs(1) + tl.program_id(axis=1)) * tl.num_programs(0) + tl.program_id(0)
+
+
+@kernel()
+def _sign(out, factor):
+    at = out + _place()
+    tl.store(at, tl.load(at) + (tl.program_id(0) + 10 * tl.program_id(1) + 100 * tl.program_id(2)) * factor + 1)
+
+
+def assert_each_program_runs_once(grid, device):
+    x, y, z = (torch.arange(size, device=device) for size in (*grid, 1, 1)[:3])
+    out = torch.zeros(len(z), len(y), len(x), dtype=torch.int64, device=device)
+    _sign[grid](out, 3)
+    assert torch.equal(out, (x + 10 * y[:, None] + 100 * z[:, None, None]) * 3 + 1)
+
+
+@pytest.mark.parametrize("grid", [(7,), (3, 5), (2, 3, 4)])
+@pytest.mark.parametrize("forced", [{"max_programs": 4}, {"max_programs": 1}, {"max_grid_height": 2}], ids=str)
+def test_a_grid_past_the_limits_runs_in_windows(grid, forced, device, monkeypatch):
+    assert_each_program_runs_once(grid, device)  # and so is remembered
+    grids, run = [], launch.Function.run
+    monkeypatch.setattr(launch.Function, "run", lambda *a, **named: grids.append(named["grid"]) or run(*a, **named))
+    with force_limits(**forced):
+        assert_each_program_runs_once(grid, device)
+    assert {len(window) for window in grids} == {1}
+    assert max(grids)[0] == forced.get("max_programs", math.prod(grid))
+
+
+@pytest.mark.gpu
+def test_a_grid_taller_than_cuda_allows(device):
+    assert_each_program_runs_once((2, 70_000), device)
+
+
+def nvidia(major, minor, processors, kibibytes):
+    return {
+        "major": major,
+        "minor": minor,
+        "multi_processor_count": processors,
+        "shared_memory_per_block_optin": kibibytes * 1024,
+    }
+
+
+def amd(name, processors, warp_size=64):
+    return {"gcnArchName": f"{name}:sramecc+:xnack-", "multi_processor_count": processors, "warp_size": warp_size}
+
+
+@pytest.mark.parametrize(
+    ("kind", "reported", "row", "differences"),
+    [
+        ("cuda", nvidia(7, 5, 108, 64), "sm80", {"shared_memory": 64 * 1024, "exact_product": "ieee"}),
+        ("cuda", nvidia(8, 0, 108, 163), "sm80", {}),
+        ("cuda", nvidia(8, 6, 82, 99), "sm80", {"processors": 82, "shared_memory": 99 * 1024}),
+        ("cuda", nvidia(8, 9, 128, 99), "sm89", {}),
+        ("cuda", nvidia(9, 0, 132, 227), "sm90", {}),
+        ("cuda", nvidia(10, 0, 148, 227), "sm100", {}),
+        ("cuda", nvidia(12, 0, 170, 99), "sm89", {"processors": 170}),
+        ("cuda", amd("gfx942", 304), "gfx942", {}),
+        ("cuda", amd("gfx950", 256), "gfx950", {}),
+        ("cuda", amd("gfx1100", 48, 32), "gfx942", {"processors": 48, "warp_size": 32, "fp8": None}),
+        ("xpu", {"gpu_subslice_count": 6, "max_work_group_size": 512}, "xpu", {"processors": 6, "max_threads": 512}),
+        ("npu", {"vector_core_num": 48}, "ascend", {"processors": 48}),
+    ],
+)
+def test_a_real_device_gets_its_row(kind, reported, row, differences, monkeypatch):
+    module = SimpleNamespace(get_device_properties=lambda _: SimpleNamespace(**reported))
+    monkeypatch.setattr(torch, "get_device_module", lambda _: module)
+    monkeypatch.setattr(torch.version, "hip", "7.0" if "gcnArchName" in reported else None)
+    assert _read_limits.__wrapped__(SimpleNamespace(type=kind)) == dataclasses.replace(DEVICES[row], **differences)

@@ -17,10 +17,11 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from tigon.cli.verify_model import DTYPES, verify_model
-from tigon.ops.spec import all_specs
+from tigon.ops.spec import Spec, all_specs
 from tigon.runtime import gate
 from tigon.runtime.device import default_device
 from tigon.runtime.environment import describe_environment
+from tigon.runtime.hardware import ACCELERATORS, TARGETS
 from tigon.testing.trials import Outcome, Trial, report
 
 
@@ -37,11 +38,19 @@ def verify(
     model: Annotated[
         str | None, typer.Option(metavar="NAME_OR_PATH", help="Check this model's patched step, in place of the ops.")
     ] = None,
+    compile_for: Annotated[
+        str | None,
+        typer.Option(metavar="TARGET", help=f"Only compile the kernels, with no device, for {', '.join(TARGETS)}."),
+    ] = None,
     trust_remote_code: Annotated[
         bool, typer.Option("--trust-remote-code", help="Let --model run the code that comes with it.")
     ] = False,
 ) -> None:
     """Check on this machine that every kernel, or a patched model, is as accurate as PyTorch. Exits with 1 if not."""
+    if compile_for is not None:
+        if case is not None or dtype is not None or seeds != 1 or seed or model is not None or trust_remote_code:
+            raise typer.BadParameter("it takes only OP, --quick and --json", param_hint="--compile-for")
+        return _compile(compile_for, ops or [], quick, json_file)
     if model is not None:
         if ops or quick or case is not None or seeds != 1 or json_file:
             raise typer.BadParameter("it takes no OP, --quick, --case, --seeds or --json", param_hint="--model")
@@ -80,30 +89,56 @@ def verify(
         raise typer.Exit(2)
 
 
+def _compile(target: str, ops: Sequence[str], quick: bool, json_file: Path | None) -> None:
+    _require_known("--compile-for", target, TARGETS)
+    specs = _specs(ops)
+    if json_file:
+        _require_writable(json_file)
+    _require_triton()
+    if gate.INTERPRETED:
+        _start_again(interpreted=False)
+    from tigon.cli.verify_builds import verify_builds  # it needs Triton
+
+    verify_builds(target, specs, quick, json_file)
+
+
 def _kernel_device() -> torch.device:
     """Where the kernels run. With no GPU, the command starts again under the interpreter."""
-    if not gate.HAS_TRITON:
-        typer.echo("Triton is not installed, so there are no kernels to check. Tigon runs PyTorch code here.", err=True)
-        raise typer.Exit(2)
+    _require_triton()
     if gate.INTERPRETED:
         return torch.device("cpu")
     device = default_device()
-    if device.type not in ("cuda", "xpu"):
-        # Triton reads the variable as kernels are defined, which importing Tigon may have done already.
-        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | {"TRITON_INTERPRET": "1"})
+    if device.type not in ACCELERATORS:
+        _start_again(interpreted=True)
     return device
+
+
+def _require_triton() -> None:
+    if not gate.HAS_TRITON:
+        typer.echo("Triton is not installed, so there are no kernels to check. Tigon runs PyTorch code here.", err=True)
+        raise typer.Exit(2)
+
+
+def _start_again(interpreted: bool) -> None:
+    """Triton reads the variable as kernels are defined, which importing Tigon may have done already."""
+    environment = os.environ | {"TRITON_INTERPRET": str(int(interpreted))}
+    os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], environment)
+
+
+def _specs(ops: Sequence[str]) -> list[Spec]:
+    specs = all_specs()
+    for op in ops:
+        _require_known("OP", op, specs)
+    return [specs[op] for op in dict.fromkeys(ops or specs)]
 
 
 def _choose(
     ops: Sequence[str], quick: bool, case: str | None, dtype: str | None, seeds: range, device: torch.device
 ) -> list[Trial]:
-    specs = all_specs()
-    for op in ops:
-        _require_known("OP", op, specs)
     trials = [
-        Trial(specs[op], spec_case, case_dtype, seed, device)
-        for op in dict.fromkeys(ops or specs)
-        for spec_case in specs[op].cases
+        Trial(spec, spec_case, case_dtype, seed, device)
+        for spec in _specs(ops)
+        for spec_case in spec.cases
         for case_dtype, seed in itertools.product(spec_case.dtypes, seeds)
     ]
     if case is not None:

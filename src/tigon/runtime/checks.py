@@ -12,6 +12,10 @@ _FLOATS = (torch.bfloat16, torch.float32, torch.float16, torch.float64)
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 
+class MissingDtype(TypeError):
+    """The call would be right on another device."""
+
+
 def check_floats(name: str, value: Tensor, beside: Tensor | None = None, min_axes: int = 0) -> None:
     """`value` is a floating-point tensor, on the device of `beside`."""
     _check_tensor(name, value, beside, _FLOATS)
@@ -37,7 +41,7 @@ def check_device_has(name: str, dtype: torch.dtype, device: torch.device) -> Non
     """The kernels can take this dtype on this device. Vendors differ only in their 8-bit floats."""
     if dtype.itemsize == 1 and dtype.is_floating_point and dtype != (own := limits(device).fp8):
         expected = f"expected {own}, its 8-bit float" if own else "it has no 8-bit float, so use bfloat16 or float16"
-        raise TypeError(f"{name} has dtype {dtype}, which {device} lacks; {expected}")
+        raise MissingDtype(f"{name} has dtype {dtype}, which {device} lacks; {expected}")
 
 
 def check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:

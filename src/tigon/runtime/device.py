@@ -9,25 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-
-@dataclasses.dataclass(frozen=True)
-class Limits:
-    """What a device allows, and how much work keeps it busy."""
-
-    processors: int
-    warp_size: int = 32
-    shared_memory: int = 64 * 1024
-    descriptors: bool = False  # tiles can be moved by a copy engine, through tensor descriptors
-    rivals_library: bool = False  # a Triton product with descriptors is as fast as the vendor's
-    dependent_launch: bool = False  # a kernel can start while the one before it ends, and wait for it inside
-    fp8: torch.dtype | None = None  # the e4m3 type of its matrix units
-    exact_product: str = "ieee"  # the fastest `input_precision` of `tl.dot` that is as accurate as fp32
-    max_block: int = 16384  # elements of a row that one program holds at a time
-    product_tile: tuple[int, int, int] = (128, 128, 64)  # rows, columns and depth of one 16-bit matrix step
-    logit_tile: tuple[int, int] = (8192, 8192)  # tokens and classes of the least block worth a matrix product
-    worth_rebuilding: int = 2**22  # bytes of an activation; below that, the host's time for a launch is dearer
-    many_classes: int = 8192  # from here on, a pass over the logits costs more than a few over the hidden states
-
+from tigon.runtime.hardware import ACCELERATORS, DEVICES, Limits
 
 # So tight that inputs of a few thousand elements take every path that spans blocks.
 CRAMPED: dict[str, Any] = {
@@ -39,6 +21,7 @@ CRAMPED: dict[str, Any] = {
 }
 
 _forced: dict[str, Any] = {}
+changes = 0  # how often limits have been forced or freed, for those who remember what follows from them
 
 
 def limits(device: torch.device) -> Limits:
@@ -49,44 +32,39 @@ def limits(device: torch.device) -> Limits:
 @contextlib.contextmanager
 def force_limits(**fields: Any) -> Iterator[None]:
     """Override fields of `Limits` for every device, and for every thread, since backward has its own."""
-    global _forced
-    before, _forced = _forced, {**_forced, **fields}
+    global _forced, changes
+    before, _forced, changes = _forced, {**_forced, **fields}, changes + 1
     try:
         yield
     finally:
-        _forced = before
+        _forced, changes = before, changes + 1
 
 
 @functools.cache
 def _read_limits(device: torch.device) -> Limits:
-    if device.type == "cpu":  # the interpreter, which takes an H100's paths
-        return Limits(
-            processors=4,
-            shared_memory=227 * 1024,
-            descriptors=True,
-            rivals_library=True,
-            fp8=torch.float8_e4m3fn,
-            worth_rebuilding=0,
-            exact_product="tf32x3",
-            product_tile=(128, 256, 64),
-        )
+    """The nearest row of the table, with what the device says of itself."""
+    if device.type not in ACCELERATORS:  # the interpreter takes an H100's paths, and PyTorch code reads only sizes
+        return dataclasses.replace(DEVICES["sm90"], processors=4, dependent_launch=False, worth_rebuilding=0)
+    found: Any = torch.get_device_module(device.type).get_device_properties(device)
+    if device.type == "npu":
+        row = DEVICES["ascend"]
+        return dataclasses.replace(row, processors=getattr(found, "vector_core_num", row.processors))
     if device.type == "xpu":
-        return Limits(processors=torch.xpu.get_device_properties(device).gpu_subslice_count, max_block=4096)
-    found: Any = torch.cuda.get_device_properties(device)
+        threads = min(found.max_work_group_size, DEVICES["xpu"].max_threads)
+        return dataclasses.replace(DEVICES["xpu"], processors=found.gpu_subslice_count, max_threads=threads)
     if torch.version.hip:
-        fp8 = {"gfx942": torch.float8_e4m3fnuz, "gfx950": torch.float8_e4m3fn}.get(found.gcnArchName.partition(":")[0])
-        return Limits(processors=found.multi_processor_count, warp_size=found.warp_size, fp8=fp8)
-    shared_memory = found.shared_memory_per_block_optin
-    roomy = found.major >= 9 and shared_memory >= 200 * 1024
-    return Limits(
+        row = DEVICES.get(found.gcnArchName.partition(":")[0]) or dataclasses.replace(DEVICES["gfx942"], fp8=None)
+        return dataclasses.replace(row, processors=found.multi_processor_count, warp_size=found.warp_size)
+    version, shared_memory = (found.major, found.minor), found.shared_memory_per_block_optin
+    if version >= (9, 0) and shared_memory >= 200 * 1024:
+        row = DEVICES["sm90" if found.major == 9 else "sm100"]
+    else:
+        row = DEVICES["sm89" if version >= (8, 9) else "sm80"]
+    return dataclasses.replace(
+        row,
         processors=found.multi_processor_count,
         shared_memory=shared_memory,
-        descriptors=roomy,
-        rivals_library=roomy and found.major == 9,
-        dependent_launch=found.major == 9,
-        fp8=torch.float8_e4m3fn if (found.major, found.minor) >= (8, 9) else None,
-        exact_product="tf32x3" if found.major >= 8 else "ieee",
-        product_tile=(128, 256, 64) if roomy else (128, 128, 64),
+        exact_product=row.exact_product if found.major >= 8 else "ieee",
     )
 
 

@@ -9,6 +9,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from tigon.runtime.hardware import ACCELERATORS
+
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 INTERPRETED = HAS_TRITON and os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "y", "yes")
 
@@ -24,7 +26,7 @@ def runs_kernels(x: Tensor, *others: Tensor | None) -> bool:
         return _kernels_on_cpu and x.is_cpu and not double
     if double:
         reason = "the kernels do not take float64"
-    elif not (x.is_cuda or x.is_xpu):
+    elif not (x.is_cuda or x.device.type in ACCELERATORS):
         reason = f"Triton does not run on {x.device.type}"
     elif not HAS_TRITON:
         reason = "Triton is not installed"

@@ -10,27 +10,49 @@ from typing import Any
 
 import triton
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
+from tigon.runtime import device as devices
 from tigon.runtime.gate import INTERPRETED
+from tigon.runtime.windows import fits, launch_in_windows
+
+try:
+    from triton.tools.tensor_descriptor import TensorDescriptor
+except ImportError:  # Ascend's Triton is too old for them, and its row in the table asks for none
+    TensorDescriptor = type("TensorDescriptor", (), {})
+
+if INTERPRETED:
+    from triton.runtime.interpreter import InterpretedFunction as Function
+else:
+    from triton import JITFunction as Function
 
 _REMEMBERED = 4096  # launches a kernel; each new token count adds some
 
 
 def kernel(**jit_options: Any) -> Callable[[Callable[..., None]], Any]:
-    """`triton.jit`, for a function that is launched as `function[grid](*positional, **launch_options)`."""
+    """`triton.jit`, for a function that is launched as `function[grid](*positional, **launch_options)`.
 
-    return triton.jit(**jit_options) if INTERPRETED else functools.partial(_Kernel, **jit_options)
+    The grid may be larger than the device allows.
+    """
+    return functools.partial(_Kernel, **jit_options)
 
 
-class _Kernel(triton.JITFunction):
+class _Kernel(Function):
     def __init__(self, function: Callable[..., None], **jit_options: Any) -> None:
         super().__init__(function, **jit_options)
+        self.jit_options = jit_options
         self._variants: dict[tuple[Any, ...], Any] = {}
         self._positions: dict[tuple[type, ...], tuple[list[int], list[int]]] = {}  # of tensors, and of descriptors
 
     def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., None]:
-        return functools.partial(self._launch, grid)
+        return functools.partial(self._launch_afresh if INTERPRETED else self._launch, grid)
+
+    def _launch_afresh(self, grid: tuple[int, ...], *args: Any, **options: Any) -> Any:
+        """Returns the compiled variant, if one launch served."""
+        first = next(x for x in args if isinstance(x, (Tensor, TensorDescriptor)))
+        device = devices.limits((first if isinstance(first, Tensor) else first.base).device)
+        if fits(grid, device):
+            return self.run(*args, grid=grid, warmup=False, **options)
+        return launch_in_windows(self, grid, device, args, options)
 
     def _launch(self, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
         types, values, traits = tuple(map(type, args)), list(args), list(args)
@@ -43,9 +65,9 @@ class _Kernel(triton.JITFunction):
             traits[position] = args[position].base.dtype, *args[position].block_shape
         driver = triton.runtime.driver.active
         device = driver.get_current_device()
-        compiled = self._variants.get(key := (device, types, *traits, *options.items()))
+        compiled = self._variants.get(key := (device, devices.changes, grid, types, *traits, *options.items()))
         if compiled is None or triton.knobs.runtime.launch_enter_hook.calls:  # profilers hook into the usual way
-            compiled = self.run(*args, grid=grid, warmup=False, **options)
+            compiled = self._launch_afresh(grid, *args, **options)
             if len(self._variants) >= _REMEMBERED:
                 self._variants.clear()
             # AMD's back end also specialises on the size of each tensor's storage.

@@ -9,6 +9,10 @@ if INTERPRETED:
     from tigon.runtime.interpreter import mend_interpreter
 
     mend_interpreter()
+elif triton.__version__.startswith(("3.2.", "3.3.")):
+    from tigon.runtime.old_triton import bridge
+
+    bridge()
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 

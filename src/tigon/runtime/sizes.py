@@ -26,5 +26,5 @@ def row_tile(width: int, elements: int, widest: int) -> tuple[int, int]:
 
 
 def warps_for(elements: int, per_thread: int, limits: Limits) -> int:
-    threads = min(elements // per_thread, 1024)
+    threads = min(elements // per_thread, limits.max_threads)
     return max(threads // limits.warp_size, 1)

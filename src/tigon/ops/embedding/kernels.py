@@ -160,7 +160,7 @@ def _join_chunks(
         _finish_row(d_weight, written, key, column, width, total)
 
 
-@triton.jit
+@kernel()
 def _zero_others(d_weight, written, rows, width, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
     row, column, mask = tile_positions(rows, width, ROWS, COLUMNS)
     absent = tl.load(written + row, row < rows, 1) == 0

@@ -15,7 +15,6 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tigon.ops.cross_entropy.kernels import (
     LOWEST,
@@ -30,7 +29,7 @@ from tigon.ops.cross_entropy.kernels import (
 from tigon.ops.linear_loss.plan import granule
 from tigon.ops.linear_loss.problem import ALIGNMENT, Problem, Running
 from tigon.runtime.device import Limits, fp32_product, limits
-from tigon.runtime.launch import kernel
+from tigon.runtime.launch import TensorDescriptor, kernel
 from tigon.runtime.layout import describable
 from tigon.runtime.pieces import exp, halves, load_tile, place_in_groups, span, store_tile
 from tigon.runtime.sizes import ceil_div, row_tile, warps_for

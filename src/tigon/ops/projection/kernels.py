@@ -7,12 +7,11 @@ Backward: the activation's gradient stays in registers, and gives those of gate 
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tigon.ops.gated.activation import Activation
 from tigon.ops.gated.kernels import gating
 from tigon.runtime.device import Limits, limits
-from tigon.runtime.launch import kernel
+from tigon.runtime.launch import TensorDescriptor, kernel
 from tigon.runtime.layout import describable
 from tigon.runtime.pieces import halves, place_in_groups
 from tigon.runtime.sizes import ceil_div, warps_for

@@ -1,0 +1,51 @@
+"""What each device allows. Real devices, tests and the cross-compiler all read this one table."""
+
+import dataclasses
+from functools import partial
+
+import torch
+
+ACCELERATORS = ("cuda", "xpu", "npu")  # the types of device that run Triton; AMD's are "cuda" too
+
+
+@dataclasses.dataclass(frozen=True)
+class Limits:
+    """What a device allows, and how much work keeps it busy."""
+
+    processors: int
+    warp_size: int = 32
+    max_threads: int = 1024  # of one program
+    max_programs: int = 2**31 - 1  # of one launch
+    max_grid_height: int = 65535  # programs along its second axis, and along its third
+    shared_memory: int = 64 * 1024
+    descriptors: bool = False  # tiles can be moved by a copy engine, through tensor descriptors
+    rivals_library: bool = False  # a Triton product with descriptors is as fast as the vendor's
+    dependent_launch: bool = False  # a kernel can start while the one before it ends, and wait for it inside
+    fp8: torch.dtype | None = None  # the e4m3 type of its matrix units
+    exact_product: str = "ieee"  # the fastest `input_precision` of `tl.dot` that is as accurate as fp32
+    max_block: int = 16384  # elements of a row that one program holds at a time
+    product_tile: tuple[int, int, int] = (128, 128, 64)  # rows, columns and depth of one 16-bit matrix step
+    logit_tile: tuple[int, int] = (8192, 8192)  # tokens and classes of the least block worth a matrix product
+    worth_rebuilding: int = 2**22  # bytes of an activation; below that, the host's time for a launch is dearer
+    many_classes: int = 8192  # from here on, a pass over the logits costs more than a few over the hidden states
+
+
+_KIB, _E4M3 = 1024, torch.float8_e4m3fn
+_nvidia = partial(Limits, exact_product="tf32x3")
+_roomy_nvidia = partial(_nvidia, shared_memory=227 * _KIB, descriptors=True, fp8=_E4M3, product_tile=(128, 256, 64))
+_amd = partial(Limits, warp_size=64, max_programs=(2**32 - 1) // 1024)  # HIP counts a launch's threads in 32 bits
+
+# Each row is the card named beside it. A real device reports its own processors, and what else it can.
+DEVICES: dict[str, Limits] = {
+    "sm80": _nvidia(108, shared_memory=163 * _KIB),  # A100
+    "sm89": _nvidia(128, shared_memory=99 * _KIB, fp8=_E4M3),  # RTX 4090
+    "sm90": _roomy_nvidia(132, rivals_library=True, dependent_launch=True),  # H100
+    "sm100": _roomy_nvidia(148),  # B200
+    "gfx942": _amd(304, fp8=torch.float8_e4m3fnuz),  # MI300X
+    "gfx950": _amd(256, shared_memory=160 * _KIB, fp8=_E4M3),  # MI355X
+    "xpu": Limits(64, max_block=4096),  # Max 1550, one stack
+    # 910B. One buffer holds every tile of a program, where a GPU also has registers.
+    "ascend": Limits(40, max_programs=65535, shared_memory=192 * _KIB, max_block=4096, product_tile=(64, 64, 64)),
+}
+
+TARGETS = [name for name in DEVICES if name.startswith(("sm", "gfx"))]  # those for which stock Triton compiles

@@ -1,0 +1,64 @@
+"""An op's calls at the sizes of a model, for those who want its launches and not its results."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from tigon.ops.spec import FLOATS, Arguments, Draw, Spec
+from tigon.runtime.device import force_limits
+from tigon.testing.hollow import hollow_tensors
+
+_TOKENS = 4096
+
+
+class ModelCall(NamedTuple):
+    spec: Spec
+    name: str
+    build: Callable[[Draw], Arguments]
+    dtype: torch.dtype
+    autocast: bool = False
+    limits: Mapping[str, Any] = {}
+    large: bool = True
+
+    def run(self) -> None:
+        """Forward and backward, on CPU tensors. No kernel may really run on them."""
+        with hollow_tensors() if self.large else contextlib.nullcontext(), force_limits(**self.limits):
+            given = self.build(Draw(self.dtype, torch.device("cpu")))
+            narrow = self.autocast and self.dtype != torch.float32
+            with torch.autocast("cpu", self.dtype) if narrow else contextlib.nullcontext():
+                outputs = [y for y in tree_leaves(self.spec.op(**given)) if y is not None and y.requires_grad]
+            if outputs:
+                torch.autograd.backward(outputs, [torch.ones_like(y) for y in outputs])
+
+
+def model_calls(spec: Spec, dtypes: tuple[torch.dtype, ...] = FLOATS) -> Iterator[ModelCall]:
+    """Its workloads, its large cases, and its sample, which sets more options."""
+    for workload in spec.workloads:
+        yield ModelCall(spec, workload.name, workload.build, torch.bfloat16, workload.autocast)
+    for dtype, case in itertools.product(dtypes, spec.cases):
+        if case.large and dtype in case.dtypes:
+            yield ModelCall(spec, case.name, case.build, dtype, case.autocast, case.limits)
+    yield ModelCall(spec, "sample", lambda draw: spec.sample(draw, _TOKENS), torch.bfloat16)
+
+
+def corner_calls(spec: Spec) -> Iterator[ModelCall]:
+    """Its small cases that run under a device's own limits. They reach rare paths, such as very wide rows."""
+    for case in spec.cases:
+        if not (case.large or case.limits):
+            dtype = torch.bfloat16 if torch.bfloat16 in case.dtypes else case.dtypes[0]
+            yield ModelCall(spec, case.name, case.build, dtype, case.autocast, large=False)
+
+
+def switches(kernel: str, arguments: Mapping[str, Any]) -> set[tuple[str, str, object]]:
+    """What chooses among the paths of a kernel's source: each flag, mode and fp8 operand, and what is left out."""
+    return {(kernel, name, _switch(value)) for name, value in arguments.items()}
+
+
+def _switch(value: Any) -> object:
+    if isinstance(value, torch.Tensor) and value.is_floating_point() and value.itemsize == 1:
+        return value.dtype
+    return value if value is None or isinstance(value, (bool, str)) else ...
