@@ -24,6 +24,7 @@ from tigon.runtime.products import multiply
 from tigon.runtime.sizes import ceil_div, power_of_two_above, round_up
 
 ROWS = tl.constexpr(16)
+_LINE = 128  # bytes of a cache line
 _MOST_SPLITS = 64
 _JOINED = 64  # columns that one program of the second kernel adds
 
@@ -34,19 +35,26 @@ class Settings(NamedTuple):
     turn: int  # elements of K that a warp takes in one step
     stages: int
     share: int  # elements of K for one program
+    first_wave: int  # programs that are resident from the start
+    lines: int  # of each weight row, that those ask for while they wait
 
 
 @functools.lru_cache(1024)
 def settings(width: int, depth: int, size: int, x_size: int, alignment: int, device: Limits) -> Settings:
     """For a `[width, depth]` weight. Sizes are bytes an element. Rows start at multiples of `alignment` elements."""
-    columns, warps, turn, programs = 32, 4, 128 // size, device.processors
+    columns = 32 if width > 24 * device.processors else 16
+    warps, turn, wanted = 4, _LINE // size, device.processors * 32 // columns
     if alignment * size < 4:  # too narrow for asynchronous copies: registers hold the loads, so more programs must
-        columns, turn, programs = 32, 32, 4 * programs
+        columns, turn, wanted = 32, 32, 4 * device.processors
     turn = max(min(turn, device.max_block // warps), 16)
-    step = warps * turn
-    buffers = device.shared_memory * 4 // 9 // (step * (columns * size + ROWS.value * x_size))
-    splits = max(min(programs // ceil_div(width, columns), depth // (4 * step), _MOST_SPLITS), 1)
-    return Settings(columns, warps, turn, 1 + min(max(buffers, 1), 4), round_up(ceil_div(depth, splits), step))
+    step, tiles = warps * turn, ceil_div(width, columns)
+    splits = max(min(wanted // tiles, depth // (8 * step), _MOST_SPLITS), 1)
+    resident = min(ceil_div(tiles * splits, device.processors), 3)
+    buffers = device.shared_memory // resident // (step * (columns * size + ROWS.value * x_size))
+    stages = 1 + min(max(buffers, 1), 5)
+    return Settings(
+        columns, warps, turn, stages, round_up(ceil_div(depth, splits), step), resident * device.processors, 8
+    )
 
 
 def forward(
@@ -70,15 +78,16 @@ def forward(
     alignment = 1 if weight.data_ptr() % 16 else math.gcd(depth, weight.stride(0), 16)
     if alignment > 1 and (x.data_ptr() % 16 or x.stride(0) % alignment):  # narrow loads of x would hold up the weight's
         x = x.clone(memory_format=torch.contiguous_format)
-    columns, warps, turn, stages, share = settings(width, depth, weight.itemsize, x.itemsize, alignment, device)
-    splits, options = ceil_div(depth, share), overlapping(device)
+    chosen = settings(width, depth, weight.itemsize, x.itemsize, alignment, device)
+    splits, options = ceil_div(depth, chosen.share), overlapping(device)
     sums = y.new_empty((splits, rows, width), dtype=torch.float32) if splits > 1 else None
     bias_strides = (0, 0) if bias is None else (0, *bias.stride())[-2:]
     ending = y, sums, rows, width, *_strided(x_scale), *_strided(weight_scale), bias, *bias_strides
-    _multiply[(ceil_div(width, columns), splits)](
-        x, x.stride(0), weight, weight.stride(0), depth, share, *ending, alignment, columns, warps, turn,
+    _multiply[(ceil_div(width, chosen.columns), splits)](
+        x, x.stride(0), weight, weight.stride(0), depth, chosen.share, chosen.first_wave // splits, *ending,
+        alignment, chosen.columns, chosen.warps, chosen.turn, chosen.lines,
         fp32_product(y.device) if x.dtype == torch.float32 else "ieee", device.dependent_launch,
-        num_warps=warps, num_stages=stages, **options,
+        num_warps=chosen.warps, num_stages=chosen.stages, **options,
     )  # fmt: skip
     if splits > 1:
         _join[(ceil_div(width, _JOINED), rows)](
@@ -120,23 +129,36 @@ def _load_or(default, source, offsets, mask):
 
 
 @triton.jit
-def _widened(tile, dtype: tl.constexpr):
-    """fp8 in a wider type, exactly. Hopper's own fp8 products keep only 14 bits of a sum."""
-    if tile.dtype.is_fp8():
+def _load_turns(matrix, stride, row, rows, at, length, dtype: tl.constexpr):
+    """`[warps, rows, turn]` of a matrix, in this dtype."""
+    row, at = row[None, :, None], at[:, None, :]
+    tile = tl.load(matrix + row * stride + at, (row < rows) & (at < length), 0.0)
+    if tile.dtype.is_fp8():  # widened, since Hopper's own fp8 products keep only 14 bits of a sum
         tile = tile.to(tl.float16)
         if dtype != tl.float16:
             tile = tile.to(tl.float32).to(dtype)  # the direct conversion to bf16 runs at a quarter of this rate
     return tile
 
 
+@triton.jit
+def _add_warps(totals):
+    """Splitting moves the terms of a sum into one thread, in one exchange. `tl.sum` takes several."""
+    terms = tl.trans(totals, 1, 2, 0)
+    for _ in tl.static_range(3):
+        if terms.shape[2] > 1:
+            even, odd = tl.split(tl.reshape(terms, (terms.shape[0], terms.shape[1], terms.shape[2] // 2, 2)))
+            terms = even + odd
+    return tl.reshape(terms, (totals.shape[1], totals.shape[2]))
+
+
 _UNSPECIALIZED = ["rows", "x_scale_stride", "weight_scale_stride", "bias_stride", "bias_step"]
 
 
-@kernel(do_not_specialize=["x_stride", *_UNSPECIALIZED])
+@kernel(do_not_specialize=["x_stride", "first_wave", *_UNSPECIALIZED])
 def _multiply(
-    x, x_stride, weight, weight_stride, depth, share,
+    x, x_stride, weight, weight_stride, depth, share, first_wave,
     y, sums, rows, width, x_scale, x_scale_stride, weight_scale, weight_scale_stride, bias, bias_stride, bias_step,
-    ALIGNMENT: tl.constexpr, COLUMNS: tl.constexpr, WARPS: tl.constexpr, TURN: tl.constexpr,
+    ALIGNMENT: tl.constexpr, COLUMNS: tl.constexpr, WARPS: tl.constexpr, TURN: tl.constexpr, LINES: tl.constexpr,
     PRECISION: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     # These change nothing. They tell the compiler how wide its loads may be, which it knows only of multiples of 16.
@@ -149,10 +171,11 @@ def _multiply(
     column, row = span(tl.program_id(0), COLUMNS)[:, None], span(0, ROWS)[None, :]
     weight += split * share
     x += split * share
-    LINE: tl.constexpr = 1024 // weight.dtype.element_ty.primitive_bitwidth
-    ahead = tl.minimum(tl.arange(0, 8)[None, :] * LINE, length - 1)
-    prefetch(weight + tl.minimum(column, width - 1) * weight_stride + ahead, OVERLAP)
+    if tl.program_id(0) < first_wave:  # memory would idle from the last kernel's end to this one's first load
+        ahead = tl.minimum(tl.arange(0, LINES)[None, :] * TURN, length - 1)
+        prefetch(weight + tl.minimum(column, width - 1) * weight_stride + ahead, OVERLAP)
     wait_for_previous(OVERLAP)
+    let_next_start(OVERLAP)
 
     inside = (column < width) & (row < rows)
     if sums is None:  # loaded now, so that they have arrived when the sum ends
@@ -164,14 +187,13 @@ def _multiply(
     turns = tl.arange(0, WARPS)[:, None] * TURN + tl.arange(0, TURN)[None, :]
     totals = tl.zeros((WARPS, COLUMNS, ROWS), tl.float32)
     for start in range(0, length, WARPS * TURN):
-        across, down = start + turns[:, None, :], start + turns[:, :, None]
-        left = tl.load(weight + column[None] * weight_stride + across, (column[None] < width) & (across < length), 0.0)
-        right = tl.load(x + row[None] * x_stride + down, (row[None] < rows) & (down < length), 0.0)
+        at = start + turns
+        left = _load_turns(weight, weight_stride, span(tl.program_id(0), COLUMNS), width, at, length, dtype)
+        right = _load_turns(x, x_stride, span(0, ROWS), rows, at, length, dtype)
         # Matrix units truncate as they add, which biases a long sum. A plain `+` would be folded into the product.
-        totals = tl.fma(tl.dot(_widened(left, dtype), _widened(right, dtype), input_precision=PRECISION), 1.0, totals)
-    let_next_start(OVERLAP)
+        totals = tl.fma(tl.dot(left, tl.trans(right, 0, 2, 1), input_precision=PRECISION), 1.0, totals)
 
-    total = tl.sum(totals, 0)
+    total = _add_warps(totals)
     if sums is None:
         tl.store(y + row * width + column, (total * row_scale * column_scale + offset).to(y.dtype.element_ty), inside)
     else:

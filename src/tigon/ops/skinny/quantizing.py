@@ -22,7 +22,8 @@ from tigon.runtime.sizes import ceil_div, power_of_two_above, round_up, warps_fo
 
 LEAST_SCALE = tl.constexpr(reference.LEAST_SCALE)
 INFINITY = tl.constexpr(float("inf"))
-_PIECES = 8  # the most programs that read a whole group, and the most steps in which they should
+_STEPS = 2  # past so many blocks, one more launch finds the peak sooner
+_PIECES = 8  # the most programs that read one row
 
 
 def forward(x: Tensor, by_row: bool, values: Tensor, scale: Tensor) -> None:
@@ -32,18 +33,21 @@ def forward(x: Tensor, by_row: bool, values: Tensor, scale: Tensor) -> None:
     device = limits(x.device)
     x = as_rows(x) if by_row else x.contiguous().view(1, -1)
     groups, width = x.shape
-    block = min(8192, device.max_block, power_of_two_above(width) if by_row else 8192)
-    options = {"num_warps": warps_for(block, 16, device), **overlapping(device)}
-    pieces, peaks, overlap = ceil_div(width, block), x, device.dependent_launch
-    if pieces > _PIECES and not by_row:
+    block = min(device.max_block, power_of_two_above(width)) if by_row else device.max_block
+    piece = ceil_div(block, 4)
+    options = {"num_warps": warps_for(piece, 8, device), **overlapping(device)}
+    pieces, peaks, overlap = ceil_div(width, piece), x, device.dependent_launch
+    if width > _STEPS * block and not by_row:
         pieces = min(pieces, 4 * device.processors)
-        peaks = x.new_empty(1, round_up(pieces, 16))  # a peak is one of the elements, so their dtype holds it
+        peaks = x.new_empty(
+            1, round_up(min(ceil_div(width, block), pieces), 16)
+        )  # a peak is one of the elements, so their dtype holds it
         _find_peaks[(peaks.shape[1],)](x, peaks, width, block, overlap, **options)
     else:
         pieces = min(pieces, _PIECES, ceil_div(device.processors, groups))
     _convert[(groups * pieces,)](
         x, x.stride(0) if by_row else 0, width, peaks, peaks.shape[1], values, scale, pieces,
-        torch.finfo(values.dtype).max, block, overlap, **options,
+        torch.finfo(values.dtype).max, block, piece, overlap, **options,
     )  # fmt: skip
 
 
@@ -69,15 +73,15 @@ def _find_peaks(x, peaks, width, BLOCK: tl.constexpr, OVERLAP: tl.constexpr):
 @kernel(do_not_specialize=["pieces"])
 def _convert(
     x, stride, width, peaks, peaks_width, values, scales, pieces,
-    LARGEST: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+    LARGEST: tl.constexpr, BLOCK: tl.constexpr, PIECE: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     wait_for_previous(OVERLAP)
     let_next_start(OVERLAP)
     group, piece = (tl.program_id(0) // pieces).to(tl.int64), tl.program_id(0) % pieces
     scale = tl.maximum(_peak(peaks + group * stride, peaks_width, 0, 1, BLOCK) * (1 / LARGEST), LEAST_SCALE)
     tl.store(scales + group, scale, piece == 0)
-    for block in range(piece, (width - 1) // BLOCK + 1, pieces):
-        at = span(block, BLOCK)
+    for turn in range(piece, (width - 1) // PIECE + 1, pieces):
+        at = span(turn, PIECE)
         wide = tl.load(x + group * stride + at, at < width, 0.0).to(tl.float32)
         scaled = tl.clamp(tl.div_rn(wide, scale), -LARGEST, LARGEST)
         scaled = tl.where(tl.abs(wide) < INFINITY, scaled, float("nan"))
