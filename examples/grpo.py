@@ -20,7 +20,7 @@ def share_of_digits(completions: list[str], **_: object) -> list[float]:
     return [sum(map(str.isdigit, text)) / max(len(text), 1) for text in completions]
 
 
-def main(name_or_path: str, output: Path, steps: int = 20, length: int = 8, lr: float = 5e-5) -> None:
+def main(name_or_path: str, output: Path, steps: int = 15, length: int = 8, lr: float = 5e-5) -> None:
     model = AutoModelForCausalLM.from_pretrained(name_or_path, dtype=torch.float32)
     tigon.patch(model)  # the layers
     tigon.compat.trl.install()  # log-probabilities and entropy
@@ -33,7 +33,6 @@ def main(name_or_path: str, output: Path, steps: int = 20, length: int = 8, lr: 
         per_device_train_batch_size=16,
         num_generations=8,
         max_completion_length=length,
-        gradient_checkpointing=False,
         bf16=not on_cpu,
         use_cpu=on_cpu,
         logging_steps=1,

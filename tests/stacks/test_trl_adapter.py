@@ -66,7 +66,11 @@ def test_a_support_and_scored_ids(names, device):
     support[:, ::2, 3:] = -1  # the other positions name one id twice
     support[1, 3] = -1  # no sampler drew this token
     ids = {"support_ids": support.to(device), "score_ids": support[..., 1:4].to(device)}
-    torch.testing.assert_close(*both(with_head(temperature=0.6).to(device), **{name: ids[name] for name in names}))
+    model = with_head(temperature=0.6).to(device)
+    ours, plain = both(model, **{name: ids[name] for name in names})
+    assert ("score_log_probs" in plain) == ("score_ids" in names)
+    assert (plain["loss"] < step(model)["loss"]) == ("support_ids" in names)
+    torch.testing.assert_close(ours, plain)
 
 
 def test_a_batch_with_no_label(device):
