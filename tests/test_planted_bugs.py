@@ -127,6 +127,14 @@ BUGS = {
         Bug("truncation", "mean", "cross_entropy.kernels:_gradient",
             "d_logits * slope * factor[:, None]", TRUNCATED, BF16_ONLY),
     ),
+    "moe": (
+        Bug("dropped-tail", "odd-sizes", "moe.products:_multiply",
+            "live[:, None] & (k < depth - done)", "live[:, None] & (k < depth - done - 1)"),
+        Bug("routing-weight-misses-the-bias", "idle-experts", "moe.kernels:gating_backward",
+            "and down_bias is not None", "and False"),
+        Bug("one-percent-scale", "swiglu", "moe.products:_expand_backward",
+            "activated * routing_weight", "{} * 1.01"),
+    ),
     "token_stats": (
         Bug("moment-not-moved-with-the-shift", "every-option", "token_stats.kernels:_read",
             "(moment + rest * step)", "moment"),

@@ -261,7 +261,31 @@ def projection_calls(draw, is_mlp):
     return Call(arguments, dtype if autocast else None)
 
 
+@st.composite
+def moe_calls(draw):
+    tokens, hidden, width, dtype = draw(leading_axes(24)), draw(sizes(40)), draw(sizes(40)), draw(dtypes)
+    experts, choices = draw(one_of(3, 1, 5)), (*tokens, draw(one_of(2, 1, 3, 0)))
+    autocast = dtype != torch.float32 and draw(one_of(False, False, True))
+    stored = torch.float32 if autocast else dtype
+    ids = Targets(
+        choices, draw(one_of(torch.int64, torch.int32)), draw(layouts), experts, draw(one_of(0.0, 0.4)), experts
+    )
+    arguments = {
+        "x": draw(floats((*tokens, hidden), draw(one_of(dtype, stored)))),
+        "gate_up": draw(floats((experts, 2 * width, hidden), stored, hidden**-0.5)),
+        "down": draw(floats((experts, hidden, width), stored, width**-0.5)),
+        "expert_ids": ids,
+        "expert_weights": draw(floats(choices, draw(one_of(dtype, torch.float32)), 0.3, 0.5)),
+        "gate_up_bias": draw(st.none() | floats((experts, 2 * width), stored, 0.3)),
+        "down_bias": draw(st.none() | floats((experts, hidden), stored, 0.3)),
+        "interleaved": draw(st.booleans()),
+        **draw(one_of({}, {"activation": "geglu"}, {"alpha": 1.702, "up_offset": 1.0})),
+    }
+    return Call(arguments, dtype if autocast else None)
+
+
 CALLS = {
+    "moe": moe_calls(),
     "normed_projections": projection_calls(is_mlp=False),
     "gated_mlp": projection_calls(is_mlp=True),
     "rms_norm": norm_calls(),

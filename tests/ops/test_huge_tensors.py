@@ -5,6 +5,7 @@ import torch
 from torch.utils._pytree import tree_map
 
 import tigon
+from tigon.ops.moe.spec import inputs as moe_inputs
 from tigon.ops.spec import Draw, all_specs
 from tigon.testing import assert_accurate
 
@@ -155,3 +156,16 @@ def test_token_stats(draw):
 
     given = draw.normal(8, 128256, scale=3), draw.integers(8, below=128256)
     assert_accurate(huge, REFERENCE["token_stats"], *given, token_ids=draw.integers(8, 4, below=128256))
+
+
+@pytest.mark.parametrize(
+    ("tokens", "experts", "hidden", "width"),
+    [(PAST // 4096, 0, 4096, 64), (PAST // 4096, 0, 64, 2048), (0, PAST // 2**20, 1024, 1024)],
+    ids=["tokens", "activations", "weights"],
+)
+def test_moe(draw, tokens, experts, hidden, width):
+    def huge(x, gate_up, down, expert_ids, expert_weights):
+        ids, weights = behind(tokens, expert_ids + experts, value=0), behind(tokens, expert_weights)
+        return tigon.moe(behind(tokens, x), behind(experts, gate_up), behind(experts, down), ids, weights)[tokens:]
+
+    assert_accurate(huge, REFERENCE["moe"], **moe_inputs(32, hidden, 3, width, 2)(draw))

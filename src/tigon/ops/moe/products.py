@@ -34,6 +34,8 @@ def settings(product: str, operand: Tensor, depth: int) -> Settings:
     if size == 4:
         columns, step = max(columns // 2, 32), max(step // 2, 16)
     stages = min(device.shared_memory // ((rows + columns) * step * size), 4)
+    if product == "weight_gradient":  # half of them wait for the tokens
+        stages = 2 * stages - 1
     return Settings(rows, columns, step, warps_for(rows * columns * size // 2, 128, device), max(stages, 1))
 
 
@@ -184,7 +186,7 @@ def _store_pair(packed, width, row, live, first, gates, ups, INTERLEAVED: tl.con
         _store(packed + width, 2 * width, row, live, first, ups, width)
 
 
-@kernel(do_not_specialize=["down"])
+@kernel(do_not_specialize=["experts", "down"])
 def _expand(
     x, x_stride, tokens, weight, expert_stride, output_stride, depth_stride, bias, packed, activated, width,
     ACTIVATION: tl.constexpr, INTERLEAVED: tl.constexpr, bounds, experts, down, depth, EVEN: tl.constexpr,
@@ -219,14 +221,14 @@ def _expand(
     )
 
 
-@kernel(do_not_specialize=["down"])
+@kernel(do_not_specialize=["experts", "down"])
 def _expand_backward(
     d_y, d_y_stride, tokens, slots, weight, expert_stride, output_stride, depth_stride, packed, weights,
     d_packed, weighted, d_weights, width,
     ACTIVATION: tl.constexpr, INTERLEAVED: tl.constexpr, bounds, experts, down, depth, EVEN: tl.constexpr,
     PRECISION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, GROUP: tl.constexpr,
 ):  # fmt: skip
-    STRIP: tl.constexpr = COLUMNS // 4
+    STRIP: tl.constexpr = COLUMNS // 8
     across = tl.cdiv(width, COLUMNS)
     expert, start, stop, n = _find_tile(bounds, experts, down, across, ROWS, GROUP)
     if start >= stop:
@@ -240,14 +242,15 @@ def _expand_backward(
     sums = _multiply(rows, live, columns, output < width, depth_stride, depth, EVEN, PRECISION, DEPTH)
 
     left, right = halves(sums.to(packed.dtype.element_ty))  # rounded as PyTorch's is, it leaves registers for the loads
-    strips = halves(left) + halves(right)
+    quarters = halves(left) + halves(right)
+    strips = halves(quarters[0]) + halves(quarters[1]) + halves(quarters[2]) + halves(quarters[3])
     d_weight = tl.zeros((ROWS,), tl.float32)
     # The stores may alias the loads, so the compiler cannot start a strip's loads early by itself.
     ahead = _load_pair(packed, width, row, live, n * COLUMNS, STRIP, INTERLEAVED)
-    for part in tl.static_range(4):
+    for part in tl.static_range(8):
         first = n * COLUMNS + part * STRIP
         gates, ups = ahead
-        if part < 3:
+        if part < 7:
             ahead = _load_pair(packed, width, row, live, first + STRIP, STRIP, INTERLEAVED)
         activated, by_gate, by_up = gating(gates.to(tl.float32), ups.to(tl.float32), ACTIVATION)
         upstream = strips[part].to(tl.float32)
@@ -261,7 +264,7 @@ def _expand_backward(
         tl.store(d_weights + slot * across + n, d_weight, live)
 
 
-@kernel(do_not_specialize=["down"])
+@kernel(do_not_specialize=["experts", "down"])
 def _contract(
     inputs, slots, weight, expert_stride, output_stride, depth_stride, bias, terms, width, bounds, experts, down, depth,
     EVEN: tl.constexpr, PRECISION: tl.constexpr,

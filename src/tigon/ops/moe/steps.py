@@ -89,12 +89,14 @@ def _save(ctx: Any, inputs: Values, outputs: Values) -> None:
 def _gradients(ctx: Any, d_y: Tensor, _: None) -> Values:
     x, gate_up, down, weights, down_bias, packed, ids, *routes = ctx.saved_tensors
     want_x, want_gate_up, want_down, want_weights, want_gate_up_bias, want_down_bias = ctx.needs_input_grad[:6]
+    ctx.maybe_clear_saved_tensors()
     d_y, d_packed, weighted, d_weights = as_rows(d_y), None, None, None
     if packed is not None:
         d_packed, weighted, d_weights = _gating_backward(
             d_y, down, down_bias, packed, weights, ids, *routes, ctx.activation, ctx.interleaved,
             want_x or want_gate_up or want_gate_up_bias, want_down, want_weights,
         )  # fmt: skip
+    del packed
     # A gradient with its weight's strides becomes `.grad` with no copy.
     d_down = _weight_gradient(weighted, d_y, *routes, down.stride(1) != 1).mT if want_down else None
     del weighted
