@@ -14,20 +14,24 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import tigon
-from tigon.ops.spec import Draw, all_specs
+from tigon.ops.spec import Draw, all_specs, kernel_specs
 from tigon.runtime.device import force_limits
 from tigon.testing import assert_accurate
 from tigon.testing.cases import check_case
 
-SPECS = all_specs()
+SPECS, WITH_COMPOSITES = kernel_specs(), all_specs()
 PUBLIC = [name for name, spec in SPECS.items() if spec.bad_arguments]
 CPU = torch.device("cpu")
+# A formula over other ops takes only the checks that it could fail by itself.
+composites_on_a_gpu = pytest.mark.parametrize(
+    "spec", [pytest.param(n, marks=[pytest.mark.gpu] * s.composite) for n, s in WITH_COMPOSITES.items()], indirect=True
+)
 
 
-def cases(large):
+def cases(specs, large):
     return [
         pytest.param(spec, case, dtype, id=f"{name}-{case.name}-{dtype}", marks=[pytest.mark.gpu] * case.large)
-        for name, spec in SPECS.items()
+        for name, spec in specs.items()
         for case in spec.cases
         for dtype in case.dtypes
         if large or not case.large
@@ -36,7 +40,7 @@ def cases(large):
 
 @pytest.fixture(params=SPECS)
 def spec(request):
-    return SPECS[request.param]
+    return WITH_COMPOSITES[request.param]
 
 
 @pytest.fixture
@@ -74,12 +78,12 @@ def test_every_public_op_has_a_spec():
 # 1. As accurate as PyTorch. The check also fails an op that writes to an input or to its upstream gradient.
 
 
-@pytest.mark.parametrize(("op", "case", "dtype"), cases(large=True))
+@pytest.mark.parametrize(("op", "case", "dtype"), cases(WITH_COMPOSITES, large=True))
 def test_accurate(op, case, dtype, device):
     check_case(op, case, dtype, device).raise_if_failed()
 
 
-@pytest.mark.parametrize(("op", "case", "dtype"), cases(large=False))
+@pytest.mark.parametrize(("op", "case", "dtype"), cases(SPECS, large=False))
 def test_accurate_without_kernels(op, case, dtype, pytorch_path):
     check_case(op, case, dtype, CPU).raise_if_failed()
 
@@ -203,6 +207,7 @@ def test_unwanted_gradients_are_not_computed(spec, sample):
 # 6. Compilers, graphs and streams.
 
 
+@composites_on_a_gpu  # with no GPU, losses/test_formulas.py traces the formulas alone
 def test_compiles_whole_and_once(spec, sample):
     torch.compiler.reset()
     compiled = torch.compile(spec.op, fullgraph=True, dynamic=True)
@@ -227,6 +232,7 @@ def test_registered_operators_pass_opcheck(spec, sample):
 
 
 @pytest.mark.gpu
+@composites_on_a_gpu
 def test_replays_from_a_cuda_graph(spec, sample):
     static, fresh = with_gradients_for(given := sample(40), trained(given)), sample(40, seed=1)
     outputs_and_gradients(spec.op, fresh)  # compiles
@@ -259,6 +265,7 @@ def test_runs_on_the_current_stream(spec, sample):
 
 
 @pytest.mark.gpu
+@composites_on_a_gpu
 def test_does_not_wait_for_the_device(spec, sample, monkeypatch):
     from tigon.ops.linear_loss import bet
 

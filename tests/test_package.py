@@ -9,7 +9,7 @@ from pathlib import Path
 import tigon
 
 SOURCE = Path(tigon.__file__).parent
-LAYERS = ["runtime", "ops", "patching", "testing", "bench", "demo", "cli"]
+LAYERS = ["runtime", "ops", "losses", "nn", "patching", "compat", "testing", "bench", "demo", "cli"]
 
 
 def modules():
@@ -45,7 +45,7 @@ def run(program):
 def test_import_is_light():
     run("""
 import sys, torch, tigon
-assert not {"transformers", "triton", "torch._dynamo"} & set(sys.modules)
+assert not {"transformers", "trl", "triton", "torch._dynamo"} & set(sys.modules)
 assert not torch.cuda.is_initialized()
 """)
 

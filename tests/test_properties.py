@@ -14,13 +14,13 @@ from hypothesis import strategies as st
 from hypothesis.internal.conjecture import providers
 from torch.utils._pytree import tree_leaves
 
-from tigon.ops.spec import FLOATS, Draw, all_specs
+from tigon.ops.spec import FLOATS, Draw, kernel_specs
 from tigon.ops.token_stats.reference import STATS
 from tigon.runtime.device import CRAMPED, force_limits
 from tigon.runtime.gate import kernels_on_cpu
 from tigon.testing.accuracy import Yardstick
 
-SPECS = all_specs()
+SPECS = kernel_specs()
 EXAMPLES = int(os.environ.get("TIGON_EXAMPLES", "12"))
 
 

@@ -1,6 +1,6 @@
 """Triton kernels for training language models."""
 
-from tigon import testing
+from tigon import compat, losses, testing
 from tigon.ops.cross_entropy.op import cross_entropy, cross_entropy_stats
 from tigon.ops.cross_entropy.reference import CrossEntropyStats
 from tigon.ops.embedding.op import embedding
@@ -20,6 +20,7 @@ __all__ = [
     "PatchReport",
     "TokenStats",
     "add_rms_norm",
+    "compat",
     "cross_entropy",
     "cross_entropy_stats",
     "embedding",
@@ -30,6 +31,7 @@ __all__ = [
     "linear_cross_entropy_stats",
     "linear_logprobs",
     "linear_token_stats",
+    "losses",
     "moe",
     "patch",
     "rms_norm",

@@ -6,6 +6,7 @@ A case wraps a patched and a plain model alike, and holds both to one float64 pr
 import copy
 import datetime
 import functools
+import importlib.util
 import os
 import sys
 import traceback
@@ -188,6 +189,11 @@ def check_example(folder):
     assert not leader or losses[-1] < losses[0]
 
 
+def check_trl(wrap, **options):
+    if importlib.util.find_spec("trl"):
+        importlib.import_module("stacks.trl_ranks").check(wrap, DEVICE, **options)
+
+
 def torch_cases(folder):
     case, bf16 = functools.partial(functools.partial, check), torch.bfloat16
     parts = "lm_head.base_layer", "lm_head.lora_A.default", "lm_head.lora_B.default"
@@ -210,6 +216,8 @@ def torch_cases(folder):
         "FSDP2, LoRA, tied": case(fsdp2(reshard_after_forward=True), tied=True, lora=True),
         "FSDP2, LoRA, head apart": case(fsdp2("lm_head", mp_policy=BF16), precision=bf16, lora=True, patch_first=False),
         "FSDP2, LoRA, each part apart": case(fsdp2(*parts, "lm_head"), lora=True),
+        "FSDP2, TRL, tied": functools.partial(check_trl, fsdp2(reshard_after_forward=True), tied=True),
+        "FSDP2, TRL, head apart": functools.partial(check_trl, fsdp2("lm_head")),
         "FSDP1, tied": case(fsdp1(), tied=True),
         "FSDP1, bf16": case(fsdp1(mixed_precision=MixedPrecision(bf16, torch.float32)), precision=bf16),
         "FSDP1, patched after": case(fsdp1(), patch_first=False),
@@ -225,6 +233,8 @@ def deepspeed_cases(folder):
         "bf16": case(functools.partial(Zero3, bf16=True), precision=torch.bfloat16),
         "patched after": case(Zero3, patch_first=False),
         "LoRA": case(Zero3, lora=True),
+        "TRL": functools.partial(check_trl, Zero3, zero3=True),
+        "TRL, tied": functools.partial(check_trl, Zero3, zero3=True, tied=True),
     }
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from tigon.bench.measure import FLOOR, TIGON, Figure, Meter, Run, if_installed
 from tigon.ops.spec import Arguments, Draw, Spec, Workload
@@ -54,7 +55,7 @@ def forward_and_backward(op: Callable[..., Any], given: Arguments, autocast: boo
     def run() -> tuple[Tensor, ...]:
         with torch.autocast(inputs[0].device.type, torch.bfloat16, enabled=autocast):
             result = op(**given)
-        outputs = result if isinstance(result, tuple) else (result,)
+        outputs = [y for y in tree_leaves(result) if y is not None and y.requires_grad]
         if not upstream:
             upstream.extend(torch.randn_like(y) if y.ndim else torch.ones_like(y) for y in outputs)
         return torch.autograd.grad(outputs, inputs, upstream)

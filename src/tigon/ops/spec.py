@@ -80,8 +80,18 @@ class Spec:
     def name(self) -> str:
         return self.op.__name__
 
+    @property
+    def composite(self) -> bool:
+        """A formula in plain PyTorch over other ops. It adds no kernel, so it inherits most of their promises."""
+        return self.op.__module__.startswith("tigon.losses.")
+
 
 def all_specs() -> dict[str, Spec]:
-    """The `SPECS` of every family's `spec.py`, by the op's name."""
+    """The `SPECS` of every family's `spec.py` and then of the losses, by the op's name."""
     families = sorted(f.name for f in importlib.resources.files("tigon.ops").iterdir() if (f / "spec.py").is_file())
-    return {spec.name: spec for name in families for spec in importlib.import_module(f"tigon.ops.{name}.spec").SPECS}
+    modules = [*(f"tigon.ops.{name}.spec" for name in families), "tigon.losses.spec"]
+    return {spec.name: spec for module in modules for spec in importlib.import_module(module).SPECS}
+
+
+def kernel_specs() -> dict[str, Spec]:
+    return {name: spec for name, spec in all_specs().items() if not spec.composite}
