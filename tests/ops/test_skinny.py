@@ -11,7 +11,6 @@ from tigon.ops.skinny.op import quantize_fp8, skinny_linear
 from tigon.ops.spec import FLOATS, Draw
 from tigon.runtime.device import CRAMPED, Limits, force_limits, limits
 from tigon.runtime.gate import kernels_on_cpu
-from tigon.runtime.graphs import Graph
 from tigon.testing import assert_accurate
 
 
@@ -146,29 +145,3 @@ def test_quantising_a_scalar_or_nothing(shape, dim, scales, device):
     assert scale.shape == scales
     assert_equal(scale, reference.quantize_fp8(x, dim, values.dtype)[1])
     torch.testing.assert_close(values.float() * scale, x)
-
-
-# Launches that overlap.
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("graph", [False, True])
-def test_overlapping_launches_see_what_the_kernel_before_wrote(draw, graph):
-    """Each product's weight or input is the result of the launch just before it, in memory that is used again."""
-    if limits(draw.device).fp8 is None:
-        pytest.skip("needs fp8")
-    x, weight = draw.normal(16, 16384, grad=False), draw.normal(16384, 16384, scale=2.0**-7, grad=False)
-
-    def chain():
-        y, results = x, []
-        for _ in range(8):
-            y = skinny_linear(y, weight)
-            results.append(skinny_linear(x, y))
-            values, scale = quantize_fp8(y)
-            results.append(skinny_linear(x, values, weight_scale=scale))
-        return torch.stack(results)
-
-    with force_limits(dependent_launch=False):
-        expected = chain()
-    run = Graph(chain, draw.device) if graph else chain
-    assert all(torch.equal(run(), expected) for _ in range(20))

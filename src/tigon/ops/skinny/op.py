@@ -6,7 +6,7 @@ from torch.autograd import forward_ad
 
 from tigon.ops.skinny import reference
 from tigon.ops.skinny.reference import FP8
-from tigon.runtime.checks import check_device_has, check_dtype, check_floats, check_integer
+from tigon.runtime.checks import MissingDtype, check_device_has, check_dtype, check_floats, check_integer
 from tigon.runtime.device import limits
 from tigon.runtime.gate import runs_kernels
 from tigon.runtime.operator import kernel_operator
@@ -141,5 +141,5 @@ def _product(
 @kernel_operator("quantize_fp8", "tigon.ops.skinny.quantizing:forward")
 def _quantize(x: Tensor, by_row: bool) -> tuple[Tensor, Tensor]:
     if (fp8 := limits(x.device).fp8) is None:
-        raise TypeError(f"x is on {x.device}, which has no 8-bit float; expected a device that has one")
+        raise MissingDtype(f"x is on {x.device}, which has no 8-bit float; expected a device that has one")
     return x.new_empty(x.shape, dtype=fp8), x.new_empty((*x.shape[:-1], 1) if by_row else (), dtype=torch.float32)
