@@ -2,6 +2,8 @@
 
 import os
 
+os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages for large CPU tensors, or page faults take most time
+
 import pytest
 import torch
 from quick_products import speed_up_products

@@ -4,8 +4,8 @@
 """
 
 import os
+import re
 import sys
-import traceback
 from types import SimpleNamespace
 
 import torch
@@ -38,8 +38,8 @@ def ascend():
     return GPUTarget("npu", "Ascend910B4", 0)
 
 
-def root_of(error):
-    return root_of(error.__cause__) if isinstance(error.__cause__, triton.CompilationError) else error
+def repr_of(error):
+    return repr_of(error.__cause__) if isinstance(error.__cause__, triton.CompilationError) else str(error)
 
 
 def main(vendor, *ops):
@@ -59,7 +59,10 @@ def main(vendor, *ops):
             try:
                 print("compiled", name, run(function, *args, grid=grid, warmup=True, **options).metadata.shared)
             except Exception as error:
-                print(traceback.format_exception_only(root_of(error))[-1][-1200:])
+                print(
+                    *re.findall(".*(?:[Ee]rror|Assertion|cache is).*", repr_of(error))[:4] or [repr_of(error)[-300:]],
+                    sep="\n",
+                )
                 os._exit(1)
             os._exit(0)
         if os.wait()[1]:

@@ -25,6 +25,13 @@ def either_form(request):
         yield
 
 
+@pytest.fixture
+def few_programs(device):
+    """For large inputs. Under the interpreter, tiles that still number dozens."""
+    with force_limits(tile_growth=16 if device.type == "cpu" else 1):
+        yield
+
+
 def plain_loss(logits, target, **options):
     return F.cross_entropy(logits.float(), target, **options)
 
@@ -84,7 +91,7 @@ def test_blocks_of_minus_infinity_from_a_bias(either_form, draw):
 
 
 @pytest.mark.parametrize("budget", [None, 0])
-def test_very_unlikely_targets_in_a_mean_over_8192_tokens(draw, budget):
+def test_very_unlikely_targets_in_a_mean_over_8192_tokens(few_programs, draw, budget):
     gaps = torch.tensor([*range(60, 102, 2), 500], device=draw.device)
     hidden, weight, target = (x.detach() for x in head(draw, 8192, 32, 64))
     rival = torch.arange(len(gaps), device=draw.device)
@@ -154,7 +161,7 @@ def test_nothing_to_score(draw, tokens, reduction, linear):
     assert stats.predicted.tolist() == [-1] * tokens
 
 
-def test_loss_scale_arrives_late(device):
+def test_loss_scale_arrives_late(few_programs, device):
     def plain(hidden, weight, target):  # an fp16 product, in the form that is quick on a CPU
         return plain_loss(F.linear(hidden.float(), weight.float()).to(hidden.dtype), target)
 

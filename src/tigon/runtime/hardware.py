@@ -21,9 +21,11 @@ class Limits:
     descriptors: bool = False  # tiles can be moved by a copy engine, through tensor descriptors
     rivals_library: bool = False  # a Triton product with descriptors is as fast as the vendor's
     dependent_launch: bool = False  # a kernel can start while the one before it ends, and wait for it inside
+    zero_strides: bool = True  # a tile may be loaded with a stride of 0, which repeats a row
     fp8: torch.dtype | None = None  # the e4m3 type of its matrix units
     exact_product: str = "ieee"  # the fastest `input_precision` of `tl.dot` that is as accurate as fp32
     max_block: int = 16384  # elements of a row that one program holds at a time
+    tile_growth: int = 1  # for tests on large inputs: the interpreter pays for each program, and little for its size
     product_tile: tuple[int, int, int] = (128, 128, 64)  # rows, columns and depth of one 16-bit matrix step
     logit_tile: tuple[int, int] = (8192, 8192)  # tokens and classes of the least block worth a matrix product
     worth_rebuilding: int = 2**22  # bytes of an activation; below that, the host's time for a launch is dearer
@@ -45,7 +47,9 @@ DEVICES: dict[str, Limits] = {
     "gfx950": _amd(256, shared_memory=160 * _KIB, fp8=_E4M3),  # MI355X
     "xpu": Limits(64, max_block=4096),  # Max 1550, one stack
     # 910B. One buffer holds every tile of a program, where a GPU also has registers.
-    "ascend": Limits(40, max_programs=65535, shared_memory=192 * _KIB, max_block=4096, product_tile=(64, 64, 64)),
+    "ascend": Limits(
+        40, max_programs=65535, shared_memory=192 * _KIB, zero_strides=False, max_block=4096, product_tile=(64, 64, 64)
+    ),
 }
 
 TARGETS = [name for name in DEVICES if name.startswith(("sm", "gfx"))]  # those for which stock Triton compiles

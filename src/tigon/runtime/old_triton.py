@@ -1,14 +1,15 @@
 """Teaches Triton 3.2 and 3.3, on which Huawei's and Intel's packages are built, the later syntax that kernels use."""
 
 import ast
+from types import SimpleNamespace
 from typing import Any
 
 import triton.language as tl
-from triton.compiler.code_generator import CodeGenerator
+from triton.compiler.code_generator import CodeGenerator, ContainsReturnChecker
 
 
 def bridge() -> None:
-    make_range, assign = tl.range.__init__, CodeGenerator.visit_Assign
+    make_range, assign, combine = tl.range.__init__, CodeGenerator.visit_Assign, CodeGenerator.visit_BoolOp
 
     def field(self: Any, name: str) -> Any:
         """Of a named tuple that is a constant."""
@@ -18,6 +19,11 @@ def bridge() -> None:
 
     def unflattened_range(self: Any, *args: Any, flatten: bool = False, **options: Any) -> None:
         make_range(self, *args, **options)
+
+    def combine_in_pairs(self: Any, node: Any) -> Any:
+        first, *rest = node.values
+        second = rest[0] if len(rest) == 1 else ast.copy_location(ast.BoolOp(node.op, rest), node)
+        return combine(self, ast.BoolOp(node.op, [first, second]))
 
     def assign_whole_tuples(self: Any, node: Any) -> None:
         """Left alone, it would give the name the first member."""
@@ -30,6 +36,10 @@ def bridge() -> None:
             assign(self, ast.Assign(node.targets, ast.copy_location(ast.Name("_value", ast.Load()), node)))
         del self.lscope["_value"]
 
+    tl.target_info = SimpleNamespace(is_cuda=lambda: False, is_hip=lambda: False)  # portable code serves all
     tl.constexpr.__getattr__, tl.range.__init__ = field, unflattened_range
+    CodeGenerator.visit_BoolOp = combine_in_pairs
     if not hasattr(tl, "tuple"):
         CodeGenerator.visit_Assign = assign_whole_tuples
+        # It takes a callee's `return` for the caller's, and then branches in a way that Ascend cannot lower.
+        ContainsReturnChecker._visit_function = lambda self, function: False

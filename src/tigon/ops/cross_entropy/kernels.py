@@ -41,7 +41,7 @@ class Squash(NamedTuple):
 
 def settings(classes: int, device: Limits) -> tuple[int, int, int]:
     """Rows, columns and warps of a tile."""
-    elements = min(16 * device.max_block, 4096)
+    elements = min(16 * device.max_block, 4096) * device.tile_growth
     return *row_tile(classes, elements, min(elements, device.max_block)), warps_for(elements, 32, device)
 
 

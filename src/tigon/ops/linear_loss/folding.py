@@ -14,6 +14,7 @@ from torch import Tensor
 from tigon.ops.cross_entropy.kernels import LOWEST, first_largest, load_four, logit_slopes
 from tigon.ops.linear_loss.problem import Problem
 from tigon.ops.linear_loss.projection import TileSums, squash_of
+from tigon.runtime.device import limits
 from tigon.runtime.launch import kernel
 from tigon.runtime.pieces import exp, load_tile, span, store_tile
 from tigon.runtime.sizes import ceil_div
@@ -42,10 +43,10 @@ def start(problem: Problem, sums: Tensor) -> Folding:
 
 def finish_tile(sums: Tensor, folding: Folding, first_class: int, tile: Tensor, parts: TileSums) -> None:
     """Writes the targets' entries, brings each row to its final shift, and notes the rivals that lie here."""
-    tokens, width = tile.shape
-    _finish_tile[(ceil_div(tokens, 16),)](
+    (tokens, width), rows = tile.shape, 16 * limits(tile.device).tile_growth
+    _finish_tile[(ceil_div(tokens, rows),)](
         tile, tile.stride(0), parts.shifts, parts.rests, parts.shifts.stride(0), sums, folding.classes, folding.entries,
-        tokens, width, first_class, 16, parts.columns, 256,
+        tokens, width, first_class, rows, parts.columns, 256,
     )  # fmt: skip
 
 

@@ -22,9 +22,9 @@ def scores_to_gradient(problem: Problem, sums: Tensor, upstream: Tensor, classes
 
 def scale_rows(matrix: Tensor, factor: Tensor, out: Tensor) -> Tensor:
     """`out = matrix * factor[:, None]`, rounded once. Both are dense."""
-    (rows, width), elements = matrix.shape, min(limits(matrix.device).max_block, 2048)
-    factor = factor.expand(rows)
-    tile_rows, tile_columns = row_tile(width, max(elements, 512), elements)
+    (rows, width), device = matrix.shape, limits(matrix.device)
+    factor, elements = factor.expand(rows), min(device.max_block, 2048)
+    tile_rows, tile_columns = row_tile(width, max(elements, 512) * device.tile_growth, elements)
     _scale_rows[(ceil_div(rows, tile_rows) * ceil_div(width, tile_columns),)](
         matrix, factor, factor.stride(0), out, rows, width, tile_rows, tile_columns
     )

@@ -79,7 +79,8 @@ def start(problem: Problem) -> Tensor:
     hidden, weight, device = problem.hidden, problem.weight, limits(problem.hidden.device)
     tokens, depth = hidden.shape
     sums = torch.empty_like(problem.coefficients)
-    rows, columns = row_tile(depth, min(16 * device.max_block, 2048), min(device.max_block, 2048))
+    # Narrower blocks give a tile several rows. Ascend's compiler fails on a gather of one.
+    rows, columns = row_tile(depth, min(16 * device.max_block, 2048), max(device.max_block // 8, 64))
     _start[(ceil_div(tokens, rows),)](
         hidden, weight, *weight.stride(), problem.bias, problem.target, sums, tokens, depth, *squash_of(problem),
         not problem.foldable, rows, columns,
@@ -122,8 +123,9 @@ def project(problem: Problem, running: Running, classes: slice, kept: Tensor | N
         num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=squash.may_fuse,
     )  # fmt: skip
     if merge:
-        _merge[(ceil_div(tokens, 16),)](
-            *parts, *running[:3], tokens, across, 16, granule(device) // tile.columns, num_warps=1
+        rows = 16 * device.tile_growth
+        _merge[(ceil_div(tokens, rows),)](
+            *parts, *running[:3], tokens, across, rows, granule(device) // tile.columns, num_warps=1
         )
     return TileSums(shifts, rests, tile.columns)
 

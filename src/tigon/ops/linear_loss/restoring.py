@@ -26,10 +26,11 @@ def restore_heavy_terms(hidden: Tensor, folding: Folding, d_weight: Tensor) -> N
     if hidden.dtype == torch.float32:
         return
     labels, order = folding.classes.view(-1).sort(stable=True)
-    terms, depth = labels.shape[0], hidden.shape[1]
-    _restore_heavy[(ceil_div(terms, 32), ceil_div(depth, 256))](
-        hidden, labels, order, folding.factor, folding.entries, folding.lacks,
-        d_weight.view(hidden.dtype), d_weight.element_size(), terms, depth, 32, 256, num_warps=8, num_stages=1,
+    terms, depth, rows = labels.shape[0], hidden.shape[1], 32 * limits(hidden.device).tile_growth
+    wide = d_weight if d_weight.dtype == torch.float32 else folding.factor  # Ascend gathers through no cast pointer
+    _restore_heavy[(ceil_div(terms, rows), ceil_div(depth, 256))](
+        hidden, labels, order, folding.factor, folding.entries, folding.lacks, d_weight.view(hidden.dtype), wide,
+        d_weight.element_size(), terms, depth, rows, 256, num_warps=8, num_stages=1,
     )  # fmt: skip
 
 
@@ -46,17 +47,13 @@ def restore_light_terms(
 
 
 @triton.jit
-def _add_rows(matrix, element_size, depth, row, column, values, mask):
-    if element_size == 4:  # decided here, so that a change of schedule compiles nothing
-        wide = matrix.to(tl.pointer_type(tl.float32))
-        store_tile(wide, depth, row, column, load_tile(wide, depth, row, column, mask) + values, mask)
-    else:
-        store_tile(matrix, depth, row, column, load_tile(matrix, depth, row, column, mask) + values, mask)
+def _add_rows(matrix, depth, row, column, values, mask):
+    store_tile(matrix, depth, row, column, load_tile(matrix, depth, row, column, mask) + values, mask)
 
 
 @kernel(do_not_specialize=["element_size", "terms"])
 def _restore_heavy(
-    hidden, labels, order, factors, entries, lacks, d_weight, element_size, terms, depth,
+    hidden, labels, order, factors, entries, lacks, d_weight, wide_d_weight, element_size, terms, depth,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """A program owns the runs of equal labels that start in its block, and follows the last of them to its end."""
@@ -82,9 +79,11 @@ def _restore_heavy(
             entry = tl.load(entries + term)[None, :]
             entry = tl.where(own_label[:, None] == label, entry, tl.zeros_like(entry))
             total = tl.dot(entry, lost.to(hidden.dtype.element_ty), total)
-        _add_rows(
-            d_weight, element_size, depth, own_label.to(tl.int64), column, total, owns[:, None] & (column < depth)
-        )
+        row, mask = own_label.to(tl.int64), owns[:, None] & (column < depth)
+        if element_size == 4:  # decided here, so that a change of schedule compiles nothing
+            _add_rows(wide_d_weight, depth, row, column, total, mask)
+        else:
+            _add_rows(d_weight, depth, row, column, total, mask)
 
 
 @triton.jit
@@ -124,6 +123,6 @@ def _restore_light(
             total = tl.dot(tl.where(heavy, tl.zeros_like(entry), entry), lost, total)
         mask = (row < width)[:, None] & (column < depth)
         if element_size == 4:
-            _add_rows(product, 4, depth, row, column, total, mask)
+            _add_rows(product.to(tl.pointer_type(tl.float32)), depth, row, column, total, mask)
         else:
             store_tile(product, depth, row, column, total, mask)

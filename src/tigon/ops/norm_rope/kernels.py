@@ -38,7 +38,7 @@ def forward(
         *strided_heads(q), dense_vector(q_weight), new_q, q_rows, q_eps,
         *strided_heads(k), dense_vector(k_weight), new_k, k_rows, k_eps,
         *_tables(cos, sin), tokens, offset, q_heads or 1, k_heads or 1, channels // 2, token_major, cast == "early",
-        rows, columns, num_warps=warps,
+        rows, columns, device.zero_strides, num_warps=warps,
     )  # fmt: skip
 
 
@@ -60,7 +60,7 @@ def backward(
         *strided_heads(d_new_q), *strided_heads(q), dense_vector(q_weight), d_q, q_sums, q_rows, q_eps,
         *strided_heads(d_new_k), *strided_heads(k), dense_vector(k_weight), d_k, k_sums, k_rows, k_eps,
         *_tables(cos, sin), tokens, offset, q_heads or 1, k_heads or 1, channels // 2, token_major,
-        rows, columns, num_warps=warps,
+        rows, columns, device.zero_strides, num_warps=warps,
     )  # fmt: skip
     add_up(q_sums, d_q_weight, k_sums, d_k_weight, walkers, channels, device)
 
@@ -99,7 +99,7 @@ def _load_scales(weight, offset, HALF: tl.constexpr, ROWS: tl.constexpr, COLUMNS
     a, b = 1.0, 1.0
     if weight is not None:
         inside = (tl.arange(0, COLUMNS) < HALF)[None, :]
-        a, b = _load_halves(weight, tl.zeros((ROWS,), tl.int32), inside, HALF, COLUMNS)
+        a, b = _load_halves(weight, tl.zeros((ROWS,), tl.int32) if ROWS > 1 else tl.arange(0, 1), inside, HALF, COLUMNS)
         a, b = a + offset, b + offset
     return a, b
 
@@ -109,18 +109,18 @@ def _forward(
     q, q_batch, q_head, q_token, q_weight, new_q, q_rows, q_eps,
     k, k_batch, k_head, k_token, k_weight, new_k, k_rows, k_eps, cos, sin, table_batch, tokens, offset,
     Q_HEADS: tl.constexpr, K_HEADS: tl.constexpr, HALF: tl.constexpr, TOKEN_MAJOR: tl.constexpr, EARLY: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, REPEAT: tl.constexpr,
 ):  # fmt: skip
     block, q_blocks = tl.program_id(0), tl.cdiv(q_rows, ROWS)
     if block < q_blocks:
         _forward_block(
             block, q, q_batch, q_head, q_token, q_weight, new_q, q_rows, q_eps,
-            cos, sin, table_batch, tokens, offset, Q_HEADS, HALF, TOKEN_MAJOR, EARLY, ROWS, COLUMNS,
+            cos, sin, table_batch, tokens, offset, Q_HEADS, HALF, TOKEN_MAJOR, EARLY, ROWS, COLUMNS, REPEAT,
         )  # fmt: skip
     else:
         _forward_block(
             block - q_blocks, k, k_batch, k_head, k_token, k_weight, new_k, k_rows, k_eps,
-            cos, sin, table_batch, tokens, offset, K_HEADS, HALF, TOKEN_MAJOR, EARLY, ROWS, COLUMNS,
+            cos, sin, table_batch, tokens, offset, K_HEADS, HALF, TOKEN_MAJOR, EARLY, ROWS, COLUMNS, REPEAT,
         )  # fmt: skip
 
 
@@ -128,7 +128,7 @@ def _forward(
 def _forward_block(
     block, x, x_batch, x_head, x_token, weight, y, rows, eps, cos, sin, table_batch, tokens, offset,
     HEADS: tl.constexpr, HALF: tl.constexpr, TOKEN_MAJOR: tl.constexpr, EARLY: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, REPEAT: tl.constexpr,
 ):  # fmt: skip
     row = span(block, ROWS)
     mask = (row < rows)[:, None] & (tl.arange(0, COLUMNS) < HALF)
@@ -136,7 +136,7 @@ def _forward_block(
     a, b = _load_halves(x, batch * x_batch + head * x_head + token * x_token, mask, HALF, COLUMNS)
     cos_a, cos_b = _load_halves(cos, (batch * table_batch + token) * (2 * HALF), mask, HALF, COLUMNS)
     sin_a, sin_b = _load_halves(sin, (batch * table_batch + token) * (2 * HALF), mask, HALF, COLUMNS)
-    scale_a, scale_b = _load_scales(weight, offset, HALF, ROWS, COLUMNS)
+    scale_a, scale_b = _load_scales(weight, offset, HALF, ROWS if REPEAT else 1, COLUMNS)
 
     inverse = tl.rsqrt(tl.sum(a * a + b * b, 1) / (2 * HALF) + eps)[:, None]
     a, b = a * inverse, b * inverse
@@ -152,17 +152,17 @@ def _backward(
     d_new_k, d_k_batch, d_k_head, d_k_token, k, k_batch, k_head, k_token, k_weight, d_k, k_sums, k_rows, k_eps,
     cos, sin, table_batch, tokens, offset,
     Q_HEADS: tl.constexpr, K_HEADS: tl.constexpr, HALF: tl.constexpr, TOKEN_MAJOR: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, REPEAT: tl.constexpr,
 ):  # fmt: skip
     if d_new_q is not None:
         _walk_back(
             d_new_q, d_q_batch, d_q_head, d_q_token, q, q_batch, q_head, q_token, q_weight, d_q, q_sums, q_rows, q_eps,
-            cos, sin, table_batch, tokens, offset, Q_HEADS, HALF, TOKEN_MAJOR, ROWS, COLUMNS,
+            cos, sin, table_batch, tokens, offset, Q_HEADS, HALF, TOKEN_MAJOR, ROWS, COLUMNS, REPEAT,
         )  # fmt: skip
     if d_new_k is not None:
         _walk_back(
             d_new_k, d_k_batch, d_k_head, d_k_token, k, k_batch, k_head, k_token, k_weight, d_k, k_sums, k_rows, k_eps,
-            cos, sin, table_batch, tokens, offset, K_HEADS, HALF, TOKEN_MAJOR, ROWS, COLUMNS,
+            cos, sin, table_batch, tokens, offset, K_HEADS, HALF, TOKEN_MAJOR, ROWS, COLUMNS, REPEAT,
         )  # fmt: skip
 
 
@@ -170,10 +170,11 @@ def _backward(
 def _walk_back(
     d_y, d_y_batch, d_y_head, d_y_token, x, x_batch, x_head, x_token, weight, d_x, weight_sums, rows, eps,
     cos, sin, table_batch, tokens, offset,
-    HEADS: tl.constexpr, HALF: tl.constexpr, TOKEN_MAJOR: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    HEADS: tl.constexpr, HALF: tl.constexpr, TOKEN_MAJOR: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, REPEAT: tl.constexpr,
 ):  # fmt: skip
     column = tl.arange(0, COLUMNS)
-    scale_a, scale_b = _load_scales(weight, offset, HALF, ROWS, COLUMNS)
+    scale_a, scale_b = _load_scales(weight, offset, HALF, ROWS if REPEAT else 1, COLUMNS)
     d_weight_a, d_weight_b = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
     # No loads run ahead, since they would stage the tables once for every head. Warps out of step hide the latency.
     for block in tl.range(tl.program_id(0), tl.cdiv(rows, ROWS), tl.num_programs(0), num_stages=1):

@@ -51,12 +51,13 @@ def rotate(
         columns = 2 * half
     else:
         cos, sin = cos.contiguous(), sin.contiguous()
-    tile_heads, tile_pairs, warps = settings(heads, half or channels, limits(cos.device))
+    tile_heads, tile_pairs, warps = settings(heads, half or channels, device := limits(cos.device))
     _rotate[(batch * tokens,)](
         *strided_heads(q), *strided_heads(new_q), *strided_heads(k), *strided_heads(new_k),
         cos, sin, tables * tokens, tokens,
         0 if q is None else q.shape[1], 0 if k is None else k.shape[1], half, channels, columns,
-        x_interleaved, y_interleaved, column_per_pair, trailing, transposed, tile_heads, tile_pairs, num_warps=warps,
+        x_interleaved, y_interleaved, column_per_pair, trailing, transposed, tile_heads, tile_pairs,
+        device.zero_strides, num_warps=warps,
     )  # fmt: skip
 
 
@@ -85,7 +86,7 @@ def _rotate(
     cos, sin, table_rows, tokens,
     Q_HEADS: tl.constexpr, K_HEADS: tl.constexpr, HALF: tl.constexpr, CHANNELS: tl.constexpr, COLUMNS: tl.constexpr,
     X_INTERLEAVED: tl.constexpr, Y_INTERLEAVED: tl.constexpr, COLUMN_PER_PAIR: tl.constexpr, TRAILING: tl.constexpr,
-    TRANSPOSED: tl.constexpr, TILE_HEADS: tl.constexpr, TILE_PAIRS: tl.constexpr,
+    TRANSPOSED: tl.constexpr, TILE_HEADS: tl.constexpr, TILE_PAIRS: tl.constexpr, REPEAT: tl.constexpr,
 ):  # fmt: skip
     batch, token = (tl.program_id(0) // tokens).to(tl.int64), (tl.program_id(0) % tokens).to(tl.int64)
     table = (tl.program_id(0) % table_rows).to(tl.int64) * COLUMNS
@@ -94,14 +95,14 @@ def _rotate(
             q + batch * q_batch + token * q_token, q_head,
             new_q + batch * new_q_batch + token * new_q_token, new_q_head,
             cos + table, sin + table, Q_HEADS, HALF, CHANNELS,
-            X_INTERLEAVED, Y_INTERLEAVED, COLUMN_PER_PAIR, TRAILING, TRANSPOSED, TILE_HEADS, TILE_PAIRS,
+            X_INTERLEAVED, Y_INTERLEAVED, COLUMN_PER_PAIR, TRAILING, TRANSPOSED, TILE_HEADS, TILE_PAIRS, REPEAT,
         )  # fmt: skip
     if K_HEADS > 0:
         _rotate_heads(
             k + batch * k_batch + token * k_token, k_head,
             new_k + batch * new_k_batch + token * new_k_token, new_k_head,
             cos + table, sin + table, K_HEADS, HALF, CHANNELS,
-            X_INTERLEAVED, Y_INTERLEAVED, COLUMN_PER_PAIR, TRAILING, TRANSPOSED, TILE_HEADS, TILE_PAIRS,
+            X_INTERLEAVED, Y_INTERLEAVED, COLUMN_PER_PAIR, TRAILING, TRANSPOSED, TILE_HEADS, TILE_PAIRS, REPEAT,
         )  # fmt: skip
 
 
@@ -109,27 +110,30 @@ def _rotate(
 def _rotate_heads(
     x, x_stride, y, y_stride, cos, sin, HEADS: tl.constexpr, HALF: tl.constexpr, CHANNELS: tl.constexpr,
     X_INTERLEAVED: tl.constexpr, Y_INTERLEAVED: tl.constexpr, COLUMN_PER_PAIR: tl.constexpr, TRAILING: tl.constexpr,
-    TRANSPOSED: tl.constexpr, TILE_HEADS: tl.constexpr, TILE_PAIRS: tl.constexpr,
+    TRANSPOSED: tl.constexpr, TILE_HEADS: tl.constexpr, TILE_PAIRS: tl.constexpr, REPEAT: tl.constexpr,
 ):  # fmt: skip
     READ_INTERLEAVED: tl.constexpr = Y_INTERLEAVED if TRANSPOSED else X_INTERLEAVED
     WRITE_INTERLEAVED: tl.constexpr = X_INTERLEAVED if TRANSPOSED else Y_INTERLEAVED
+    STRIDE: tl.constexpr = 0 if REPEAT else 1
     FIRST: tl.constexpr = CHANNELS - 2 * HALF if TRAILING else 0  # of the channels that turn
     REST_START: tl.constexpr = 0 if TRAILING else 2 * HALF
     REST_END: tl.constexpr = FIRST if TRAILING else CHANNELS
     for block in range(tl.cdiv(HEADS, TILE_HEADS)):
         head = span(block, TILE_HEADS)
         live = (head < HEADS)[:, None]
+        # A head stride of 0 reads the tables straight into the layout of x. Without it, one row is broadcast.
+        copy = head if REPEAT else span(0, 1)
+        wanted = (copy < HEADS)[:, None]
         for start in range(0, HALF, TILE_PAIRS):
             x_a, x_b = _load_pairs(x + FIRST, x_stride, head, live, start, HALF, TILE_PAIRS, READ_INTERLEAVED)
-            # A head stride of 0 reads the tables straight into the layout of x.
             if COLUMN_PER_PAIR:
                 pair = start + tl.arange(0, TILE_PAIRS)
-                cos_a = load_tile(cos, 0, head, pair, live & (pair < HALF))
-                sin_a = load_tile(sin, 0, head, pair, live & (pair < HALF))
+                cos_a = load_tile(cos, STRIDE, copy, pair, wanted & (pair < HALF))
+                sin_a = load_tile(sin, STRIDE, copy, pair, wanted & (pair < HALF))
                 cos_b, sin_b = cos_a, sin_a
             else:
-                cos_a, cos_b = _load_pairs(cos, 0, head, live, start, HALF, TILE_PAIRS, Y_INTERLEAVED)
-                sin_a, sin_b = _load_pairs(sin, 0, head, live, start, HALF, TILE_PAIRS, Y_INTERLEAVED)
+                cos_a, cos_b = _load_pairs(cos, STRIDE, copy, wanted, start, HALF, TILE_PAIRS, Y_INTERLEAVED)
+                sin_a, sin_b = _load_pairs(sin, STRIDE, copy, wanted, start, HALF, TILE_PAIRS, Y_INTERLEAVED)
             if TRANSPOSED:
                 sin_a, sin_b = -sin_b, -sin_a
             y_a, y_b = x_a * cos_a - x_b * sin_a, x_b * cos_b + x_a * sin_b
@@ -180,7 +184,8 @@ def _store_sums(
         tl.store(table + position * HALF + pair, tl.sum(a + b, 0), pair < HALF)
     else:
         sum_a, sum_b = tl.sum(a, 0, keep_dims=True), tl.sum(b, 0, keep_dims=True)
-        _store_pairs(table, 2 * HALF, span(position, 1), True, start, sum_a, sum_b, HALF, PAIRS, INTERLEAVED)
+        live = tl.full((1, 1), True, tl.int1)
+        _store_pairs(table, 2 * HALF, span(position, 1), live, start, sum_a, sum_b, HALF, PAIRS, INTERLEAVED)
 
 
 @triton.jit
