@@ -143,6 +143,20 @@ BUGS = {
         Bug("repeated-id-counted-once", "support", "token_stats.sums:_merge_repeats",
             "while reach < ids.shape[1]", "while False"),
     ),
+    "divergence": (
+        Bug("dropped-tail", "jsd", "divergence.kernels:_load_logits",
+            "column < classes", "{} - 1", BF16_ONLY),
+        Bug("gaps-not-shifted", "extremes-forward_kl", "divergence.kernels:_sums",
+            "s_rise - t_rise", "zero", (torch.float32,)),
+        Bug("no-softcap-derivative", "jsd", "divergence.kernels:_gradient",
+            "d_logits * slope", "d_logits", BF16_ONLY),
+        Bug("one-percent-scale", "jsd", "divergence.kernels:_gradient",
+            "d_logits * slope", "{} * 1.01", BF16_ONLY),
+    ),
+    "linear_divergence": (
+        Bug("hard-loss-at-the-wrong-class", "lean", "divergence.kernels:_gradient",
+            "label - first_class", "label", BF16_ONLY),
+    ),
     "linear_cross_entropy": (
         Bug("dropped-tail", "odd-sizes", "linear_loss.projection:_project",
             "(i < tokens) & (k < depth)", "(i < tokens) & (k < depth - 1)"),

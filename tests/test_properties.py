@@ -240,6 +240,32 @@ def token_stats_calls(draw, linear):
 
 
 @st.composite
+def divergence_calls(draw, linear):
+    tokens, classes, dtype = draw(leading_axes(40)), draw(sizes(200)), draw(dtypes)
+    arguments = {
+        "kind": draw(one_of("jsd", "forward_kl", "reverse_kl", "total_variation", "cosine")),
+        "beta": draw(one_of(0.5, 0.01, 0.9, 0.0, 1.0)),
+        "temperature": draw(one_of(1.0, 0.7, 2.0)),
+        "reduction": draw(one_of("mean", "sum", "none")),
+        "mask": draw(st.none() | st.just(Targets(tokens, torch.int32, draw(layouts), 2, 0.0, 0))),
+    }
+    if draw(st.booleans()):
+        arguments |= draw(target_options(tokens, classes)) | {"hard_weight": draw(one_of(0.5, 0.0))}
+    if not linear:
+        for role in ("student", "teacher"):
+            arguments[f"{role}_logits"] = draw(floats((*tokens, classes), dtype, draw(spreads), 0.0, role == "student"))
+        return Call(arguments)
+    arguments.pop("softcap", None)
+    for role in ("student", "teacher"):
+        depth, trains = draw(sizes(40)), {"may_train": role == "student"}
+        arguments[f"{role}_hidden"] = draw(floats((*tokens, depth), dtype, **trains))
+        arguments[f"{role}_weight"] = draw(floats((classes, depth), dtype, draw(spreads) / depth**0.5, **trains))
+        arguments[f"{role}_bias"] = draw(st.none() | floats((classes,), dtype, **trains))
+        arguments |= {f"{role}_logit_scale": draw(one_of(1.0, 0.3, 2.0)), f"{role}_softcap": draw(softcaps)}
+    return Call(arguments | {"memory_budget": draw(one_of(None, 0, 2**30))})
+
+
+@st.composite
 def projection_calls(draw, is_mlp):
     """Sizes that are multiples of 16 reach the products with an epilogue."""
     dtype, width, inner = draw(dtypes), draw(sizes(40) | st.just(32)), draw(sizes(70) | st.just(112))
@@ -295,6 +321,8 @@ CALLS = {
     "geglu": gated_calls(),
     "embedding": embedding_calls(),
     "rope": rope_calls(),
+    "divergence": divergence_calls(linear=False),
+    "linear_divergence": divergence_calls(linear=True),
     "cross_entropy": logit_calls(loss_options),
     "cross_entropy_stats": logit_calls(loss_options),
     "linear_cross_entropy": linear_calls(loss_options),

@@ -3,6 +3,7 @@
 from tigon import compat, losses, testing
 from tigon.ops.cross_entropy.op import cross_entropy, cross_entropy_stats
 from tigon.ops.cross_entropy.reference import CrossEntropyStats
+from tigon.ops.divergence.op import divergence, linear_divergence
 from tigon.ops.embedding.op import embedding
 from tigon.ops.gated.op import geglu, swiglu
 from tigon.ops.linear_loss.op import linear_cross_entropy, linear_cross_entropy_stats, linear_logprobs
@@ -23,12 +24,14 @@ __all__ = [
     "compat",
     "cross_entropy",
     "cross_entropy_stats",
+    "divergence",
     "embedding",
     "gated_rms_norm",
     "geglu",
     "layer_norm",
     "linear_cross_entropy",
     "linear_cross_entropy_stats",
+    "linear_divergence",
     "linear_logprobs",
     "linear_token_stats",
     "losses",

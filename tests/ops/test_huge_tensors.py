@@ -120,6 +120,34 @@ def test_cross_entropy(draw, name):
     assert_accurate(huge, REFERENCE["cross_entropy"], logits, target, reduction="none")
 
 
+def test_divergence(draw):
+    filler = PAST // 128256
+
+    def huge(student, teacher, target, **options):
+        return tigon.divergence(
+            behind(filler, student), behind(filler, teacher), target=behind(filler, target), **options
+        )[filler:]
+
+    student, teacher = draw.normal(8, 128256, scale=3), draw.normal(8, 128256, scale=3, grad=False)
+    options = {"target": draw.integers(8, below=128256), "hard_weight": 0.5, "reduction": "none"}
+    assert_accurate(huge, REFERENCE["divergence"], student, teacher, **options)
+
+
+@pytest.mark.parametrize(("depth", "classes"), [(4096, 512), (64, 32768)], ids=["hidden", "tiles"])
+def test_linear_divergence(draw, depth, classes):
+    filler = PAST // max(depth, classes)
+
+    def huge(hidden, weight, teacher_hidden, teacher_weight, **options):
+        hidden, teacher_hidden = (behind(filler, x, value=0) for x in (hidden, teacher_hidden))
+        return tigon.linear_divergence(hidden, weight, teacher_hidden, teacher_weight, **options)[filler:]
+
+    student, teacher = (
+        (draw.normal(32, depth, grad=grad), draw.normal(classes, depth, scale=3 / depth**0.5, grad=grad))
+        for grad in (True, False)
+    )
+    assert_accurate(huge, REFERENCE["linear_divergence"], *student, *teacher, reduction="none", memory_budget=2**34)
+
+
 @pytest.mark.parametrize("name", ["linear_cross_entropy", "linear_cross_entropy_stats"])
 @pytest.mark.parametrize("smoothing", [0.0, 0.1], ids=["folded", "raw"])
 @pytest.mark.parametrize(("depth", "classes"), [(4096, 512), (64, 32768)], ids=["hidden", "kept-logits"])
