@@ -24,6 +24,7 @@ from tigon.runtime.products import multiply
 from tigon.runtime.sizes import ceil_div, power_of_two_above, round_up
 
 ROWS = tl.constexpr(16)
+WARPS = tl.constexpr(4)
 _LINE = 128  # bytes of a cache line
 _MOST_SPLITS = 64
 _JOINED = 64  # columns that one program of the second kernel adds
@@ -31,30 +32,47 @@ _JOINED = 64  # columns that one program of the second kernel adds
 
 class Settings(NamedTuple):
     columns: int  # of the result, for one program
-    warps: int
     turn: int  # elements of K that a warp takes in one step
     stages: int
     share: int  # elements of K for one program
     first_wave: int  # programs that are resident from the start
-    lines: int  # of each weight row, that those ask for while they wait
+
+
+class _Shape(NamedTuple):
+    columns: int
+    lines: int  # of a weight row, that a warp takes in one step
+    resident: int  # programs on a processor. They fill its shared memory, so the next launch starts as they end.
+
+
+# A last wave that is part empty costs most. So a product takes the first shape that runs it in one wave, and else the
+# last, whose programs are the shortest.
+_SHAPES = (_Shape(32, 1, 1), _Shape(16, 2, 3), _Shape(32, 1, 2), _Shape(16, 2, 3))
 
 
 @functools.lru_cache(1024)
 def settings(width: int, depth: int, size: int, x_size: int, alignment: int, device: Limits) -> Settings:
     """For a `[width, depth]` weight. Sizes are bytes an element. Rows start at multiples of `alignment` elements."""
-    columns = 32 if width > 24 * device.processors else 16
-    warps, turn, wanted = 4, _LINE // size, device.processors * 32 // columns
-    if alignment * size < 4:  # too narrow for asynchronous copies: registers hold the loads, so more programs must
-        columns, turn, wanted = 32, 32, 4 * device.processors
-    turn = max(min(turn, device.max_block // warps), 16)
-    step, tiles = warps * turn, ceil_div(width, columns)
-    splits = max(min(wanted // tiles, depth // (8 * step), _MOST_SPLITS), 1)
-    resident = min(ceil_div(tiles * splits, device.processors), 3)
-    buffers = device.shared_memory // resident // (step * (columns * size + ROWS.value * x_size))
-    stages = 1 + min(max(buffers, 1), 5)
-    return Settings(
-        columns, warps, turn, stages, round_up(ceil_div(depth, splits), step), resident * device.processors, 8
-    )
+
+    def turn(shape: _Shape) -> int:
+        return max(min(shape.lines * _LINE // size, device.max_block // WARPS.value), 16)
+
+    def buffers(shape: _Shape) -> int:
+        room = min(device.shared_memory // shape.resident, device.shared_memory * 3 // 4)  # fp32 takes a spare one
+        return room // (WARPS.value * turn(shape) * (shape.columns * size + ROWS.value * x_size))
+
+    def split(columns: int, turn: int, stages: int, programs: int) -> Settings:
+        step = WARPS.value * turn
+        splits = max(min(programs // ceil_div(width, columns), depth // (4 * step), _MOST_SPLITS), 1)
+        return Settings(columns, turn, stages, round_up(ceil_div(depth, splits), step), programs)
+
+    if alignment * size < 4:  # too narrow for asynchronous copies, so only more programs keep more loads in flight
+        return split(32, 32, 2, 4 * device.processors)
+    usable = [s for s in _SHAPES if buffers(s) >= 2 and (s.lines == 1 or alignment == 16)] or [_SHAPES[0]]
+    shape = next((s for s in usable if ceil_div(width, s.columns) <= s.resident * device.processors), usable[-1])
+    chosen = split(shape.columns, turn(shape), 1 + min(max(buffers(shape), 1), 5), shape.resident * device.processors)
+    if ceil_div(width, chosen.columns) * ceil_div(depth, chosen.share) <= device.processors // 2:
+        return chosen._replace(columns=16)  # too small a product to fill the device
+    return chosen
 
 
 def forward(
@@ -85,9 +103,9 @@ def forward(
     ending = y, sums, rows, width, *_strided(x_scale), *_strided(weight_scale), bias, *bias_strides
     _multiply[(ceil_div(width, chosen.columns), splits)](
         x, x.stride(0), weight, weight.stride(0), depth, chosen.share, chosen.first_wave // splits, *ending,
-        alignment, chosen.columns, chosen.warps, chosen.turn, chosen.lines,
+        alignment, chosen.columns, chosen.turn,
         fp32_product(y.device) if x.dtype == torch.float32 else "ieee", device.dependent_launch,
-        num_warps=chosen.warps, num_stages=chosen.stages, **options,
+        num_warps=WARPS.value, num_stages=chosen.stages, **options,
     )  # fmt: skip
     if splits > 1:
         _join[(ceil_div(width, _JOINED), rows)](
@@ -142,13 +160,10 @@ def _load_turns(matrix, stride, row, rows, at, length, dtype: tl.constexpr):
 
 @triton.jit
 def _add_warps(totals):
-    """Splitting moves the terms of a sum into one thread, in one exchange. `tl.sum` takes several."""
-    terms = tl.trans(totals, 1, 2, 0)
-    for _ in tl.static_range(3):
-        if terms.shape[2] > 1:
-            even, odd = tl.split(tl.reshape(terms, (terms.shape[0], terms.shape[1], terms.shape[2] // 2, 2)))
-            terms = even + odd
-    return tl.reshape(terms, (totals.shape[1], totals.shape[2]))
+    """Splitting moves the four terms of a sum into one thread, in one exchange. `tl.sum` takes several."""
+    even, odd = tl.split(tl.reshape(tl.trans(totals, 1, 2, 0), (totals.shape[1], ROWS, 2, 2)))
+    first, second = tl.split(even + odd)
+    return first + second
 
 
 _UNSPECIALIZED = ["rows", "x_scale_stride", "weight_scale_stride", "bias_stride", "bias_step"]
@@ -158,8 +173,7 @@ _UNSPECIALIZED = ["rows", "x_scale_stride", "weight_scale_stride", "bias_stride"
 def _multiply(
     x, x_stride, weight, weight_stride, depth, share, first_wave,
     y, sums, rows, width, x_scale, x_scale_stride, weight_scale, weight_scale_stride, bias, bias_stride, bias_step,
-    ALIGNMENT: tl.constexpr, COLUMNS: tl.constexpr, WARPS: tl.constexpr, TURN: tl.constexpr, LINES: tl.constexpr,
-    PRECISION: tl.constexpr, OVERLAP: tl.constexpr,
+    ALIGNMENT: tl.constexpr, COLUMNS: tl.constexpr, TURN: tl.constexpr, PRECISION: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     # These change nothing. They tell the compiler how wide its loads may be, which it knows only of multiples of 16.
     x_stride = x_stride // ALIGNMENT * ALIGNMENT
@@ -168,11 +182,12 @@ def _multiply(
 
     split = tl.program_id(1)
     length = tl.minimum(share, depth - split * share)
-    column, row = span(tl.program_id(0), COLUMNS)[:, None], span(0, ROWS)[None, :]
+    channels = span(tl.program_id(0), COLUMNS)
+    column, row = channels[:, None], span(0, ROWS)[None, :]
     weight += split * share
     x += split * share
     if tl.program_id(0) < first_wave:  # memory would idle from the last kernel's end to this one's first load
-        ahead = tl.minimum(tl.arange(0, LINES)[None, :] * TURN, length - 1)
+        ahead = tl.minimum(tl.arange(0, 8)[None, :] * TURN, length - 1)
         prefetch(weight + tl.minimum(column, width - 1) * weight_stride + ahead, OVERLAP)
     wait_for_previous(OVERLAP)
     let_next_start(OVERLAP)
@@ -188,7 +203,7 @@ def _multiply(
     totals = tl.zeros((WARPS, COLUMNS, ROWS), tl.float32)
     for start in range(0, length, WARPS * TURN):
         at = start + turns
-        left = _load_turns(weight, weight_stride, span(tl.program_id(0), COLUMNS), width, at, length, dtype)
+        left = _load_turns(weight, weight_stride, channels, width, at, length, dtype)
         right = _load_turns(x, x_stride, span(0, ROWS), rows, at, length, dtype)
         # Matrix units truncate as they add, which biases a long sum. A plain `+` would be folded into the product.
         totals = tl.fma(tl.dot(left, tl.trans(right, 0, 2, 1), input_precision=PRECISION), 1.0, totals)
