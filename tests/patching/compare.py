@@ -21,6 +21,7 @@ _FEATURES = {
     "norm_rope": ["qk_norms", "norms", "norms", "rope"],
     "projection": ["projections"],
     "embedding": ["embedding"],
+    "moe": ["experts"],
 }
 _ALSO = {"residual_norm": ["residuals"], "gated_mlp": ["mlp"]}
 

@@ -19,6 +19,7 @@ def test_everything_is_fused_and_the_report_is_true(family, pytorch_path):
         "norms": [name for name, _ in model.named_modules() if name.endswith("norm")],
         "mlp": ["model.layers.0.mlp", "model.layers.1.mlp"],
         "rope": attention,
+        "experts": [],
         "embedding": ["model.embed_tokens"],
         "residuals": ["model.layers.0", "model.layers.1"],
         "qk_norms": attention if hasattr(model.model.layers[0].self_attn, "q_norm") else [],

@@ -38,3 +38,8 @@ def test_inductor(family, dynamic, autocast, device):
     # Inductor's lowering of SDPA guards on the alignment of a 16-bit mask, which depends on the length.
     settings = {"attn_implementation": "eager"} if autocast else {}
     assert_one_graph_trains(family, device, "inductor", dynamic, autocast, **settings)
+
+
+@pytest.mark.gpu
+def test_inductor_with_experts(device):
+    assert_one_graph_trains("qwen3_moe", device, "inductor", None, mlp_only_layers=[], output_router_logits=False)

@@ -1,4 +1,4 @@
-"""Watches a forward pass, to see where a model normalises, gates and rotates, and whether Tigon's ops did the work.
+"""Watches a forward pass, to see where a model normalises, gates, rotates and routes, and whether Tigon's ops did it.
 
 Nothing here asks Tigon's recognisers, so a part that they overlook still counts. Python's profiler does the watching,
 because a hook on a module would itself turn a fusion off.
@@ -21,10 +21,11 @@ from torch.utils._pytree import tree_leaves
 
 import tigon
 
-FEATURES = "loss", "norms", "mlp", "rope"
+FEATURES = "loss", "norms", "mlp", "rope", "experts"
 
 _TIGON = Path(tigon.__file__).parent
-_FAMILIES = {"loss": "linear_loss", "norms": "norm", "mlp": "gated|mlp", "rope": "rope"}  # in paths under tigon.ops
+# In paths under tigon.ops.
+_FAMILIES = {"loss": "linear_loss", "norms": "norm", "mlp": "gated|mlp", "rope": "rope", "experts": "moe"}
 _ROTARY = re.compile(r"(^|_)m?rope|rotary|rotate")
 
 
@@ -71,6 +72,8 @@ def take_census(model: nn.Module, inputs: dict[str, Any]) -> Census:
                 census.unfused["norms"].add(name)
             if _is_gated_mlp(visit.module, visit.last_linear) and "mlp" not in visit.ops:
                 census.unfused["mlp"].add(name)
+            if _is_experts(name, visit.module) and "experts" not in visit.ops:
+                census.unfused["experts"].add(name)
             if _is_rotary_layer(visit.module) and not visit.ops and _turns(frame.f_locals["args"], result):
                 census.unfused["rope"].add(name)
         elif visits and _is_rotary_function(frame.f_code) and frame not in served and _trains(result):
@@ -116,6 +119,11 @@ def _is_gated_mlp(module: nn.Module, last: nn.Linear | None) -> bool:
 @functools.cache
 def _multiplies(cls: type) -> bool:
     return bool(re.search(r" \*=? |\bmul_?\(|glu\(", inspect.getsource(cls.forward)))
+
+
+def _is_experts(name: str, module: nn.Module) -> bool:
+    """Shared experts take every token, so there is nothing to route."""
+    return type(module).__name__.endswith("Experts") and "shared" not in name.rpartition(".")[2]
 
 
 def _is_rotary_layer(module: nn.Module) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 # The share of the types with a feature in which all of it must be fused.
-TARGETS = {"loss": 0.98, "norms": 0.95, "mlp": 0.95, "rope": 0.95}
+TARGETS = {"loss": 0.98, "norms": 0.95, "mlp": 0.95, "rope": 0.95, "experts": 0.85}
 
 
 class Status(enum.StrEnum):
@@ -67,7 +67,7 @@ class Share(NamedTuple):
 def shares(outcomes: Sequence[Outcome]) -> list[Share]:
     built = [outcome for outcome in outcomes if outcome.status != Status.UNBUILT]
     found = [Share("Same loss and gradients", sum(not outcome.failed for outcome in built), len(built), 1.0)]
-    labels = {"loss": "Loss", "norms": "Norms", "mlp": "Gated MLPs", "rope": "Rotary"}
+    labels = {"loss": "Loss", "norms": "Norms", "mlp": "Gated MLPs", "rope": "Rotary", "experts": "Experts"}
     for feature, target in TARGETS.items():
         having = [outcome.coverage[feature] for outcome in built if feature in outcome.coverage]
         having = [x for x in having if x.total]

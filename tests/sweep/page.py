@@ -41,6 +41,7 @@ What a type has is judged without Tigon's recognisers, among the modules that ra
 | Norms | Modules with `Norm` in their class's name, apart from batch, instance and PyTorch's group norms |
 | Gated MLPs | Modules that multiply, and whose linear layers widen to twice the last one's input. Not stacked experts |
 | Rotary | Modules that pass trained tensors through a function or layer named for rotary |
+| Experts | Modules whose class's name ends in `Experts`, on transformers' experts interface or not. Not shared ones |
 
 Audio towers do not run, nor does the vision tower of a type marked "text only". `TYPE:causal` is the text-only class of
 a type that also has a multimodal one.
@@ -117,7 +118,7 @@ def _by_type(outcomes: Sequence[Outcome]) -> str:
 
     rows = _grouped((outcome.name, cells(outcome)) for outcome in outcomes if outcome.coverage)
     rows.sort(key=lambda row: bool(row[-1]))
-    return _table(("Types", "Inputs", "Loss", "Norms", "Gated MLPs", "Rotary", "Left alone"), rows)
+    return _table(("Types", "Inputs", "Loss", "Norms", "Gated MLPs", "Rotary", "Experts", "Left alone"), rows)
 
 
 def cell(coverage: Coverage | None) -> str:

@@ -6,6 +6,7 @@ from types import ModuleType
 from torch import nn
 
 from tigon.patching import embedding as fused_embedding
+from tigon.patching import experts as fused_experts
 from tigon.patching import loss as fused_loss
 from tigon.patching import mlp as fused_mlp
 from tigon.patching import norms as fused_norms
@@ -16,8 +17,15 @@ from tigon.patching.report import PatchReport
 from tigon.patching.swap import Fusion, fuse, fusion_of, runs_class_forward, unfuse
 
 # Each has three functions of a module: `is_candidate`; `recognise`, which returns a `Fusion` or raises
-# `Unrecognised`; and `fingerprint`, which is equal for modules that `recognise` cannot tell apart.
-RECOGNISERS = {"norms": fused_norms, "mlp": fused_mlp, "rope": fused_rope, "embedding": fused_embedding}
+# `Unrecognised`; and `fingerprint`, which is equal for modules that `recognise` cannot tell apart. One whose fusion
+# works beneath some wrappers has a `runs_class_forward` of its own.
+RECOGNISERS = {
+    "norms": fused_norms,
+    "mlp": fused_mlp,
+    "rope": fused_rope,
+    "experts": fused_experts,
+    "embedding": fused_embedding,
+}
 
 
 def patch(
@@ -27,6 +35,7 @@ def patch(
     norms: bool = True,
     mlp: bool = True,
     rope: bool = True,
+    experts: bool = True,
     embedding: bool = True,
     residuals: bool = True,
     qk_norms: bool = True,
@@ -47,6 +56,7 @@ def patch(
         norms: Fuse RMS norms, layer norms and gated norms.
         mlp: Fuse the activation of gated MLPs.
         rope: Fuse rotary position embeddings.
+        experts: Run mixture-of-experts layers on `moe`. The router stays the model's own.
         embedding: Fuse embeddings, and add a tied one's gradient to the head's in place.
         residuals: Fuse a fused RMS norm with the residual add before it, and with the branch around it.
         qk_norms: Fuse the fused RMS norms of q and k with the fused rotation after them.
@@ -56,7 +66,7 @@ def patch(
         mlp_tile: Run gated MLPs on this many tokens at a time, and again in backward. For very long sequences.
         memory_budget: As in `linear_cross_entropy`.
     """
-    features = {"loss": loss, "norms": norms, "mlp": mlp, "rope": rope, "embedding": embedding}
+    features = {"loss": loss, "norms": norms, "mlp": mlp, "rope": rope, "experts": experts, "embedding": embedding}
     features |= {"residuals": residuals, "qk_norms": qk_norms, "projections": projections}
     _check_switches(features | {"recompute": recompute, "epilogues": epilogues})
     _check_count("memory_budget", memory_budget, "bytes", least=0)
@@ -105,7 +115,7 @@ def _patch_layers(model: nn.Module, recogniser: ModuleType, fused: list[str], sk
     for name, module in model.named_modules():
         if not recogniser.is_candidate(module):
             continue
-        if not runs_class_forward(module):
+        if not getattr(recogniser, "runs_class_forward", runs_class_forward)(module):
             skipped[name] = "other code has replaced its forward"
             continue
         key = recogniser.fingerprint(module)

@@ -9,7 +9,10 @@ from torch import nn
 
 
 class Fusion(Hashable, Protocol):
-    """How to fuse one kind of module: a frozen dataclass of plain values, so that it hashes and pickles."""
+    """How to fuse one kind of module: a frozen dataclass of plain values, so that it hashes and pickles.
+
+    One that must also change the instance has `attach(module)` and `detach(module)`.
+    """
 
     def members(self, base: type[nn.Module]) -> dict[str, Any]:
         """What the subclass of `base` overrides."""
@@ -24,11 +27,16 @@ def fuse(module: nn.Module, fusion: Fusion) -> None:
     """On top of any earlier fusion, whose members this one then finds in its `base`."""
     cls: type = type(module)
     _set_class(module, _with_fusion(cls, fusion))
+    if hasattr(fusion, "attach"):
+        fusion.attach(module)
 
 
 def unfuse(module: nn.Module) -> None:
-    cls: type = type(module)
+    cls: Any = type(module)
     if fusion_of(module) is not None:
+        for fusion in cls._tigon_origin[1]:
+            if hasattr(fusion, "detach"):
+                fusion.detach(module)
         _set_class(module, _without_fusion(cls))
 
 
