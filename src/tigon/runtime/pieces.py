@@ -53,6 +53,19 @@ def store_tile(matrix, stride, row, column, values, mask):
 
 
 @triton.jit
+def tile_from(matrix, stride, row, column, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    """Pointers from a corner. Only the corner is 64 bits wide, which saves registers."""
+    return (
+        matrix + (row.to(tl.int64) * stride + column) + (tl.arange(0, ROWS)[:, None] * stride + tl.arange(0, COLUMNS))
+    )
+
+
+@triton.jit
+def inside(rows, width, row, column, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    return (tl.arange(0, ROWS) < rows - row)[:, None] & (tl.arange(0, COLUMNS) < width - column)
+
+
+@triton.jit
 def halves(tile):
     """The left and the right half. A product's tile is split where it lies, in registers."""
     return tl.split(tl.permute(tl.reshape(tile, (tile.shape[0], 2, tile.shape[1] // 2)), (0, 2, 1)))

@@ -28,11 +28,12 @@ from tigon.ops.cross_entropy.kernels import (
 )
 from tigon.ops.linear_loss.plan import granule
 from tigon.ops.linear_loss.problem import ALIGNMENT, Problem, Running
-from tigon.runtime.device import Limits, fp32_product, limits
+from tigon.runtime.device import limits
 from tigon.runtime.launch import TensorDescriptor, kernel
 from tigon.runtime.layout import describable
 from tigon.runtime.pieces import exp, halves, load_tile, place_in_groups, span, store_tile
-from tigon.runtime.sizes import ceil_div, row_tile, warps_for
+from tigon.runtime.sizes import ceil_div, row_tile
+from tigon.runtime.tiles import product_precision, product_tile
 
 # e^28 is 2^40. A row's normaliser then stays above 2^-64 or so, which leaves half of bf16's range to the upstream
 # gradient and the hidden states that it multiplies.
@@ -41,25 +42,7 @@ HEADROOM = tl.constexpr(28.0)
 # The logit given to an ignored token's target: every other class vanishes beside it.
 IGNORED_LOGIT = tl.constexpr(1e30)
 
-
-class Settings(NamedTuple):
-    rows: int
-    columns: int
-    depth: int
-    stages: int
-    warps: int
-    programs: int
-    group: int = 16
-
-
-def settings(element_size: int, device: Limits) -> Settings:
-    rows, columns, depth = device.product_tile
-    if element_size == 4:
-        columns, depth = max(columns // 2, 32), max(depth // 2, 16)
-    staging = rows * columns // 2 * element_size + 2048
-    stages = (device.shared_memory - staging) // ((rows + columns) * depth * element_size)
-    warps = warps_for(rows * columns * element_size // 2, 128, device)
-    return Settings(rows, columns, depth, max(min(stages, 4), 1), warps, device.processors)
+_GROUP = 16
 
 
 class TileSums(NamedTuple):
@@ -92,7 +75,7 @@ def project(problem: Problem, running: Running, classes: slice, kept: Tensor | N
     """Computes the logits of `classes`, stores them in `kept` if there is one, and merges them into `running`."""
     hidden, weight, device = problem.hidden, problem.weight[classes], limits(problem.hidden.device)
     (tokens, depth), width = hidden.shape, weight.shape[0]
-    tile, squash = settings(hidden.element_size(), device), squash_of(problem)
+    tile, squash = product_tile(hidden, persistent=True), squash_of(problem)
     down, across, strip_width = ceil_div(tokens, tile.rows), ceil_div(width, tile.columns), tile.columns // 2
 
     def per_tile(dtype: torch.dtype = torch.float32) -> Tensor:
@@ -111,15 +94,14 @@ def project(problem: Problem, running: Running, classes: slice, kept: Tensor | N
             TensorDescriptor.from_tensor(weight, [tile.columns, tile.depth]),
             TensorDescriptor.from_tensor(kept, [tile.rows, strip_width]),
         )
-    precision = fp32_product(hidden.device) if hidden.dtype == torch.float32 else "ieee"
     bet = running.bet
-    _project[(min(down * across, tile.programs),)](
+    _project[(min(down * across, device.processors),)](
         *operands, *weight.stride(), kept.shape[0], kept.stride(0),
         problem.bias, problem.class_weight if problem.smoothed else None, problem.target, running.sums,
         *parts, *((problem.target, 0) if bet is None else (bet.count, bet.least)),
         tokens, width, depth, classes.start, *squash,
         _TRITON_DTYPES[hidden.dtype], not problem.foldable, problem.folded, problem.weight.shape[0] % strip_width != 0,
-        described, precision, tile.rows, tile.columns, tile.depth, tile.group, tile.programs,
+        described, product_precision(hidden), tile.rows, tile.columns, tile.depth, _GROUP, device.processors,
         num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=squash.may_fuse,
     )  # fmt: skip
     if merge:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from tigon.ops.gated.activation import Activation
 from tigon.ops.moe import products
+from tigon.ops.moe import weight_gradient as runs
 from tigon.ops.moe.routing import Routes
 from tigon.runtime.device import limits
 from tigon.runtime.launch import kernel
@@ -22,10 +23,9 @@ def forward(
     keep: bool, y: Tensor, packed: Tensor | None,
 ) -> None:  # fmt: skip
     routes, activated = Routes(slots, tokens, bounds), x.new_empty(ids.numel(), down.shape[2])
+    gating = Activation._make(activation)
     if activated.numel():
-        products.expand(
-            as_rows(x), gate_up, gate_up_bias, routes, Activation(*activation), interleaved, packed, activated
-        )
+        products.expand(as_rows(x), gate_up, gate_up_bias, routes, gating, interleaved, packed, activated)
     _contract_and_combine(activated, down, down_bias, ids, weights, routes, y)
 
 
@@ -37,7 +37,7 @@ def gating_backward(
 ) -> None:  # fmt: skip
     if not ids.numel():
         return
-    routes, gating = Routes(slots, tokens, bounds), Activation(*activation)
+    routes, gating = Routes(slots, tokens, bounds), Activation._make(activation)
     products.expand_backward(d_y, down, packed, weights, routes, gating, interleaved, d_packed, weighted, d_weights)
     if d_weights is not None and down_bias is not None:
         by_expert = d_weights.new_empty(len(d_y), len(down_bias))
@@ -54,7 +54,7 @@ def input_gradient(
 def weight_gradient(
     by_choice: Tensor, by_token: Tensor, slots: Tensor, tokens: Tensor, bounds: Tensor, transposed: bool, out: Tensor
 ) -> None:
-    products.weight_gradient(by_choice, as_rows(by_token), Routes(slots, tokens, bounds), out)
+    runs.multiply(by_choice, as_rows(by_token), Routes(slots, tokens, bounds), out)
 
 
 def bias_gradient(

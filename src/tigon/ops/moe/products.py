@@ -1,10 +1,8 @@
-"""The experts' matrix products. Rows are the tokens' choices, sorted by expert, so each expert has a run of them.
+"""The experts' products that give a row for each choice. Rows are sorted by expert, so each expert has a run of them.
 
 Tokens are gathered by the loads of a product and scattered by its stores, and the gating happens in its epilogue. The
 runs' bounds stay on the device: a grid is as large as any routing needs, and a program that finds no rows ends at once.
 """
-
-from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -13,52 +11,29 @@ from torch import Tensor
 from tigon.ops.gated.activation import Activation
 from tigon.ops.gated.kernels import gating
 from tigon.ops.moe.routing import Routes
-from tigon.runtime.device import fp32_product, limits
 from tigon.runtime.launch import kernel
 from tigon.runtime.pieces import halves, place_in_groups, span
-from tigon.runtime.sizes import ceil_div, warps_for
+from tigon.runtime.sizes import ceil_div
+from tigon.runtime.tiles import ProductTile, product_precision, product_tile
 
-
-class Settings(NamedTuple):
-    rows: int
-    columns: int
-    depth: int
-    warps: int
-    stages: int
-    group: int = 8
-
-
-def settings(product: str, operand: Tensor, depth: int) -> Settings:
-    device, size = limits(operand.device), operand.element_size()
-    rows, columns, step = device.product_tile
-    if size == 4:
-        columns, step = max(columns // 2, 32), max(step // 2, 16)
-    stages = min(device.shared_memory // ((rows + columns) * step * size), 4)
-    if product == "weight_gradient":  # half of them wait for the tokens
-        stages = 2 * stages - 1
-    return Settings(rows, columns, step, warps_for(rows * columns * size // 2, 128, device), max(stages, 1))
+_GROUP = 8
 
 
 def _launch(
     function: triton.JITFunction,
-    tile: Settings,
+    tile: ProductTile,
     routes: Routes,
     across: int,
     operand: Tensor,
     depth: int,
     *args: object,
 ) -> None:
-    """For the products that have a result row for each choice."""
     experts = len(routes.bounds) - 1
     down = len(routes.slots) // tile.rows + experts
     function[(down * across,)](
-        *args, routes.bounds, experts, down, depth, depth % tile.depth == 0, _precision(operand),
-        tile.rows, tile.columns, tile.depth, tile.group, num_warps=tile.warps, num_stages=tile.stages,
+        *args, routes.bounds, experts, down, depth, depth % tile.depth == 0, product_precision(operand),
+        tile.rows, tile.columns, tile.depth, _GROUP, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
-
-
-def _precision(operand: Tensor) -> str:
-    return fp32_product(operand.device) if operand.element_size() == 4 else "ieee"
 
 
 def expand(
@@ -66,7 +41,7 @@ def expand(
     packed: Tensor | None, activated: Tensor,
 ) -> None:  # fmt: skip
     """`packed` gets each choice's gate and up, in the order of the weight's rows, and `activated` their gating."""
-    width, tile = activated.shape[1], settings("expand", x, x.shape[1])
+    width, tile = activated.shape[1], product_tile(x)
     _launch(
         _expand, tile, routes, ceil_div(2 * width, tile.columns), x, x.shape[1],
         x, x.stride(0), routes.tokens, gate_up, *gate_up.stride(), bias, packed, activated, width,
@@ -83,7 +58,7 @@ def expand_backward(
     A routing weight's gradient is d_y . (down @ activated), which is also (d_y @ down) . activated. The second form
     needs no expert's output, and both its factors are in registers here.
     """
-    width, tile = down.shape[2], settings("expand_backward", d_y, d_y.shape[1])
+    width, tile = down.shape[2], product_tile(d_y)
     across = ceil_div(width, tile.columns)
     parts = None if d_weights is None else d_weights.new_zeros(d_weights.numel(), across)
     _launch(
@@ -97,22 +72,10 @@ def expand_backward(
 
 def contract(rows: Tensor, weight: Tensor, bias: Tensor | None, routes: Routes, terms: Tensor) -> None:
     """`terms[slot] = weight[expert] @ row + bias[expert]`, for each choice that has an expert here."""
-    (_, width, depth), tile = weight.shape, settings("contract", rows, rows.shape[1])
+    (_, width, depth), tile = weight.shape, product_tile(rows)
     _launch(
         _contract, tile, routes, ceil_div(width, tile.columns), rows, depth,
         rows, routes.slots, weight, *weight.stride(), bias, terms, width,
-    )  # fmt: skip
-
-
-def weight_gradient(by_choice: Tensor, by_token: Tensor, routes: Routes, out: Tensor) -> None:
-    """`out[expert] = by_choice[run].T @ by_token[the run's tokens]`. Either of the last two axes of `out` is dense."""
-    operands = [(by_choice, by_choice.stride(0), None), (by_token, by_token.stride(0), routes.tokens)]
-    if not out.is_contiguous():
-        operands, out = operands[::-1], out.mT
-    (experts, height, width), tile = out.shape, settings("weight_gradient", by_choice, 0)
-    _weight_gradient[(experts * ceil_div(height, tile.rows) * ceil_div(width, tile.columns),)](
-        *operands[0], *operands[1], routes.bounds, out, height, width, _precision(by_choice),
-        tile.rows, tile.columns, tile.depth, tile.group, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
 
 
@@ -281,31 +244,3 @@ def _contract(
     if bias is not None:
         sums += tl.load(bias + expert * width + output, output < width, 0.0).to(tl.float32)
     _store(terms, width, slot, live, n * COLUMNS, sums, width)
-
-
-@triton.jit
-def _rows_of(matrix, stride, tokens, row, live, column, real):
-    """Rows of a matrix that has one for each choice or, with `tokens`, one for each token."""
-    if tokens is not None:
-        row = tl.load(tokens + row, live, 0)
-    return tl.load(matrix + row.to(tl.int64)[:, None] * stride + column, live[:, None] & real, 0.0)
-
-
-@kernel()
-def _weight_gradient(
-    left, left_stride, left_tokens, right, right_stride, right_tokens, bounds, out, height, width,
-    PRECISION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, GROUP: tl.constexpr,
-):  # fmt: skip
-    """A program sums over a whole run, so each element is rounded once, and an expert with no token gets zeros."""
-    down, across = tl.cdiv(height, ROWS), tl.cdiv(width, COLUMNS)
-    expert = tl.program_id(0) // (down * across)
-    m, n = place_in_groups(tl.program_id(0) % (down * across), down, across, GROUP)
-    i, j = m * ROWS + tl.arange(0, ROWS), n * COLUMNS + tl.arange(0, COLUMNS)
-    stop = tl.load(bounds + expert + 1)
-    sums = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for start in range(tl.load(bounds + expert), stop, DEPTH):
-        row = start + tl.arange(0, DEPTH)
-        a = _rows_of(left, left_stride, left_tokens, row, row < stop, i, i < height)
-        b = _rows_of(right, right_stride, right_tokens, row, row < stop, j, j < width)
-        sums = tl.dot(a.T, b, sums, input_precision=PRECISION)
-    _store(out, width, expert.to(tl.int64) * height + i, i < height, n * COLUMNS, sums, width)

@@ -13,7 +13,7 @@ from tigon.ops.gated.kernels import gating
 from tigon.runtime.device import Limits, limits
 from tigon.runtime.launch import TensorDescriptor, kernel
 from tigon.runtime.layout import describable
-from tigon.runtime.pieces import halves, place_in_groups
+from tigon.runtime.pieces import halves, inside, place_in_groups, tile_from
 from tigon.runtime.sizes import ceil_div, warps_for
 
 _LEAST_FILL = 0.93  # of the processors over all waves; the library has more tile shapes, and wins below this
@@ -83,19 +83,6 @@ def backward(
     )  # fmt: skip
 
 
-@triton.jit
-def _strip(matrix, stride, row, column, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
-    """Pointers from a corner. Only the corner is 64 bits wide, which saves registers."""
-    return (
-        matrix + (row.to(tl.int64) * stride + column) + (tl.arange(0, ROWS)[:, None] * stride + tl.arange(0, COLUMNS))
-    )
-
-
-@triton.jit
-def _inside(tokens, width, row, column, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
-    return (tl.arange(0, ROWS) < tokens - row)[:, None] & (tl.arange(0, COLUMNS) < width - column)
-
-
 @kernel(do_not_specialize=["tokens"])
 def _forward(
     x, weights, gate, up, stride, y, tokens, width, depth, ACTIVATION: tl.constexpr, UP_FIRST: tl.constexpr,
@@ -119,18 +106,18 @@ def _forward(
         gates, ups = halves(upper if UP_FIRST else lower), halves(lower if UP_FIRST else upper)
         for part in tl.static_range(2):
             row, column = done_m * ROWS, done_n * COLUMNS + part * STRIP
-            inside = _inside(tokens, width, row, column, ROWS, STRIP)
-            tl.store(_strip(gate, stride, row, column, ROWS, STRIP), gates[part], inside)
-            tl.store(_strip(up, stride, row, column, ROWS, STRIP), ups[part], inside)
+            mask = inside(tokens, width, row, column, ROWS, STRIP)
+            tl.store(tile_from(gate, stride, row, column, ROWS, STRIP), gates[part], mask)
+            tl.store(tile_from(up, stride, row, column, ROWS, STRIP), ups[part], mask)
             activated = gating(gates[part].to(tl.float32), ups[part].to(tl.float32), ACTIVATION)[0]
-            tl.store(_strip(y, width, row, column, ROWS, STRIP), activated.to(DTYPE), inside)
+            tl.store(tile_from(y, width, row, column, ROWS, STRIP), activated.to(DTYPE), mask)
 
 
 @triton.jit
 def _load_halves(gate, up, stride, tokens, width, row, column, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
-    inside = _inside(tokens, width, row, column, ROWS, COLUMNS)
-    gates = tl.load(_strip(gate, stride, row, column, ROWS, COLUMNS), inside)
-    return gates, tl.load(_strip(up, stride, row, column, ROWS, COLUMNS), inside)
+    mask = inside(tokens, width, row, column, ROWS, COLUMNS)
+    gates = tl.load(tile_from(gate, stride, row, column, ROWS, COLUMNS), mask)
+    return gates, tl.load(tile_from(up, stride, row, column, ROWS, COLUMNS), mask)
 
 
 @kernel(do_not_specialize=["tokens"])
@@ -161,8 +148,8 @@ def _backward(
             if part < 3:
                 ahead = _load_halves(gate, up, stride, tokens, width, row, column + STRIP, ROWS, STRIP)
             activated, by_gate, by_up = gating(gates.to(tl.float32), ups.to(tl.float32), ACTIVATION)
-            upstream, inside = strips[part].to(tl.float32), _inside(tokens, width, row, column, ROWS, STRIP)
-            tl.store(_strip(d_gate, stride, row, column, ROWS, STRIP), (upstream * by_gate).to(DTYPE), inside)
-            tl.store(_strip(d_up, stride, row, column, ROWS, STRIP), (upstream * by_up).to(DTYPE), inside)
+            upstream, mask = strips[part].to(tl.float32), inside(tokens, width, row, column, ROWS, STRIP)
+            tl.store(tile_from(d_gate, stride, row, column, ROWS, STRIP), (upstream * by_gate).to(DTYPE), mask)
+            tl.store(tile_from(d_up, stride, row, column, ROWS, STRIP), (upstream * by_up).to(DTYPE), mask)
             if y is not None:
-                tl.store(_strip(y, width, row, column, ROWS, STRIP), activated.to(DTYPE), inside)
+                tl.store(tile_from(y, width, row, column, ROWS, STRIP), activated.to(DTYPE), mask)

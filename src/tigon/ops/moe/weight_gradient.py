@@ -1,0 +1,93 @@
+"""The experts' weight gradients: one product for each expert, summed over its run of rows.
+
+Here the rows are the axis that is summed, so a gather would change the addresses at every step. That costs a third of
+the speed, and more than copying the tokens into sorted order first.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tigon.ops.moe.routing import Routes
+from tigon.runtime.device import limits
+from tigon.runtime.launch import kernel
+from tigon.runtime.pieces import halves, inside, place_in_groups, span, tile_from
+from tigon.runtime.sizes import ceil_div, row_tile
+from tigon.runtime.tiles import product_precision, product_tile
+
+_GROUP = 8
+
+
+def multiply(by_choice: Tensor, by_token: Tensor, routes: Routes, out: Tensor) -> None:
+    """`out[expert] = by_choice[run].T @ by_token[the run's tokens]`. Either of the last two axes of `out` is dense."""
+    left, right = by_choice, _in_sorted_order(by_token, routes)
+    if not out.is_contiguous():
+        left, right, out = right, left, out.mT
+    tile, programs = product_tile(left, persistent=True), limits(out.device).processors
+    _multiply_runs[(programs,)](
+        left, right, routes.bounds, out, *out.shape, product_precision(left), tile.rows, tile.columns, tile.depth,
+        _GROUP, programs, num_warps=tile.warps, num_stages=tile.stages,
+    )  # fmt: skip
+
+
+def _in_sorted_order(by_token: Tensor, routes: Routes) -> Tensor:
+    (rows,), width, block = routes.tokens.shape, by_token.shape[1], limits(by_token.device).max_block
+    tile_rows, tile_columns = row_tile(width, min(16 * block, 4096), min(block, 256))
+    copy = by_token.new_empty(rows, width)
+    if rows:
+        _gather[(ceil_div(rows, tile_rows) * ceil_div(width, tile_columns),)](
+            by_token, by_token.stride(0), routes.tokens, routes.bounds, copy, rows, width, tile_rows, tile_columns
+        )
+    return copy
+
+
+@kernel(do_not_specialize=["rows"])
+def _gather(source, stride, tokens, bounds, copy, rows, width, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    """Goes down a few columns at a time, which stay in the cache for all the choices of a token."""
+    down = tl.cdiv(rows, ROWS)
+    row, column = span(tl.program_id(0) % down, ROWS), span(tl.program_id(0) // down, COLUMNS)
+    mask = ((row >= tl.load(bounds)) & (row < rows))[:, None] & (column < width)
+    token = tl.load(tokens + tl.minimum(row, rows - 1)).to(tl.int64)
+    tl.store(copy + row[:, None] * width + column, tl.load(source + token[:, None] * stride + column, mask), mask)
+
+
+@triton.jit
+def _place(tile, down, across, GROUP: tl.constexpr):
+    m, n = place_in_groups(tile % (down * across), down, across, GROUP)
+    return tile // (down * across), m, n
+
+
+@kernel(do_not_specialize=["experts"])
+def _multiply_runs(
+    left, right, bounds, out, experts, height, width, PRECISION: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, GROUP: tl.constexpr, PROGRAMS: tl.constexpr,
+):  # fmt: skip
+    """A tile is summed over a whole run, so each element is rounded once, and an expert with no token gets zeros."""
+    STRIP: tl.constexpr = COLUMNS // 2
+    down, across = tl.cdiv(height, ROWS), tl.cdiv(width, COLUMNS)
+    # The loops are flattened, so the next tile's operands arrive during the epilogue, which counts tiles for itself.
+    finished = tl.program_id(0) - PROGRAMS
+    for tile in tl.range(tl.program_id(0), experts * down * across, PROGRAMS, flatten=True):
+        expert, m, n = _place(tile, down, across, GROUP)
+        start, stop = tl.load(bounds + expert), tl.load(bounds + expert + 1)
+        steps = tl.maximum(tl.cdiv(stop - start, DEPTH), 1)
+        tl.assume(steps > 0)
+        sums = tl.zeros((ROWS, COLUMNS), tl.float32)
+        for step in range(steps):
+            a = _load_tile(left, height, start + step * DEPTH, stop, m * ROWS, DEPTH, ROWS)
+            b = _load_tile(right, width, start + step * DEPTH, stop, n * COLUMNS, DEPTH, COLUMNS)
+            sums = tl.dot(a.T, b, sums, input_precision=PRECISION)
+
+        finished += PROGRAMS
+        done_expert, done_m, done_n = _place(finished, down, across, GROUP)
+        matrix, strips = out + done_expert.to(tl.int64) * height * width, halves(sums.to(out.dtype.element_ty))
+        for part in tl.static_range(2):
+            row, column = done_m * ROWS, done_n * COLUMNS + part * STRIP
+            mask = inside(height, width, row, column, ROWS, STRIP)
+            tl.store(tile_from(matrix, width, row, column, ROWS, STRIP), strips[part], mask)
+
+
+@triton.jit
+def _load_tile(matrix, width, row, stop, column, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    mask = inside(stop, width, row, column, ROWS, COLUMNS)
+    return tl.load(tile_from(matrix, width, row, column, ROWS, COLUMNS), mask, 0.0)

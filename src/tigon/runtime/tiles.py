@@ -1,0 +1,31 @@
+"""Launch settings for the matrix products that Tigon does itself."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from tigon.runtime.device import fp32_product, limits
+from tigon.runtime.sizes import warps_for
+
+
+class ProductTile(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
+    stages: int
+    warps: int
+
+
+def product_tile(operand: Tensor, persistent: bool = False) -> ProductTile:
+    """A `persistent` kernel stores half a tile while the next one's operands arrive, so both need shared memory."""
+    device, size = limits(operand.device), operand.element_size()
+    rows, columns, depth = device.product_tile
+    if size == 4:
+        columns, depth = max(columns // 2, 32), max(depth // 2, 16)
+    staging = rows * columns // 2 * size + 2048 if persistent else 0
+    stages = (device.shared_memory - staging) // ((rows + columns) * depth * size)
+    return ProductTile(rows, columns, depth, max(min(stages, 4), 1), warps_for(rows * columns * size // 2, 128, device))
+
+
+def product_precision(operand: Tensor) -> str:
+    return fp32_product(operand.device) if operand.element_size() == 4 else "ieee"
