@@ -13,6 +13,7 @@ from tigon.runtime.hardware import DEVICES
 
 def python(*words, interpreted):
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "TRITON_INTERPRET": str(int(interpreted))}
+    environment["TRITON_DISABLE_LINE_INFO"] = "1"  # the same instructions, sooner
     return subprocess.run([sys.executable, *map(str, words)], capture_output=True, text=True, env=environment)
 
 
@@ -35,12 +36,14 @@ def variants_after_the_first_call(target):
     """For each op, the kernels that further token counts would compile."""
     import torch
     from calls import outputs_and_gradients
+    from quick_products import speed_up_products
 
     from tigon.ops.spec import Draw, all_specs
     from tigon.runtime.checks import MissingDtype
     from tigon.runtime.device import force_limits
     from tigon.testing.compiling import launches_for
 
+    speed_up_products()
     found, seen = {}, {}
     with launches_for(target, lambda launch: seen.setdefault(launch.variant, launch.name)):
         for name, spec in all_specs().items():
@@ -66,7 +69,7 @@ def shared_memory_of_norms(target):
         for width in (1, 2, 8192):
             x, weight = torch.zeros(5, width, requires_grad=True), torch.ones(width, requires_grad=True)
             tigon.rms_norm(x, weight).sum().backward()
-        return [launch.compile().metadata.shared for launch in launches]
+        return [launch.compile().metadata.shared for launch in launches if launch.name == "norm._backward"]
 
 
 @pytest.fixture(scope="module")

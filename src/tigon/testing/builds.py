@@ -29,13 +29,16 @@ class Builder:
     """Builds no variant twice, whichever ops share it.
 
     In full, that is every variant of a model-sized call, and one for each switch that only a small case sets.
-    `quick` keeps to bf16, to one variant for each switch, and to the small cases that reach another kernel.
+    `quick` keeps to bf16, and to the first variant of a kernel in each op that sets a new switch. A product is slow to
+    compile, so there it takes the first in each family of ops, with and without fp8.
     """
 
     def __init__(self, target: str, quick: bool) -> None:
         self.target, self.quick = target, quick
         self.left_out: list[tuple[str, str]] = []  # ops and calls that need a dtype that the target lacks
         self._variants: set[object] = set()
+        self._products: set[str] = set()
+        self._owners: set[tuple[object, ...]] = set()
         self._switches: set[tuple[str, str, object]] = set()
 
     def build(self, spec: Spec) -> Iterator[Build]:
@@ -55,16 +58,22 @@ class Builder:
                 return [Build(*labels, None, fault=traceback.format_exc())]
             if self.quick and not call.large and {x.name for x in launches} <= {x[0] for x in self._switches}:
                 return []
-            every = call.large and not self.quick
-            return [Build(*labels, x.name, *self._judge(x)) for x in launches if self._is_new(x, every)]
+            return [Build(*labels, x.name, *self._judge(x)) for x in launches if self._take(x, call)]
 
-    def _is_new(self, launch: Launch, every_variant: bool) -> bool:
+    def _take(self, launch: Launch, call: ModelCall) -> bool:
         found = switches(launch.name, launch.arguments)
-        if launch.variant in self._variants or (found <= self._switches and not every_variant):
-            return False
-        self._variants.add(launch.variant)
-        self._switches |= found
-        return True
+        fp8 = frozenset(name for _, name, value in found if isinstance(value, torch.dtype))
+        op, family = ((launch.name, fp8, owner) for owner in (call.spec.name, call.spec.op.__module__))
+        if self.quick:
+            owner = family if launch.name in self._products else op
+            wanted = owner not in self._owners and not found <= self._switches
+        else:
+            wanted = launch.variant not in self._variants and (call.large or not found <= self._switches)
+        if wanted:
+            self._variants.add(launch.variant)
+            self._switches |= found
+            self._owners |= {op, family}
+        return wanted
 
     def _judge(self, launch: Launch) -> tuple[Usage | None, str | None]:
         try:
@@ -72,6 +81,8 @@ class Builder:
         except Exception as error:
             return None, f"does not compile: {_causes(error)}"
         found, room = usage(kernel), DEVICES[self.target].shared_memory
+        if found.has_product:
+            self._products.add(launch.name)
         if found.shared_bytes > room:
             return found, f"needs {found.shared_bytes} bytes of shared memory, and {self.target} has {room}"
         if found.has_product and not found.matrix_instructions:
