@@ -33,7 +33,7 @@ def test_every_op_compiles_and_fits(target, matrix, tmp_path):
 
 
 def variants_after_the_first_call(target):
-    """For each op, the kernels that further token counts would compile."""
+    """For each op, the kernels that further token counts would add to those of all ops so far."""
     import torch
     from calls import outputs_and_gradients
     from quick_products import speed_up_products
@@ -48,7 +48,6 @@ def variants_after_the_first_call(target):
     with launches_for(target, lambda launch: seen.setdefault(launch.variant, launch.name)):
         for name, spec in all_specs().items():
             with force_limits(logit_tile=(256, 512), many_classes=0), contextlib.suppress(MissingDtype):
-                seen.clear()
                 for tokens in (37, 1, 16, 1000, 4096):  # the last two take a linear loss to another schedule
                     if tokens == 1:
                         first = len(seen)
