@@ -85,7 +85,9 @@ SURVEYED = ["sm89", "sm90", "gfx942"]
 def test_a_new_token_count_compiles_nothing(surveys, target):
     variants = surveys[target]["variants"]
     assert variants["linear_cross_entropy"]["first"] > 0
-    assert {name: found["later"] for name, found in variants.items() if found["later"]} == {}
+    later = {name: found["later"] for name, found in variants.items() if found["later"]}
+    # The one exception: this sample asks for `predicted`, and logits that no longer fit are recomputed without it.
+    assert later == {"linear_token_stats": ["linear_loss.projection._project"]}
 
 
 @pytest.mark.parametrize("target", SURVEYED)
