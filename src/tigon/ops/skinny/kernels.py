@@ -54,7 +54,8 @@ def settings(width: int, depth: int, size: int, x_size: int, alignment: int, dev
     """For a `[width, depth]` weight. Sizes are bytes an element. Rows start at multiples of `alignment` elements."""
 
     def turn(shape: _Shape) -> int:
-        return max(min(shape.lines * _LINE // size, device.max_block // WARPS.value), 16)
+        widest = 4 if x_size == 4 else size  # an fp8 weight would be too many registers once it is fp32
+        return max(min(shape.lines * _LINE // widest, device.max_block // WARPS.value), 16)
 
     def buffers(shape: _Shape) -> int:
         room = min(device.shared_memory // shape.resident, device.shared_memory * 3 // 4)  # fp32 takes a spare one
