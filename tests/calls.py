@@ -21,6 +21,8 @@ def tensors(result):
 def gradients(result, given, **options):
     """Under an upstream gradient that differs from element to element, and is the same at every call."""
     outputs = [y for y in tensors(result) if y.requires_grad]
+    if not outputs:
+        return ()
     upstream = [torch.arange(1, y.numel() + 1, device=y.device).cos().view(y.shape).to(y.dtype) for y in outputs]
     return torch.autograd.grad(outputs, list(trained(given).values()), upstream, **options)
 

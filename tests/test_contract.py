@@ -21,6 +21,7 @@ from tigon.testing.cases import check_case
 
 SPECS, WITH_COMPOSITES = kernel_specs(), all_specs()
 PUBLIC = [name for name, spec in SPECS.items() if spec.bad_arguments]
+with_gradients = pytest.mark.parametrize("spec", [name for name in SPECS if SPECS[name].differentiable], indirect=True)
 CPU = torch.device("cpu")
 # A formula over other ops takes only the checks that it could fail by itself.
 composites_on_a_gpu = pytest.mark.parametrize(
@@ -88,6 +89,7 @@ def test_accurate_without_kernels(op, case, dtype, pytorch_path):
     check_case(op, case, dtype, CPU).raise_if_failed()
 
 
+@with_gradients
 def test_float64_has_exact_gradients(spec):
     given = spec.sample(Draw(torch.float64, CPU), 3)
     leaves = trained(given)
@@ -114,18 +116,21 @@ def test_second_backward_and_second_call_give_the_same_bits(spec, sample):
     assert_same_bits(outputs_and_gradients(spec.op, given), [*tree_leaves(result), *kept])
 
 
+@with_gradients
 def test_second_derivative_is_refused(spec, sample):
     given = sample(3)
     with pytest.raises(RuntimeError, match="no second derivative"):
         gradients(spec.op(**given), given, create_graph=True)
 
 
+@with_gradients
 def test_forward_mode_is_refused(spec, sample):
     given = sample(3)
     with torch.no_grad(), forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
         spec.op(**given | {name: forward_ad.make_dual(x, x) for name, x in trained(given).items()})
 
 
+@with_gradients
 def test_upstream_zeros_that_have_no_storage(spec, sample):
     given = sample(3)
     total = sum(y.sgn().sum() for y in tree_leaves(spec.op(**given)) if y.requires_grad)
@@ -182,6 +187,7 @@ def test_meta_tensors_give_the_shapes(spec):
 # 4. Frozen inputs.
 
 
+@with_gradients
 def test_any_subset_may_be_frozen(spec, sample):
     given = sample(5)
     for size in range(len(trained(given))):
@@ -189,6 +195,7 @@ def test_any_subset_may_be_frozen(spec, sample):
             assert_accurate(spec.op, spec.reference, **with_gradients_for(given, names))
 
 
+@with_gradients
 def test_unwanted_gradients_are_not_computed(spec, sample):
     def work(given, grad=True):
         with TigonCalls() as seen, torch.set_grad_enabled(grad):
@@ -222,7 +229,7 @@ def test_registered_operators_pass_opcheck(spec, sample):
         result = spec.op(**given)
     with TigonCalls() as backward:
         gradients(result, given)
-    assert forward.calls and backward.calls
+    assert forward.calls and bool(backward.calls) == spec.differentiable
     for op, args, _ in forward.calls:
         torch.library.opcheck(
             op, tree_map_only(torch.Tensor, lambda x: x.detach().requires_grad_(x.requires_grad), args)
@@ -253,7 +260,8 @@ def test_replays_from_a_cuda_graph(spec, sample):
 def test_runs_on_the_current_stream(spec, sample):
     given = with_gradients_for(source := sample(40), trained(source))
     expected = outputs_and_gradients(spec.op, given)
-    late = {name: torch.zeros_like(x).requires_grad_() for name, x in trained(given).items()}
+    floats = {name: x for name, x in given.items() if isinstance(x, torch.Tensor) and x.is_floating_point()}
+    late = {name: torch.zeros_like(x, requires_grad=x.requires_grad) for name, x in floats.items()}
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda._sleep(10**8)  # a kernel on any other stream would read the zeros

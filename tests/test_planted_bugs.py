@@ -39,6 +39,24 @@ SQUARES_SUMMED_IN_BF16 = """running = tl.zeros((ROWS,), tl.float32)
 
 # fmt: off
 BUGS = {
+    "skinny_linear": (
+        Bug("dropped-tail", "odd-sizes", "skinny.kernels:_load_turns",
+            "at < length", "{} - 1"),
+        Bug("fp16-accumulator", "fp8-long-rows", "skinny.kernels:_multiply",
+            "1.0, totals)", "{}.to(tl.float16).to(tl.float32)", (torch.float32,)),
+        Bug("splits-rounded", "split", "skinny.kernels:_multiply",
+            "column, total, inside", "column, " + ROUNDED.format("total") + ", inside", (torch.float32,)),
+        Bug("last-split-dropped", "split", "skinny.kernels:_join",
+            "split < splits", "{} - 1"),
+        Bug("one-row's-scale", "fp8", "skinny.kernels:_multiply",
+            "row * x_scale_stride", "tl.minimum(row, 14) * x_scale_stride"),
+    ),
+    "quantize_fp8": (
+        Bug("truncation", "by-row", "skinny.quantizing:_convert",
+            "tl.div_rn(wide, scale)", "({}.to(tl.int32, bitcast=True) >> 20 << 20).to(tl.float32, bitcast=True)"),
+        Bug("peak-of-the-first-blocks", "one-scale-in-two-passes", "skinny.quantizing:_find_peaks",
+            "_peak(x, width,", "_peak(x, BLOCK,"),
+    ),
     "rms_norm": (
         Bug("dropped-tail", "late-cast-with-offset", "norm.kernels:_forward",
             "values * values", "tl.where(lane < width - 1, {}, 0.0)"),

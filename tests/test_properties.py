@@ -16,7 +16,8 @@ from torch.utils._pytree import tree_leaves
 
 from tigon.ops.spec import FLOATS, Draw, kernel_specs
 from tigon.ops.token_stats.reference import STATS
-from tigon.runtime.device import CRAMPED, force_limits
+from tigon.runtime.device import CRAMPED, default_device, force_limits
+from tigon.runtime.device import limits as device_limits
 from tigon.runtime.gate import kernels_on_cpu
 from tigon.testing.accuracy import Yardstick
 
@@ -161,6 +162,34 @@ def norm_rope_calls(draw):
 def gated_calls(draw):
     shape, dtype = (*draw(leading_axes(12)), draw(sizes(300))), draw(dtypes)
     return Call({"gate": draw(floats(shape, dtype, draw(one_of(2.0, 3e-3, 30.0)))), "up": draw(floats(shape, dtype))})
+
+
+@st.composite
+def skinny_calls(draw):
+    rows, depth, width, dtype = draw(leading_axes(20)), draw(sizes(300)), draw(sizes(70)), draw(dtypes)
+    fp8 = device_limits(default_device()).fp8 or dtype
+    x_dtype, weight_dtype = draw(one_of((dtype, dtype), (dtype, fp8), (fp8, fp8)))
+
+    def optional(dtype, *shapes):
+        return draw(st.none() | floats(draw(one_of(*shapes)), dtype, 0.2, 1.0, may_train=False))
+
+    return Call(
+        {
+            "x": draw(floats((*rows, depth), x_dtype, may_train=False)),
+            "weight": draw(floats((width, depth), weight_dtype, may_train=False)),
+            "bias": optional(draw(dtypes), (width,), (*rows, width)),
+            "x_scale": optional(torch.float32, (), rows, (*rows, 1)),
+            "weight_scale": optional(torch.float32, (1,), (width,), (width, 1), (1, width)),
+            "out_dtype": draw(st.none() | dtypes),
+        }
+    )
+
+
+@st.composite
+def quantize_calls(draw):
+    shape = (*draw(leading_axes(12)), draw(sizes(300)))
+    x = draw(floats(shape, draw(dtypes), draw(one_of(1.0, 3e-3, 1000.0)), may_train=False))
+    return Call({"x": x, "dim": draw(one_of(-1, None, 0))})
 
 
 @st.composite
@@ -319,6 +348,8 @@ CALLS = {
     **{name: sibling_norm_calls(name) for name in ("add_rms_norm", "layer_norm", "gated_rms_norm")},
     "swiglu": gated_calls(),
     "geglu": gated_calls(),
+    "skinny_linear": skinny_calls(),
+    "quantize_fp8": quantize_calls(),
     "embedding": embedding_calls(),
     "rope": rope_calls(),
     "divergence": divergence_calls(linear=False),

@@ -49,6 +49,26 @@ def test_other_norms(draw, name, activations):
     assert_accurate(huge, REFERENCE[name], *[draw.normal(8, 4096) for _ in range(activations)], draw.normal(4096))
 
 
+@pytest.mark.parametrize("depth", [4096, 2**24])  # the second is split between programs
+def test_skinny_linear(draw, depth):
+    filler = PAST // depth + 1
+
+    def huge(x, weight):
+        return tigon.skinny_linear(x, behind(filler, weight))[:, filler:]
+
+    x, weight = draw.normal(4, depth, grad=False), draw.normal(8, depth, grad=False)
+    assert_accurate(huge, REFERENCE["skinny_linear"], x, weight)
+
+
+@pytest.mark.parametrize("dim", [None, -1])
+def test_quantize_fp8(draw, dim):
+    def huge(x):
+        values, scale = tigon.quantize_fp8(behind(PAST // 4096, x), dim=dim)
+        return values[-8:], scale if dim is None else scale[-8:]
+
+    assert_accurate(huge, lambda x: REFERENCE["quantize_fp8"](x, dim=dim), draw.normal(8, 4096, grad=False))
+
+
 def test_norm_rope(draw):
     filler = PAST // (32 * 128)
 

@@ -19,7 +19,7 @@ from rich.text import Text
 from tigon.cli.verify_model import DTYPES, verify_model
 from tigon.ops.spec import Spec, all_specs
 from tigon.runtime import gate
-from tigon.runtime.device import default_device
+from tigon.runtime.device import default_device, limits
 from tigon.runtime.environment import describe_environment
 from tigon.runtime.hardware import ACCELERATORS, TARGETS
 from tigon.testing.trials import Outcome, Trial, report
@@ -139,6 +139,7 @@ def _choose(
         Trial(spec, spec_case, case_dtype, seed, device)
         for spec in _specs(ops)
         for spec_case in spec.cases
+        if limits(device).fp8 or not spec_case.fp8
         for case_dtype, seed in itertools.product(spec_case.dtypes, seeds)
     ]
     if case is not None:

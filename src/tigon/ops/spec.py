@@ -49,6 +49,7 @@ class Case:
     loss_scale: float = 1.0  # multiplies the upstream gradient
     limits: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # for `force_limits`
     large: bool = False  # too slow for the interpreter
+    fp8: bool = False  # only for a device that has an 8-bit float
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,6 +76,7 @@ class Spec:
     workloads: tuple[Workload, ...] = ()
     # Each imports another library and returns its form of the op.
     peers: Mapping[str, Callable[[], Callable[..., Any]]] = dataclasses.field(default_factory=dict)
+    differentiable: bool = True
 
     @property
     def name(self) -> str:

@@ -1,0 +1,116 @@
+"""The cases of the skinny product and of quantisation. `bench/skinny.py` has their workloads."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tigon.ops.skinny import op, reference
+from tigon.ops.spec import HALVES, Arguments, Case, Draw, Spec
+from tigon.runtime.device import CRAMPED, limits
+
+_BF16, _FP32 = (torch.bfloat16,), (torch.float32,)
+_SPLIT = {**CRAMPED, "processors": 12}
+_PORTABLE = {"dependent_launch": False}
+
+
+def quantize_fp8(x: Tensor, *, dim: int | None = None) -> tuple[Tensor, Tensor]:
+    """The reference, in the device's own type."""
+    return reference.quantize_fp8(x, dim, (not x.is_meta and limits(x.device).fp8) or torch.float8_e4m3fn)
+
+
+def _product(
+    rows: tuple[int, ...],
+    depth: int,
+    width: int,
+    fp8: tuple[str, ...] = (),
+    dim: int | None = -1,
+    bias: tuple[int, ...] | None = None,
+    padding: int = 0,
+) -> Callable[[Draw], Arguments]:
+    """The operands named in `fp8` are quantised along `dim`. Rows lie `padding` elements further apart than needed."""
+
+    def build(draw: Draw) -> Arguments:
+        given: dict[str, Any] = {
+            "x": draw.normal(*rows, depth + padding, grad=False),
+            "weight": draw.normal(width, depth + padding, scale=max(depth, 1) ** -0.5, grad=False),
+            "out_dtype": draw.dtype if "x" in fp8 else None,
+        }
+        for name in fp8:
+            given[name], given[f"{name}_scale"] = quantize_fp8(given[name], dim=dim)
+        if bias is not None:
+            given["bias"] = draw.normal(*bias, width, scale=0.5, grad=False)
+        return given | {name: given[name][..., :depth] for name in ("x", "weight")}
+
+    return build
+
+
+def _product_sample(draw: Draw, tokens: int) -> Arguments:
+    rows = tokens if tokens <= 16 else 2 + tokens % 15  # more would not reach the kernels
+    scales = {"x_scale": draw.uniform(rows, 1) + 0.5, "weight_scale": draw.uniform(48) + 0.5}
+    return _product((rows,), 144, 48, bias=())(draw) | scales
+
+
+def _rows(*shape: int, dim: int | None) -> Callable[[Draw], Arguments]:
+    return lambda draw: {"x": draw.normal(*shape, scale=3.0, grad=False), "dim": dim}
+
+
+_WEIGHT, _BOTH = ("weight",), ("x", "weight")
+
+SPECS = (
+    Spec(
+        op.skinny_linear,
+        reference.skinny_linear,
+        cases=(
+            Case("odd-sizes", _product((3, 5), 531, 37, bias=()), quick=True),
+            Case("one-row", _product((), 72, 520), dtypes=_BF16),
+            Case("split", _product((13,), 616, 40, bias=(13,), padding=128), quick=True, limits=_SPLIT),
+            Case("no-depth", _product((3,), 0, 20, bias=()), dtypes=_BF16),
+            Case("many-rows", _product((17,), 96, 40, bias=())),
+            Case("autocast", _product((8,), 96, 64, bias=()), dtypes=_BF16, autocast=True),
+            Case("fp8", _product((16,), 1040, 40, _BOTH, bias=()), quick=True, fp8=True),
+            Case("fp8-one-scale", _product((7,), 801, 72, _BOTH, None), limits=_SPLIT | _PORTABLE, fp8=True),
+            Case("fp8-weight", _product((9,), 560, 56, _WEIGHT, padding=256), limits=_PORTABLE, fp8=True),
+            Case("fp8-many-rows", _product((2, 9), 100, 30, _BOTH, bias=(2, 9)), fp8=True),
+            Case("fp8-long-rows", _product((16,), 65552, 32, _BOTH), dtypes=_FP32, fp8=True),
+            Case("long-rows", _product((4,), 65552, 1032), dtypes=HALVES, large=True),
+            Case("model-sized", _product((4,), 4096, 14336, bias=()), large=True),
+            Case("fp8-model-sized", _product((16,), 14336, 4096, _BOTH), large=True, fp8=True),
+            Case("fp8-weight-model-sized", _product((16,), 4096, 4096, _WEIGHT), large=True, fp8=True),
+            Case("fp8-tails", _product((4,), 32784, 8193, _BOTH, None), dtypes=HALVES, large=True, fp8=True),
+            Case("fp8-weight-odd", _product((4,), 8193, 4100, _WEIGHT), dtypes=HALVES, large=True, fp8=True),
+        ),
+        sample=_product_sample,
+        bad_arguments=(
+            ("x", lambda given: given["x"][0, 0]),
+            ("weight", lambda given: given["weight"][:, 1:]),
+            ("weight", lambda given: given["weight"][0]),
+            ("weight", lambda given: given["weight"].half()),
+            ("weight", lambda given: given["weight"].to(torch.float8_e5m2)),
+            ("bias", lambda given: given["bias"][1:]),
+            ("bias", lambda given: given["bias"].expand(2, -1)),
+            ("x_scale", lambda given: given["x_scale"].T),
+            ("x_scale", lambda given: given["x_scale"].bfloat16()),
+            ("x_scale", lambda given: 2.0),
+            ("weight_scale", lambda given: given["weight_scale"][1:]),
+            ("out_dtype", lambda given: torch.int32),
+        ),
+        differentiable=False,
+    ),
+    Spec(
+        op.quantize_fp8,
+        quantize_fp8,
+        cases=(
+            Case("by-row", _rows(3, 5, 131, dim=-1), quick=True, fp8=True),
+            Case("long-rows", _rows(2, 700, dim=1), limits=_SPLIT | _PORTABLE, fp8=True),
+            Case("by-column", _rows(40, 13, dim=0), dtypes=_BF16, fp8=True),
+            Case("one-scale", _rows(5, 25, dim=None), limits=CRAMPED, fp8=True),
+            Case("one-scale-in-two-passes", _rows(9, 131, dim=None), quick=True, limits=CRAMPED, fp8=True),
+            Case("model-sized", _rows(4096, 4100, dim=None), dtypes=_BF16, large=True, fp8=True),
+        ),
+        sample=lambda draw, tokens: _rows(tokens, 144, dim=-1)(draw),
+        bad_arguments=(("dim", lambda given: 2), ("dim", lambda given: -3), ("dim", lambda given: 1.0)),
+        differentiable=False,
+    ),
+)
