@@ -1,5 +1,8 @@
 """`projection_of` describes a call exactly, or says that it cannot."""
 
+import sys
+import types
+
 import peft
 import pytest
 import torch
@@ -7,7 +10,7 @@ import torch.nn.functional as F
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 from torch import nn
 
-from tigon.patching.adapters import projection_of
+from tigon.patching.adapters import is_lora, projection_of
 from tigon.patching.blocks.calls import projections_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:Already found a `peft_config`")
@@ -118,3 +121,18 @@ def test_compiled_code_follows_the_adapters_state():
     for change in (lambda layer: None, lambda layer: layer.scale_layer(2), disable):
         change(layer)
         assert torch.equal(compiled(layer, X), layer(X))
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_a_later_import_compiles_nothing_again(lora, monkeypatch):
+    layer = nn.Linear(4, 4)
+    if lora:
+        layer = peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["0"]), nn.Sequential(layer))[0]
+    else:
+        monkeypatch.delitem(sys.modules, "peft.tuners.lora.layer")
+    torch.compiler.reset()
+    compiled = torch.compile(lambda x: x + is_lora(layer), fullgraph=True, backend="eager")
+    assert compiled(torch.zeros(())) == lora
+    monkeypatch.setitem(sys.modules, "imported_later", types.ModuleType("imported_later"))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert compiled(torch.zeros(())) == lora

@@ -40,7 +40,8 @@ def projection_of(module: Any) -> Projection | None:
 
 def is_lora(module: nn.Module) -> bool:
     """Whether its class runs the code of PEFT's LoRA layer for `nn.Linear`."""
-    layers = sys.modules.get(_PEFT_LORA)
+    # Where PEFT is not in `sys.modules`, Dynamo guards on their count, and would compile again after any import.
+    layers = sys.modules.get(_PEFT_LORA) if "lora_A" in module._modules else None
     return layers is not None and type(module).forward is layers.Linear.forward
 
 
