@@ -32,4 +32,5 @@ SCENARIOS = {
     "lora": Scenario("Llama-3.2-1B", lora_rank=16),
     "compiled": Scenario("Llama-3.2-1B", compiled=True),
     "graph": Scenario("Qwen3-0.6B", graph=True),
+    "experts": Scenario("Qwen3-30B-A3B-4-layers"),
 }

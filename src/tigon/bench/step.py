@@ -17,7 +17,7 @@ from tigon.runtime.graphs import Graph
 
 # Batches in a turn. More than one lets the host run ahead of the device, as it does in training.
 _BATCHES = 3
-_FLOOR_OPS = ("aten::mm", "aten::addmm", "aten::bmm", "aten::_fused_adamw_")
+_FLOOR_OPS = ("aten::mm", "aten::addmm", "aten::bmm", "aten::_grouped_mm", "aten::_fused_adamw_")
 # Liger's loss waits for the device, which a graph forbids. Eager stays out because all pools are held at once.
 _NOT_IN_GRAPHS = ("eager", "liger")
 
