@@ -40,8 +40,8 @@ def main(name_or_path: str, output: Path, steps: int = 15, length: int = 8, lr: 
     )
     trainer = GRPOTrainer(model, share_of_digits, config, train_dataset=Dataset.from_dict({"prompt": PROMPTS}))
     trainer.train()
-    first, *_, last = [log["reward"] for log in trainer.state.log_history if "reward" in log]
-    print(f"share of digits: {first:.2f} at first, {last:.2f} at last")
+    rewards = [log["reward"] for log in trainer.state.log_history if "reward" in log]
+    print(f"share of digits: {rewards[0]:.2f} at first, {rewards[-1]:.2f} at last")
     trainer.save_model()
 
 

@@ -171,6 +171,60 @@ def test_a_ratio_past_fp32s_range(kind, loss):
     assert (found.item(), gradient.item()) == pytest.approx((loss, -5.0 if kind == "cispo" else 0.0))
 
 
+@pytest.mark.parametrize("gap", [-30.0, 0.5, 1.0, 1.5, 20.0, 30.0, 80.0])
+@pytest.mark.parametrize("log_ratio", [0.0, -0.5, -10.0])
+def test_the_corrected_kl_keeps_its_slope_far_from_the_reference(gap, log_ratio):
+    logprobs, ratio = torch.tensor([[-90.0]]), math.exp(log_ratio)
+    given = {"logprobs": logprobs, "advantages": torch.zeros(1), "mask": torch.ones(1, 1), "beta": 1.0}
+    loss, kl, _, slope = run(
+        "policy_loss", given | {"old_logprobs": logprobs - log_ratio, "ref_logprobs": logprobs + gap}
+    )
+    exact = ratio * (math.expm1(gap) - gap)
+    assert (loss.item(), kl.item(), slope.item()) == pytest.approx((exact, exact, -ratio * gap), rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("logprob", "old", "level", "expected"),
+    [(-120.0, -1.0, "token", 1.0), (-1.0, -200.0, "token", 0.0), (-1.0, -200.0, "sequence", 0.0)],
+)
+def test_the_corrected_kl_is_finite_where_one_factor_overflows(logprob, old, level, expected):
+    one = torch.ones(1, 1)
+    given = {"logprobs": logprob * one, "advantages": 0 * one, "mask": one, "old_logprobs": old * one, "beta": 1.0}
+    found = run("policy_loss", given | {"ref_logprobs": -one, "bias_correction_level": level})
+    assert [x.item() for x in found] == pytest.approx([expected, expected, 0, 0])
+
+
+@pytest.mark.parametrize(("count", "loss"), [(0.25, -4.0), (0, -1.0)])
+def test_a_share_of_less_than_one_token(count, loss):
+    one = torch.ones(1, 1)
+    for items in (count, torch.tensor(count)):
+        assert losses.policy_loss(-one, one, one, num_items_in_batch=items).loss == loss
+
+
+@pytest.mark.parametrize("kind", policy.KINDS)
+def test_every_policy_kind_needs_no_option(kind):
+    given = {name: arguments("policy_loss")[name] for name in ("logprobs", "advantages", "mask")} | {"kind": kind}
+    torch.testing.assert_close(run("policy_loss", given), run("policy_loss", given | {"max_completion_length": 9}))
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "expected"),
+    [
+        ("dpo_loss", {"kind": "ipo"}, (math.log(3) - 5) ** 2),
+        ("dpo_loss", {"kind": "exo_pair", "beta": 1.0}, 0.75 * math.log(0.75 / 0.999) + 0.25 * math.log(0.25 / 0.001)),
+        ("cpo_loss", {"beta": 1.0}, -math.log(0.75) - math.log(0.6)),
+        ("simpo_loss", {"beta": 1.0}, math.log1p(math.exp(0.5) / 3)),
+        ("orpo_loss", {}, -0.1 * math.log(6 / 7) - math.log(0.6)),  # the odds are 3 / 2 and 1 / 4
+    ],
+)
+def test_paired_losses_need_only_log_probabilities(name, options, expected):
+    chosen, rejected = torch.tensor([[0.6, 0.6], [0.2, 0.2]]).log()
+    references = [-torch.ones(2)] * 2 if name == "dpo_loss" else []
+    assert getattr(losses, name)(chosen, rejected, *references, **options).loss.item() == pytest.approx(
+        expected, rel=1e-5
+    )
+
+
 def test_a_small_kl_keeps_its_digits():
     gap, zero = 2.0**-12, torch.zeros(1, 1)
     kl = losses.policy_loss(zero - gap, zero, zero + 1, ref_logprobs=zero).kl
@@ -197,8 +251,6 @@ def test_orpo_leaves_out_a_pair_with_an_empty_side():
 def test_dpo_needs_only_sums_and_survives_wide_margins(kind):
     given = {"chosen": torch.tensor([-5000.0, -1.0]), "rejected": torch.tensor([-1.0, -5000.0])}
     given |= {"ref_chosen": -torch.ones(2), "ref_rejected": -torch.ones(2), "kind": kind, **SMOOTHING.get(kind, {})}
-    if kind == "ipo":
-        given |= dict.fromkeys(("chosen_lengths", "rejected_lengths"), torch.ones(2))
     found, exact = run("dpo_loss", given), run("dpo_loss", converted(given, torch.float64))
     torch.testing.assert_close(found, [x.float() for x in exact])
 
@@ -217,7 +269,7 @@ BAD = {
         *({name: "other"} for name in ("kind", "importance_sampling_level", "bias_correction_level")),
         *({name: -1.0} for name in ("beta", "epsilon", "epsilon_high", "delta")),
         {"ref_logprobs": None},
-        {"max_completion_length": None, "kind": "dr_grpo"},
+        {"max_completion_length": 0, "kind": "dr_grpo"},
         {"sapo_temperature_neg": 0.0, "kind": "sapo"},
         {"vespo_lambda_pos": math.nan, "kind": "vespo"},
         {"num_items_in_batch": torch.ones(2)},
@@ -236,8 +288,8 @@ BAD = {
         {"label_smoothing": 0.5, "kind": "robust"},
     ],
     "orpo_loss": [{"beta": 0.0}, {"rejected_lengths": None}],
-    "cpo_loss": [{"label_smoothing": 2.0}],
-    "simpo_loss": [{"gamma": math.inf}],
+    "cpo_loss": [{"label_smoothing": 2.0}, {"chosen_lengths": None, "rejected_lengths": None, "average": True}],
+    "simpo_loss": [{"gamma": math.inf}, {"chosen_lengths": None}],
     "kto_loss": [{"kl": torch.ones(6)}, {"undesirable_weight": -1.0}, {"lengths": None, "average": True}],
     "top_k_divergence": [{"kind": "cosine"}, {"beta": 1.5}, {"reduction": "other"}, {"token_ids": torch.ones(6, 9)}],
 }

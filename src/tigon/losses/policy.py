@@ -56,7 +56,7 @@ def policy_loss(
 
     `logprobs`, `mask`, `old_logprobs` and `ref_logprobs` are [..., T]. `advantages` and `inference_ratio` hold one
     number a sequence or one a token. Tokens count where `mask` is not 0, and any value may stand elsewhere. Only
-    `logprobs` gets a gradient.
+    `logprobs` gets a gradient. `max_completion_length` defaults to T.
     """
     check_floats("logprobs", logprobs, min_axes=1)
     check_choice("kind", kind, KINDS)
@@ -73,6 +73,8 @@ def policy_loss(
         check_positive("delta", delta)
     if num_items_in_batch is not None and not isinstance(num_items_in_batch, Tensor):
         check_number("num_items_in_batch", num_items_in_batch, least=0)
+    if max_completion_length is not None:
+        check_positive("max_completion_length", max_completion_length)
 
     # Each input is masked before any product or exponential, so a masked token's terms and slopes are exactly 0.
     mask = counts("mask", mask, logprobs, _PER_TOKEN).bool()
@@ -106,9 +108,13 @@ def policy_loss(
 
     if ref_logprobs is not None:
         gap = (constant("ref_logprobs", ref_logprobs, logprobs, _PER_TOKEN) - logprobs).where(mask, 0)
-        estimates = gap.expm1() - gap  # Schulman's k3
-        if use_bias_correction_kl:  # 2512.02556: the tokens were drawn from the old policy
-            estimates = estimates * log_ratio_at(bias_correction_level).exp()
+        if not use_bias_correction_kl:
+            estimates = _k3(gap)
+        elif bias_correction_level == "token":  # 2512.02556: the tokens were drawn from the old policy
+            log_ratio = logprobs - old.maximum(logprobs.detach() - _LARGEST_EXPONENT)
+            estimates = _k3_times_own_ratio(gap, log_ratio.where(mask, 0))
+        else:
+            estimates = _k3(gap) * log_ratio_at("sequence").clamp(max=_LARGEST_EXPONENT).exp()
         terms = terms + beta * estimates if beta else terms
         kl = estimates.detach().sum() / tokens
 
@@ -117,14 +123,12 @@ def policy_loss(
     elif kind == "luspo":  # 2602.05261: a sequence weighs its length
         loss = mean(terms.sum(-1))
     elif kind == "dr_grpo":  # 2503.20783: the divisor is a constant
-        if max_completion_length is None:
-            raise ValueError("max_completion_length is None; expected a number, since kind is 'dr_grpo'")
-        check_positive("max_completion_length", max_completion_length)
-        loss = mean(terms.sum(-1)) / max_completion_length
+        loss = mean(terms) if max_completion_length is None else mean(terms.sum(-1)) / max_completion_length
     elif kind == "bnpo" or num_items_in_batch is None:
         loss = terms.sum() / tokens
     else:  # DAPO, 2503.14476: tokens weigh the same throughout the whole batch
-        loss = terms.sum() / scalar("num_items_in_batch", num_items_in_batch, logprobs).clamp(min=1)
+        items = scalar("num_items_in_batch", num_items_in_batch, logprobs)
+        loss = terms.sum() / items.masked_fill(items == 0, 1)  # a process's share of the tokens may be below 1
     return PolicyLoss(loss, kl, loss.new_zeros(()) if clipped is None else clipped.sum(dtype=loss.dtype) / tokens)
 
 
@@ -137,6 +141,22 @@ def _clipped_ratio(
     ratio = ratio if delta is None else ratio.clamp(max=delta)
     clipped = advantages * (ratio.detach() - bounded.detach()) > 0
     return bounded.where(clipped, ratio), clipped
+
+
+def _k3(gap: Tensor) -> Tensor:
+    """Schulman's estimate of the KL, where `gap` is log(reference / policy)."""
+    return gap.expm1() - gap
+
+
+def _k3_times_own_ratio(gap: Tensor, log_ratio: Tensor) -> Tensor:
+    """Its slope by the policy is -ratio * gap.
+
+    The product rule finds that as the difference of two terms near ratio * exp(gap), which leaves no digit from a gap of
+    about 20. That product is reference / old, a constant, so a large gap takes it as one.
+    """
+    ratio = log_ratio.exp()
+    far = (log_ratio + gap).detach().exp() - ratio * (1 + gap)
+    return far.where(gap >= 1, ratio * _k3(gap.clamp(max=1)))
 
 
 def _vespo_weight(

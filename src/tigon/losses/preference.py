@@ -3,6 +3,7 @@
 import math
 from typing import Literal, NamedTuple, get_args
 
+import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
@@ -28,7 +29,7 @@ class PreferenceLoss(NamedTuple):
     rejected_rewards: Tensor
     chosen_logprobs: Tensor  # as the rewards take them: summed or averaged
     rejected_logprobs: Tensor
-    nll_loss: Tensor | None  # the mean over the chosen tokens, before `nll_weight`; None without `chosen_lengths`
+    nll_loss: Tensor | None  # the mean over the chosen tokens, before `nll_weight`; None in DPO without lengths
 
 
 class ORPOLoss(NamedTuple):
@@ -83,7 +84,7 @@ def dpo_loss(
     *,
     kind: DPOKind = "sigmoid",
     beta: float = 0.1,
-    label_smoothing: float = 0.0,
+    label_smoothing: float | None = None,
     discopop_tau: float = 0.05,
     nll_weight: float = 0.0,
     average: bool = False,
@@ -92,11 +93,14 @@ def dpo_loss(
 ) -> PreferenceLoss:
     """Direct preference optimisation and its variants, from each sequence's summed log-probability.
 
-    The lengths count the tokens in those sums. "ipo", `nll_weight` and `average`, which divides each sum by its length,
-    need them. With both references None, the loss is reference-free.
+    The lengths count the tokens in those sums. `nll_weight` and `average`, which divides each sum by its length, need
+    them, and "ipo" averages if it has them. With both references None, the loss is reference-free. `label_smoothing`
+    defaults to 1e-3 for "exo_pair", and to 0 for the others.
     """
     good, bad = _pair(chosen, rejected, chosen_lengths, rejected_lengths, beta)
     check_choice("kind", kind, KINDS)
+    if label_smoothing is None:
+        label_smoothing = 1e-3 if kind == "exo_pair" else 0.0
     _check_smoothing(kind, label_smoothing)
     check_positive("discopop_tau", discopop_tau)
     if (ref_chosen is None) != (ref_rejected is None):
@@ -104,7 +108,9 @@ def dpo_loss(
         raise ValueError(f"{missing} is None; expected a tensor, since the other reference is one")
     won = beta * good.log_ratios("ref_chosen", ref_chosen, average)
     lost = beta * bad.log_ratios("ref_rejected", ref_rejected, average)
-    margin = good.per_token(won) - bad.per_token(lost) if kind == "ipo" and not average else won - lost
+    margin = won - lost
+    if kind == "ipo" and not average and (chosen_lengths is not None or rejected_lengths is not None):
+        margin = good.per_token(won) - bad.per_token(lost)  # as its authors ran it, says TRL
 
     if kind == "sigmoid":  # 2305.18290
         losses = -logsigmoid(margin)
@@ -138,15 +144,18 @@ def cpo_loss(
     chosen: Tensor,
     rejected: Tensor,
     *,
-    chosen_lengths: Tensor,
-    rejected_lengths: Tensor,
+    chosen_lengths: Tensor | None = None,
+    rejected_lengths: Tensor | None = None,
     beta: float = 0.1,
     label_smoothing: float = 0.0,
     nll_weight: float = 1.0,
     average: bool = False,
 ) -> PreferenceLoss:
-    """Contrastive preference optimisation (arXiv 2401.08417), from summed log-probabilities and their lengths."""
-    good, bad = _pair(chosen, rejected, chosen_lengths, rejected_lengths, beta)
+    """Contrastive preference optimisation (arXiv 2401.08417), from summed log-probabilities and their lengths.
+
+    Without lengths, the NLL term is a mean over sequences and not over tokens. `average` needs them.
+    """
+    good, bad = _pair(chosen, rejected, chosen_lengths, rejected_lengths, beta, lengths_optional=not average)
     return _contrast(good, bad, beta, 0.0, label_smoothing, nll_weight, average)
 
 
@@ -154,15 +163,15 @@ def simpo_loss(
     chosen: Tensor,
     rejected: Tensor,
     *,
-    chosen_lengths: Tensor,
-    rejected_lengths: Tensor,
+    chosen_lengths: Tensor | None = None,
+    rejected_lengths: Tensor | None = None,
     beta: float = 0.1,
     gamma: float = 0.5,
     label_smoothing: float = 0.0,
     nll_weight: float = 0.0,
 ) -> PreferenceLoss:
-    """Simple preference optimisation (arXiv 2405.14734), from summed log-probabilities and their lengths."""
-    good, bad = _pair(chosen, rejected, chosen_lengths, rejected_lengths, beta)
+    """Simple preference optimisation (arXiv 2405.14734), from mean log-probabilities, or sums and their lengths."""
+    good, bad = _pair(chosen, rejected, chosen_lengths, rejected_lengths, beta, lengths_optional=True)
     check_number("gamma", gamma)
     return _contrast(good, bad, beta, gamma, label_smoothing, nll_weight, average=True)
 
@@ -171,13 +180,13 @@ def orpo_loss(
     chosen: Tensor,
     rejected: Tensor,
     *,
-    chosen_lengths: Tensor,
-    rejected_lengths: Tensor,
+    chosen_lengths: Tensor | None = None,
+    rejected_lengths: Tensor | None = None,
     beta: float = 0.1,
     nll_weight: float = 1.0,
 ) -> ORPOLoss:
-    """Odds-ratio preference optimisation (arXiv 2403.07691), from summed log-probabilities and their lengths."""
-    good, bad = _pair(chosen, rejected, chosen_lengths, rejected_lengths, beta)
+    """Odds-ratio preference optimisation (arXiv 2403.07691), from mean log-probabilities, or sums and their lengths."""
+    good, bad = _pair(chosen, rejected, chosen_lengths, rejected_lengths, beta, lengths_optional=True)
     chosen, rejected = good.logprobs(average=True), bad.logprobs(average=True)
     whole = good.needed_lengths().minimum(bad.needed_lengths()) > 0  # an empty sequence has no odds
     log_odds = (chosen - rejected) - (log1mexp(chosen, _LEAST_DOUBT) - log1mexp(rejected, _LEAST_DOUBT))
@@ -238,11 +247,21 @@ def _result(loss: Tensor, good: _Side, nll_weight: float, *metrics: Tensor) -> P
 
 
 def _pair(
-    chosen: Tensor, rejected: Tensor, chosen_lengths: Tensor | None, rejected_lengths: Tensor | None, beta: float
+    chosen: Tensor,
+    rejected: Tensor,
+    chosen_lengths: Tensor | None,
+    rejected_lengths: Tensor | None,
+    beta: float,
+    lengths_optional: bool = False,
 ) -> tuple[_Side, _Side]:
+    """With `lengths_optional` and no lengths, each sequence counts as one token."""
     check_positive("beta", beta)
     good = _side("chosen", chosen, "chosen_lengths", chosen_lengths, chosen)
-    return good, _side("rejected", rejected, "rejected_lengths", rejected_lengths, chosen)
+    bad = _side("rejected", rejected, "rejected_lengths", rejected_lengths, chosen)
+    if lengths_optional and chosen_lengths is None and rejected_lengths is None:
+        ones = torch.ones_like(good.sums)
+        return _Side(good.sums, ones, good.lengths_name), _Side(bad.sums, ones, bad.lengths_name)
+    return good, bad
 
 
 def _side(name: str, sums: Tensor, lengths_name: str, lengths: Tensor | None, first: Tensor) -> _Side:

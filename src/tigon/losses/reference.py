@@ -46,7 +46,7 @@ def policy_loss(
     use_bias_correction_kl: bool = True,
     inference_ratio: Tensor | None = None,
     num_items_in_batch: int | None = None,
-    max_completion_length: int = 1,
+    max_completion_length: int | None = None,
     with_entropy: bool = False,
     **head: Any,
 ) -> tuple[Tensor | None, ...]:
@@ -86,7 +86,7 @@ def policy_loss(
     if kind in ("grpo", "sapo"):
         loss = (totals / lengths).mean()
     elif kind in ("dr_grpo", "luspo"):
-        loss = totals.mean() / (max_completion_length if kind == "dr_grpo" else 1)
+        loss = totals.mean() / ((max_completion_length or target.shape[1]) if kind == "dr_grpo" else 1)
     else:
         loss = totals.sum() / (tokens if kind == "bnpo" or num_items_in_batch is None else num_items_in_batch)
     result = (loss, kl, (clipped * mask).sum() / tokens)
