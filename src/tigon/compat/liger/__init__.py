@@ -1,0 +1,1 @@
+"""Liger Kernel's import paths, names and signatures, over Tigon's ops."""

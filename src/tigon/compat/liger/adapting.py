@@ -1,0 +1,32 @@
+"""What all the adapters share."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+RELEASE = "0.8.7"  # of Liger Kernel, whose interface this package has
+
+
+class Function:
+    """Stands where Liger has an `autograd.Function`. Only `apply` is public there, and Tigon's ops bring the rest."""
+
+    apply: ClassVar[Callable[..., Any]]
+
+
+def function_class(name: str, apply: Callable[..., Any]) -> type[Function]:
+    """A class called `name` whose `apply` is this function, which takes the arguments of `forward` after `ctx`."""
+    members = {"apply": staticmethod(apply), "__module__": apply.__module__, "__doc__": apply.__doc__}
+    return type(name, (Function,), members)
+
+
+class NotProvidedError(NotImplementedError):
+    """Liger has this, and Tigon does not."""
+
+    def __init__(self, what: str) -> None:
+        super().__init__(what)
+        self.what = what
+
+    def __str__(self) -> str:
+        return (
+            f"Tigon stands in for Liger Kernel here, and does not provide {self.what}. "
+            "Tigon's docs/migration.md lists what is missing."
+        )
