@@ -3,6 +3,7 @@
 `docs/hardware.md` has the commands. Both releases are too old for `tigon verify --compile-for`.
 """
 
+import contextlib
 import os
 import re
 import sys
@@ -13,10 +14,11 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from tigon.ops.spec import all_specs
+from tigon.runtime.checks import MissingDtype
 from tigon.runtime.device import force_limits
 from tigon.runtime.gate import kernels_on_cpu
 from tigon.runtime.hardware import DEVICES
-from tigon.testing.model_calls import model_calls, switches
+from tigon.testing.model_calls import corner_calls, model_calls, switches
 
 
 def backend_module(name):
@@ -38,12 +40,12 @@ def ascend():
     return GPUTarget("npu", "Ascend910B4", 0)
 
 
-def repr_of(error):
-    return repr_of(error.__cause__) if isinstance(error.__cause__, triton.CompilationError) else str(error)
+def first_cause(error):
+    return first_cause(error.__cause__) if isinstance(error.__cause__, triton.CompilationError) else str(error)
 
 
 def main(vendor, *ops):
-    target, run, seen, failures = {"xpu": xpu, "ascend": ascend}[vendor](), triton.JITFunction.run, set(), []
+    target, run, seen, verdicts = {"xpu": xpu, "ascend": ascend}[vendor](), triton.JITFunction.run, set(), []
     driver = SimpleNamespace(
         get_current_target=lambda: target, get_current_device=lambda: 0, get_current_stream=lambda _: 0
     )
@@ -57,25 +59,27 @@ def main(vendor, *ops):
         seen.update(found)
         if os.fork() == 0:  # these compilers may abort
             try:
-                print("compiled", name, run(function, *args, grid=grid, warmup=True, **options).metadata.shared)
+                run(function, *args, grid=grid, warmup=True, **options)
+                print("compiled", name)
             except Exception as error:
-                print(
-                    *re.findall(".*(?:[Ee]rror|Assertion|cache is).*", repr_of(error))[:4] or [repr_of(error)[-300:]],
-                    sep="\n",
-                )
+                text = first_cause(error)
+                print(*re.findall(".*(?:[Ee]rror|Assertion|cache is).*", text)[:4] or [text[-300:]], sep="\n")
                 os._exit(1)
             os._exit(0)
-        if os.wait()[1]:
-            failures.append(name)
-            print("REJECTED", name, "in", call.name)
+        verdicts.append(os.wait()[1] == 0)
+        if not verdicts[-1]:
+            print(f"REJECTED {name} in {op}, {call.name}")
 
     triton.JITFunction.run = compile_only
     sys.stdout.reconfigure(line_buffering=True)
     with kernels_on_cpu(True), force_limits(**vars(DEVICES[vendor])):
         for op in ops or all_specs():
-            for call in model_calls(all_specs()[op], (torch.bfloat16,)):
-                call.run()
-    return bool(failures)
+            spec = all_specs()[op]
+            for call in (*model_calls(spec, (torch.bfloat16,)), *corner_calls(spec)):
+                with contextlib.suppress(MissingDtype):  # neither has fp8
+                    call.run()
+    print(f"{sum(verdicts)} of {len(verdicts)} kernels passed.")
+    return not (verdicts and all(verdicts))
 
 
 if __name__ == "__main__":

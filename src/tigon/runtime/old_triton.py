@@ -26,17 +26,27 @@ def bridge() -> None:
         return combine(self, ast.BoolOp(node.op, [first, second]))
 
     def assign_whole_tuples(self: Any, node: Any) -> None:
-        """Left alone, it would give the name the first member."""
-        if not (isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Name)):
-            return assign(self, node)
-        self.lscope["_value"] = value = self.visit(node.value)
-        if isinstance(value, tuple):
-            self.set_value(node.targets[0].id, value)
+        """Left alone, it would give a name only the first member of a tuple, or refuse it."""
+        if isinstance(node, ast.Assign):
+            bind(self, node.targets[0], self.visit(node.value))
         else:
-            assign(self, ast.Assign(node.targets, ast.copy_location(ast.Name("_value", ast.Load()), node)))
-        del self.lscope["_value"]
+            assign(self, node)
+
+    def bind(self: Any, target: Any, value: Any) -> None:
+        if isinstance(target, ast.Tuple):
+            for part, member in zip(target.elts, value, strict=True):
+                bind(self, part, member)
+        elif isinstance(value, tuple):
+            self.set_value(target.id, value)
+        else:
+            self.lscope["_value"] = value
+            assign(self, ast.Assign([target], ast.copy_location(ast.Name("_value", ast.Load()), target)))
+            del self.lscope["_value"]
 
     tl.target_info = SimpleNamespace(is_cuda=lambda: False, is_hip=lambda: False)  # portable code serves all
+    # Triton looks a name up even in a branch that it does not compile.
+    tl.extra.cuda = getattr(tl.extra, "cuda", SimpleNamespace())
+    tl.extra.cuda.gdc_wait = tl.extra.cuda.gdc_launch_dependents = None
     tl.constexpr.__getattr__, tl.range.__init__ = field, unflattened_range
     CodeGenerator.visit_BoolOp = combine_in_pairs
     if not hasattr(tl, "tuple"):

@@ -10,7 +10,7 @@ from tigon.ops.spec import FLOATS, Spec
 from tigon.runtime.checks import MissingDtype
 from tigon.runtime.hardware import DEVICES
 from tigon.testing.compiling import Launch, Usage, launches_for, usage
-from tigon.testing.model_calls import ModelCall, corner_calls, model_calls, switches
+from tigon.testing.model_calls import ModelCall, corner_calls, fp8_operands, model_calls, switches
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Builder:
 
     In full, that is every variant of a model-sized call, and one for each switch that only a small case sets.
     `quick` keeps to bf16, and to the first variant of a kernel in each op that sets a new switch. A product is slow to
-    compile, so there it takes the first in each family of ops, with and without fp8.
+    compile, so there it takes the first in each family of ops, for each choice of fp8 operands.
     """
 
     def __init__(self, target: str, quick: bool) -> None:
@@ -61,8 +61,7 @@ class Builder:
             return [Build(*labels, x.name, *self._judge(x)) for x in launches if self._take(x, call)]
 
     def _take(self, launch: Launch, call: ModelCall) -> bool:
-        found = switches(launch.name, launch.arguments)
-        fp8 = frozenset(name for _, name, value in found if isinstance(value, torch.dtype))
+        found, fp8 = switches(launch.name, launch.arguments), fp8_operands(launch.arguments)
         op, family = ((launch.name, fp8, owner) for owner in (call.spec.name, call.spec.op.__module__))
         if self.quick:
             owner = family if launch.name in self._products else op

@@ -54,11 +54,14 @@ def corner_calls(spec: Spec) -> Iterator[ModelCall]:
 
 
 def switches(kernel: str, arguments: Mapping[str, Any]) -> set[tuple[str, str, object]]:
-    """What chooses among the paths of a kernel's source: each flag, mode and fp8 operand, and what is left out."""
-    return {(kernel, name, _switch(value)) for name, value in arguments.items()}
+    """What chooses among the paths of a kernel's source: each flag and mode, what is left out, and what is in fp8."""
+    return {(kernel, "fp8", fp8_operands(arguments))} | {(kernel, name, _switch(x)) for name, x in arguments.items()}
+
+
+def fp8_operands(arguments: Mapping[str, Any]) -> frozenset[str]:
+    floats = {name: x for name, x in arguments.items() if isinstance(x, torch.Tensor) and x.is_floating_point()}
+    return frozenset(name for name, x in floats.items() if x.itemsize == 1)
 
 
 def _switch(value: Any) -> object:
-    if isinstance(value, torch.Tensor) and value.is_floating_point() and value.itemsize == 1:
-        return value.dtype
     return value if value is None or isinstance(value, (bool, str)) else ...
