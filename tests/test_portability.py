@@ -83,6 +83,17 @@ def test_accurate_under_every_vendors_limits(name, device, checked_launches):
     assert checked_launches or not spec.op.__module__.startswith("tigon.ops.")
 
 
+@pytest.mark.parametrize("name", [name for name, spec in SPECS.items() if spec.bad_arguments])
+def test_fp8_is_refused_by_name_where_the_device_has_none(name, device):
+    given = SPECS[name].sample(Draw(torch.bfloat16, device), 3)
+    floats = [key for key, x in given.items() if isinstance(x, torch.Tensor) and x.is_floating_point()]
+    assert floats
+    for key in floats:
+        blamed = "weight" if (name, key) == ("skinny_linear", "x") else key  # fp8 rows need an fp8 weight
+        with force_limits(fp8=None), pytest.raises(TypeError, match=rf"^{blamed} has .*float8_e4m3fn"):
+            SPECS[name].op(**given | {key: given[key].detach().to(torch.float8_e4m3fn)})
+
+
 def test_a_row_wider_than_any_block(device, checked_launches):
     spec = SPECS["rms_norm"]
     draw = Draw(torch.bfloat16, device)

@@ -50,6 +50,17 @@ def test_it_is_the_linear_layer_on_rounded_operands(fp8, linear, x):
     )
 
 
+@pytest.mark.filterwarnings("ignore:Tigon runs slower")
+@pytest.mark.parametrize("fp8", ["weight", "both"])
+def test_in_float64_it_rounds_nothing_but_its_operands(fp8, linear, x):
+    layer, seen = SkinnyLinear(linear, fp8=fp8).double(), x.double()
+    if fp8 == "both":
+        values, scale = quantize_fp8(seen, dim=-1)
+        seen = values.double() * scale
+    expected = nn.functional.linear(seen, layer.weight.double() * layer.weight_scale, layer.bias)
+    torch.testing.assert_close(layer(x.double()), expected, rtol=0, atol=1e-13)
+
+
 @pytest.mark.parametrize("fp8", MODES)
 def test_it_compiles_whole(fp8, linear, x):
     layer = SkinnyLinear(linear, fp8=fp8)
@@ -117,6 +128,9 @@ def test_another_vendors_fp8_state_is_loaded_with_its_scales(fp8, linear):
 def test_bad_arguments_are_named(linear):
     with pytest.raises(TypeError, match="linear is a Embedding"):
         SkinnyLinear(nn.Embedding(3, 3))
+    for unfinished in (nn.utils.parametrizations.weight_norm(nn.Linear(3, 3)), nn.LazyLinear(3)):
+        with pytest.raises(TypeError, match="linear has a weight that is computed, or not made yet"):
+            SkinnyLinear(unfinished)
     with pytest.raises(ValueError, match="fp8 is True"):
         SkinnyLinear(linear, fp8=True)
 

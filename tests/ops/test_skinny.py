@@ -101,6 +101,18 @@ def test_a_type_that_the_device_lacks_is_refused(draw):
         skinny_linear(x, x.to(torch.float8_e4m3fn))
     with force_limits(fp8=None), pytest.raises(TypeError, match="no 8-bit float"):
         quantize_fp8(x)
+    with pytest.raises(TypeError, match=r"weight has dtype torch\.float8_e5m2; expected an e4m3 type"):
+        skinny_linear(x, x.to(torch.float8_e5m2))
+
+
+@pytest.mark.gpu
+def test_a_row_of_more_than_2_to_the_31_elements(device):
+    """The last programs' shares of it start past 2^31."""
+    if torch.accelerator.get_memory_info(device)[0] < 6e9:
+        pytest.skip("needs 6 GB")
+    x = torch.zeros(1, 2**31 + 2**27, dtype=torch.bfloat16, device=device)
+    x[0, 0], x[0, 2**31], x[0, -1] = 1, 2, 4
+    assert skinny_linear(x, x).item() == 21
 
 
 @pytest.mark.parametrize(("width", "depth"), [(256, 65536), (1, 2**24), (1024, 8192), (4096, 4096), (10**5, 1024)])

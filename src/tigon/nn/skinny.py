@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, Literal, Self
 
+import torch
 from torch import Tensor, nn
 
 from tigon.ops.skinny.op import quantize_fp8, refuse_gradients, skinny_linear
@@ -27,6 +28,8 @@ class SkinnyLinear(nn.Module):
         super().__init__()
         if getattr(type(linear), "forward", None) is not nn.Linear.forward:  # what another adds would be lost
             raise TypeError(f"linear is a {type(linear).__qualname__}; expected a plain torch.nn.Linear")
+        if not isinstance(linear.weight, nn.Parameter) or nn.parameter.is_lazy(linear.weight):
+            raise TypeError("linear has a weight that is computed, or not made yet; expected a plain torch.nn.Linear")
         if fp8 not in (None, "weight", "both"):
             raise ValueError(f"fp8 is {fp8!r}; expected None, 'weight' or 'both'")
         self.in_features, self.out_features, self.fp8 = linear.in_features, linear.out_features, fp8
@@ -45,7 +48,9 @@ class SkinnyLinear(nn.Module):
         check_floats("input", input, min_axes=1)
         refuse_gradients(input=input)  # quantising would detach it
         values, scale = quantize_fp8(input, dim=-1)
-        dtype = product_dtype(input)
+        dtype: torch.dtype | None = product_dtype(input)
+        if dtype == torch.float64:  # a product is float64 only if its input is
+            values, dtype = values.double(), None
         return skinny_linear(
             values, self.weight, self.bias, x_scale=scale, weight_scale=self.weight_scale, out_dtype=dtype
         )

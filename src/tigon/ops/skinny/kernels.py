@@ -181,7 +181,7 @@ def _multiply(
     weight_stride = weight_stride // ALIGNMENT * ALIGNMENT
     depth = depth // ALIGNMENT * ALIGNMENT
 
-    split = tl.program_id(1)
+    split = tl.program_id(1).to(depth.dtype)  # 64 bits wide where a row is that long
     length = tl.minimum(share, depth - split * share)
     channels = span(tl.program_id(0), COLUMNS)
     column, row = channels[:, None], span(0, ROWS)[None, :]

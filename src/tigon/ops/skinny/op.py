@@ -71,8 +71,10 @@ def quantize_fp8(x: Tensor, *, dim: int | None = None) -> tuple[Tensor, Tensor]:
 def _operands(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     """Both, checked, and cast as autocast asks."""
     for name, value in (("x", x), ("weight", weight)):
-        if getattr(value, "dtype", None) not in FP8:
+        if not (isinstance(value, Tensor) and value.itemsize == 1 and value.is_floating_point()):
             check_floats(name, value)
+        elif value.dtype not in FP8:
+            raise TypeError(f"{name} has dtype {value.dtype}; expected an e4m3 type, as quantize_fp8 gives")
     if x.ndim == 0:
         raise ValueError("x has shape []; expected 1 or more axes")
     if weight.device != x.device:

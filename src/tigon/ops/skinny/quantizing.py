@@ -39,9 +39,8 @@ def forward(x: Tensor, by_row: bool, values: Tensor, scale: Tensor) -> None:
     pieces, peaks, overlap = ceil_div(width, piece), x, device.dependent_launch
     if width > _STEPS * block and not by_row:
         pieces = min(pieces, 4 * device.processors)
-        peaks = x.new_empty(
-            1, round_up(min(ceil_div(width, block), pieces), 16)
-        )  # a peak is one of the elements, so their dtype holds it
+        # A peak is one of the elements, so their dtype holds it.
+        peaks = x.new_empty(1, round_up(min(ceil_div(width, block), pieces), 16))
         _find_peaks[(peaks.shape[1],)](x, peaks, width, block, overlap, **options)
     else:
         pieces = min(pieces, _PIECES, ceil_div(device.processors, groups))

@@ -20,7 +20,7 @@ def skinny_linear(
 ) -> Tensor:
     x, weight = as_operand(x), as_operand(weight)
     with torch.autocast("cpu" if x.is_meta else x.device.type, enabled=False):
-        total = widen(x) @ widen(weight).T
+        total = (wide := widen(x)) @ weight.to(wide.dtype).T
     return finish(total, bias, x_scale, weight_scale).to(out_dtype or result_dtype(x))
 
 
