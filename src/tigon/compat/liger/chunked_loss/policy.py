@@ -1,0 +1,79 @@
+"""GRPO and its variants: `tigon.linear_logprobs` and `tigon.losses.policy_loss`."""
+
+from typing import Any
+
+from torch import Tensor
+
+from tigon.compat.liger.chunked_loss.preference import Result, reference_logprobs
+from tigon.compat.liger.losses.base import Loss
+from tigon.compat.liger.losses.grpo import check_kind, items_a_process, targets
+from tigon.losses.policy import Level, PolicyKind, policy_loss
+from tigon.ops.linear_loss.op import linear_logprobs
+from tigon.runtime.precision import product_dtype
+
+
+def liger_fused_linear_grpo(
+    _input: Tensor, weight: Tensor, selected_token_ids: Tensor, attention_mask: Tensor, advantages: Tensor,
+    bias: Tensor | None = None, ref_per_token_logps: Tensor | None = None, old_per_token_logps: Tensor | None = None,
+    ref_input: Tensor | None = None, ref_weight: Tensor | None = None, ref_bias: Tensor | None = None,
+    beta: float = 0.04, epsilon_low: float = 0.2, epsilon_high: float = 0.2, loss_type: PolicyKind = "dapo",
+    max_completion_length: int | None = None, importance_sampling_level: Level = "token",
+    sapo_temperature_pos: float = 1.0, sapo_temperature_neg: float = 1.05, temperature: float = 1.0,
+    compiled: bool = True, use_ref_model: bool = True, chunk_size: int = 1, vllm_is_ratio: Tensor | None = None,
+    delta: float | None = None, use_bias_correction_kl: bool = False, vespo_k_pos: float = 2.0,
+    vespo_lambda_pos: float = 3.0, vespo_k_neg: float = 3.0, vespo_lambda_neg: float = 2.0,
+    num_items_in_batch: float | Tensor | None = None,
+) -> Result:  # fmt: skip
+    """`tigon.losses.policy_loss`. The metrics are the KL, unless `beta` is 0, and the share of clipped tokens."""
+    check_kind(loss_type, importance_sampling_level)
+    if loss_type == "dr_grpo" and max_completion_length is None:
+        raise ValueError("max_completion_length is None; expected a number, since loss_type is 'dr_grpo'")
+    target = targets("selected_token_ids", selected_token_ids, "attention_mask", attention_mask)
+    ref = ref_per_token_logps
+    if beta and use_ref_model and ref is None:
+        ref = reference_logprobs(ref_input, _beside(ref_weight, ref_input), ref_bias, target, temperature=temperature)
+    logprobs = linear_logprobs(_input, _beside(weight, _input), target, linear_bias=bias, temperature=temperature)
+    loss, kl, clip_fraction = policy_loss(
+        logprobs, advantages, attention_mask, kind=loss_type, old_logprobs=old_per_token_logps, beta=beta,
+        ref_logprobs=None if not beta else ref if use_ref_model else logprobs, epsilon=epsilon_low,
+        epsilon_high=epsilon_high, delta=delta, importance_sampling_level=importance_sampling_level,
+        use_bias_correction_kl=use_bias_correction_kl, bias_correction_level=importance_sampling_level,
+        inference_ratio=vllm_is_ratio, max_completion_length=max_completion_length,
+        num_items_in_batch=items_a_process(loss_type, num_items_in_batch, attention_mask),
+        sapo_temperature_pos=sapo_temperature_pos, sapo_temperature_neg=sapo_temperature_neg, vespo_k_pos=vespo_k_pos,
+        vespo_lambda_pos=vespo_lambda_pos, vespo_k_neg=vespo_k_neg, vespo_lambda_neg=vespo_lambda_neg,
+    )  # fmt: skip
+    return loss, (clip_fraction,) if kl is None else (kl, clip_fraction)
+
+
+class LigerFusedLinearGRPOLoss(Loss):
+    def __init__(
+        self, beta: float = 0.04, compiled: bool = True, use_ref_model: bool = True, chunk_size: int = 1,
+        epsilon_low: float = 0.2, epsilon_high: float = 0.2, loss_type: str = "dapo",
+        max_completion_length: int | None = None, importance_sampling_level: str = "token",
+        sapo_temperature_pos: float = 1.0, sapo_temperature_neg: float = 1.05, temperature: float = 1.0,
+        delta: float | None = None, use_bias_correction_kl: bool = False, vespo_k_pos: float = 2.0,
+        vespo_lambda_pos: float = 3.0, vespo_k_neg: float = 3.0, vespo_lambda_neg: float = 2.0,
+    ) -> None:  # fmt: skip
+        super().__init__(locals())
+        check_kind(loss_type, importance_sampling_level)
+
+    def forward(
+        self, _input: Tensor, lin_weight: Tensor, selected_token_ids: Tensor, attention_mask: Tensor,
+        advantages: Tensor, bias: Tensor | None = None, ref_per_token_logps: Tensor | None = None,
+        old_per_token_logps: Tensor | None = None, ref_input: Tensor | None = None, ref_weight: Tensor | None = None,
+        ref_bias: Tensor | None = None, vllm_is_ratio: Tensor | None = None,
+        num_items_in_batch: float | Tensor | None = None,
+    ) -> Result:  # fmt: skip
+        return liger_fused_linear_grpo(
+            _input, lin_weight, selected_token_ids, attention_mask, advantages, bias, ref_per_token_logps,
+            old_per_token_logps, ref_input, ref_weight, ref_bias, vllm_is_ratio=vllm_is_ratio,
+            num_items_in_batch=num_items_in_batch, **self._options(),
+        )  # fmt: skip
+
+
+def _beside(weight: Any, hidden: Tensor | None) -> Any:
+    """In this loss alone, Liger takes a head of any dtype, and brings it to that of the hidden states."""
+    if weight is None or hidden is None or product_dtype(weight) == product_dtype(hidden):
+        return weight
+    return weight.to(hidden.dtype)
