@@ -42,7 +42,7 @@ class Inputs:
 
 
 def outcome(program, library, inputs, differentiable=1):
-    """What `program(library, inputs)` returns: its outline, its tensors, and the gradients through the first of them."""
+    """What `program(library, inputs)` returns: its outline, its tensors, and the gradients through the first."""
     tensors = []
 
     def outline(x):
