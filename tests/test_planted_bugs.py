@@ -35,7 +35,7 @@ SQUARES_SUMMED_IN_BF16 = """running = tl.zeros((ROWS,), tl.float32)
         at = begin + tl.arange(0, 64)
         piece = load_tile(x, x_stride, row, at, live & (at < width))
         running = (running + tl.sum(piece * piece, 1)).to(tl.bfloat16).to(tl.float32)
-    inverse = tl.rsqrt(running"""
+    inverse = tl.rsqrt(running""".replace("\n", "\n    ")
 
 # fmt: off
 BUGS = {
@@ -88,6 +88,40 @@ BUGS = {
     "gated_rms_norm": (
         Bug("one-percent-scale", "gate-first-in-groups", "norm.kernels:_backward",
             "values * slope\n", "values * slope * 1.01\n"),
+    ),
+    "modulated_rms_norm": (
+        Bug("last-row-of-a-section-dropped", "several-walkers", "norm.kernels:_backward",
+            "rows = first + section", "{} - (own == 0)"),
+        Bug("weight-gradient-unmodulated", "by-sequence", "norm.kernels:_backward",
+            "d_scale *= _load_scale(other + own * other_stride", "d_scale *= _load_scale(other"),
+    ),
+    "dyt": (
+        Bug("one-percent-scale", "odd-sizes", "norm.kernels:_backward",
+            "scaled * (1 - normed * normed)", "{} * 1.01"),
+    ),
+    "poly_norm": (
+        Bug("denominator-off-by-one", "odd-sizes", "poly_norm.kernels:_backward",
+            "r_2 * s_2 / width", "r_2 * s_2 / (width - 1)", (torch.float32,)),
+        Bug("wrong-eps", "small-values", "poly_norm.kernels:_forward",
+            "sum_3 / width + eps", "sum_3 / width + 1e-6"),
+    ),
+    "group_norm": (
+        Bug("variance-about-the-first-tile", "a-few-tiles", "group_norm.kernels:_forward",
+            "variance - drift * drift", "variance"),
+        Bug("parts-weigh-the-same", "shared-groups", "group_norm.kernels:_forward",
+            "counts / _total(counts)", "(counts > 0) / parts"),
+    ),
+    "softmax": (
+        Bug("sum-not-rescaled", "several-blocks", "softmax.kernels:_forward",
+            "total * exp(peak - higher)", "total"),
+    ),
+    "sparsemax": (
+        Bug("stops-early", "nearly-equal", "softmax.kernels:_forward",
+            "next_level > level", "next_level > level + 1e-2"),
+    ),
+    "relu_squared": (
+        Bug("one-percent-scale", "odd-sizes", "gated.kernels:_activate",
+            "2 * positive", "{} * 1.01"),
     ),
     "norm_rope": (
         Bug("wrong-eps", "small-values", "norm_rope.kernels:_backward",

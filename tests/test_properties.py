@@ -148,6 +148,43 @@ def sibling_norm_calls(draw, name):
 
 
 @st.composite
+def modulated_calls(draw):
+    given = draw(norm_calls()).arguments
+    *leading, width = given["x"].shape
+    own = draw(st.integers(0, len(leading)))
+    modulation = floats((*leading[:own], *[1] * (len(leading) - own), width), draw(st.just(given["x"].dtype) | dtypes))
+    return Call(given | {"scale": draw(modulation), "shift": draw(modulation | st.none())})
+
+
+@st.composite
+def pointwise_norm_calls(draw, name):
+    given = draw(norm_calls()).arguments
+    x, dtype = given["x"], draw(st.just(given["x"].dtype) | dtypes)
+    one = floats(draw(one_of((), (1,))), dtype, 0.2, 0.5)
+    if name == "poly_norm":
+        return Call({"x": x, "weight": draw(floats((3,), dtype)), "bias": draw(one | st.none()), "eps": given["eps"]})
+    bias = draw(floats(x.shape[-1:], dtype) | st.none())
+    return Call({"x": x, "alpha": draw(one), "weight": given["weight"], "bias": bias})
+
+
+@st.composite
+def group_norm_calls(draw):
+    groups, dtype = draw(one_of(2, 1, 3)), draw(dtypes)
+    channels = groups * draw(one_of(3, 1, 4, 9))
+    positions = draw(st.tuples(sizes(70)) | one_of((3, 5), (), (0,), (1, 1)))
+    x = draw(floats((draw(one_of(2, 1, 0)), channels, *positions), dtype, draw(one_of(1.0, 3e-3, 100.0))))
+    parameter = floats((channels,), draw(st.just(dtype) | dtypes), 0.3, 1.0) | st.none()
+    return Call({"x": x, "num_groups": groups, "weight": draw(parameter), "bias": draw(parameter)})
+
+
+@st.composite
+def activation_calls(draw, along_an_axis):
+    shape = (*draw(leading_axes(12)), draw(sizes(100)))
+    given = {"x": draw(floats(shape, draw(dtypes), draw(spreads)))}
+    return Call(given | {"dim": draw(st.just(-1) | st.integers(0, len(shape) - 1))} if along_an_axis else given)
+
+
+@st.composite
 def norm_rope_calls(draw):
     batch, tokens, channels, dtype = draw(one_of(1, 2)), draw(one_of(3, 1, 0)), 2 * draw(sizes(40)), draw(dtypes)
     tables, constant_dtype = (draw(one_of(1, batch)), tokens, channels), draw(one_of(dtype, torch.float32))
@@ -216,15 +253,20 @@ def target_options(draw, tokens, classes):
     return {"target": target, "ignore_index": ignore_index, "softcap": draw(softcaps)}
 
 
-def loss_options(classes):
+def loss_options(classes, **more):
     return st.fixed_dictionaries(
         {
             "weight": st.none() | floats((classes,), torch.float32, 0.3, 2.0, may_train=False),
             "reduction": one_of("mean", "sum", "none"),
             "label_smoothing": one_of(0.0, 0.0, 0.0, 0.1, 1.0),
             "z_loss": one_of(0.0, 0.0, 1e-4, 0.1),
+            **more,
         }
     )
+
+
+def linear_loss_options(classes):
+    return loss_options(classes, scale_by_probability=one_of(False, False, True))
 
 
 def logprob_options(_):
@@ -346,6 +388,11 @@ CALLS = {
     "rms_norm": norm_calls(),
     "norm_rope": norm_rope_calls(),
     **{name: sibling_norm_calls(name) for name in ("add_rms_norm", "layer_norm", "gated_rms_norm")},
+    "modulated_rms_norm": modulated_calls(),
+    **{name: pointwise_norm_calls(name) for name in ("dyt", "poly_norm")},
+    "group_norm": group_norm_calls(),
+    **{name: activation_calls(along_an_axis=True) for name in ("softmax", "sparsemax")},
+    "relu_squared": activation_calls(along_an_axis=False),
     "swiglu": gated_calls(),
     "geglu": gated_calls(),
     "skinny_linear": skinny_calls(),
@@ -356,9 +403,9 @@ CALLS = {
     "linear_divergence": divergence_calls(linear=True),
     "cross_entropy": logit_calls(loss_options),
     "cross_entropy_stats": logit_calls(loss_options),
-    "linear_cross_entropy": linear_calls(loss_options),
+    "linear_cross_entropy": linear_calls(linear_loss_options),
     # Under a head of equal rows every class ties, and the rule knows only the winners that the reference drew.
-    "linear_cross_entropy_stats": linear_calls(loss_options).filter(
+    "linear_cross_entropy_stats": linear_calls(linear_loss_options).filter(
         lambda call: call.arguments["linear_weight"].layout != "broadcast"
     ),
     "linear_logprobs": linear_calls(logprob_options),

@@ -5,12 +5,15 @@ from tigon.ops.cross_entropy.op import cross_entropy, cross_entropy_stats
 from tigon.ops.cross_entropy.reference import CrossEntropyStats
 from tigon.ops.divergence.op import divergence, linear_divergence
 from tigon.ops.embedding.op import embedding
-from tigon.ops.gated.op import geglu, swiglu
+from tigon.ops.gated.op import geglu, relu_squared, swiglu
+from tigon.ops.group_norm.op import group_norm
 from tigon.ops.linear_loss.op import linear_cross_entropy, linear_cross_entropy_stats, linear_logprobs
 from tigon.ops.moe.op import moe
-from tigon.ops.norm.op import add_rms_norm, gated_rms_norm, layer_norm, rms_norm
+from tigon.ops.norm.op import add_rms_norm, dyt, gated_rms_norm, layer_norm, modulated_rms_norm, rms_norm
+from tigon.ops.poly_norm.op import poly_norm
 from tigon.ops.rope.op import rope
 from tigon.ops.skinny.op import quantize_fp8, skinny_linear
+from tigon.ops.softmax.op import softmax, sparsemax
 from tigon.ops.token_stats.op import linear_token_stats, token_stats
 from tigon.ops.token_stats.reference import TokenStats
 from tigon.patching import PatchReport, patch, unpatch
@@ -26,9 +29,11 @@ __all__ = [
     "cross_entropy",
     "cross_entropy_stats",
     "divergence",
+    "dyt",
     "embedding",
     "gated_rms_norm",
     "geglu",
+    "group_norm",
     "layer_norm",
     "linear_cross_entropy",
     "linear_cross_entropy_stats",
@@ -36,13 +41,18 @@ __all__ = [
     "linear_logprobs",
     "linear_token_stats",
     "losses",
+    "modulated_rms_norm",
     "moe",
     "nn",
     "patch",
+    "poly_norm",
     "quantize_fp8",
+    "relu_squared",
     "rms_norm",
     "rope",
     "skinny_linear",
+    "softmax",
+    "sparsemax",
     "swiglu",
     "testing",
     "token_stats",

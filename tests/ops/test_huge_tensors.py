@@ -49,6 +49,28 @@ def test_other_norms(draw, name, activations):
     assert_accurate(huge, REFERENCE[name], *[draw.normal(8, 4096) for _ in range(activations)], draw.normal(4096))
 
 
+@pytest.mark.parametrize(
+    ("name", "shape", "others"),
+    [
+        ("softmax", (4096,), lambda draw: ()),
+        ("softmax", (64, 64), lambda draw: (1,)),
+        ("sparsemax", (4096,), lambda draw: ()),
+        ("relu_squared", (4096,), lambda draw: ()),
+        ("dyt", (4096,), lambda draw: (draw.normal(1), draw.normal(4096))),
+        ("poly_norm", (4096,), lambda draw: (draw.normal(3), draw.normal(1))),
+        ("modulated_rms_norm", (4096,), lambda draw: (draw.normal(4096), draw.normal(4096))),
+        ("group_norm", (8, 512), lambda draw: (2, draw.normal(8), draw.normal(8))),
+    ],
+)
+def test_ops_on_one_activation(draw, name, shape, others):
+    filler = PAST // 4096
+
+    def huge(x, *others):
+        return getattr(tigon, name)(behind(filler, x), *others)[filler:]
+
+    assert_accurate(huge, REFERENCE[name], draw.normal(8, *shape), *others(draw))
+
+
 @pytest.mark.parametrize("depth", [4096, 2**24])  # the second is split between programs
 def test_skinny_linear(draw, depth):
     filler = PAST // depth + 1

@@ -1,4 +1,4 @@
-"""The norms and the gated MLP."""
+"""Activations, and the gated MLP."""
 
 import functools
 from collections.abc import Callable
@@ -7,9 +7,9 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from tigon.ops.gated.op import geglu, swiglu
-from tigon.ops.norm.op import layer_norm, rms_norm
-from tigon.runtime.checks import check_choice, check_floats
+from tigon.ops.gated.op import geglu, relu_squared, swiglu
+from tigon.ops.softmax.op import softmax, sparsemax
+from tigon.runtime.checks import check_choice
 
 _GATINGS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "silu": swiglu,
@@ -18,23 +18,37 @@ _GATINGS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 }
 
 
-class RMSNorm(nn.RMSNorm):
-    """`torch.nn.RMSNorm`, with the same arguments and state, on `tigon.rms_norm`."""
+class Softmax(nn.Softmax):
+    """`torch.nn.Softmax` on `tigon.softmax`. Its axis is the last unless one is given."""
 
-    def forward(self, x: Tensor) -> Tensor:
-        rows = _merged_axes("x", x, self.normalized_shape)
-        eps = torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps if self.eps is None else self.eps
-        y = rms_norm(rows, _flat(self.weight), eps=eps)
-        return y if rows is x else y.reshape(x.shape)
+    dim: int
 
-
-class LayerNorm(nn.LayerNorm):
-    """`torch.nn.LayerNorm`, with the same arguments and state, on `tigon.layer_norm`."""
+    def __init__(self, dim: int = -1) -> None:
+        super().__init__(dim)
 
     def forward(self, input: Tensor) -> Tensor:
-        rows = _merged_axes("input", input, self.normalized_shape)
-        y = layer_norm(rows, _flat(self.weight), _flat(self.bias), eps=self.eps)
-        return y if rows is input else y.reshape(input.shape)
+        return softmax(input, self.dim)
+
+
+class Sparsemax(nn.Module):
+    """`tigon.sparsemax`."""
+
+    def __init__(self, dim: int = -1) -> None:
+        super().__init__()
+        self.dim = dim
+
+    def forward(self, input: Tensor) -> Tensor:
+        return sparsemax(input, self.dim)
+
+    def extra_repr(self) -> str:
+        return f"dim={self.dim}"
+
+
+class ReLUSquared(nn.Module):
+    """`tigon.relu_squared`."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return relu_squared(input)
 
 
 class GatedMLP(nn.Module):
@@ -62,15 +76,3 @@ class GatedMLP(nn.Module):
 
     def extra_repr(self) -> str:
         return f"activation={self.activation!r}"
-
-
-def _merged_axes(name: str, x: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """`x`, whose last axes must have this shape, with those axes as one."""
-    check_floats(name, x)
-    if x.shape[-len(shape) :] != shape:
-        raise ValueError(f"{name} has shape {list(x.shape)}; expected it to end in {list(shape)}, the normalized shape")
-    return x if len(shape) == 1 else x.flatten(-len(shape))
-
-
-def _flat(parameter: Tensor | None) -> Tensor | None:
-    return parameter if parameter is None or parameter.ndim == 1 else parameter.flatten()

@@ -31,12 +31,14 @@ class LinearCrossEntropyLoss(nn.Module):
         softcap: float | None = None,
         logit_scale: float = 1.0,
         memory_budget: int | None = None,
+        scale_by_probability: bool = False,
     ) -> None:
         super().__init__()
         self.linear = nn.Linear(in_features, num_classes, bias, device, dtype)
         self.register_buffer("weight", weight)
         self.reduction, self.ignore_index, self.label_smoothing = reduction, ignore_index, label_smoothing
         self.z_loss, self.softcap, self.logit_scale, self.memory_budget = z_loss, softcap, logit_scale, memory_budget
+        self.scale_by_probability = scale_by_probability
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         if type(self.linear).forward is not nn.Linear.forward:  # an adapter around it would be passed by in silence
@@ -45,4 +47,5 @@ class LinearCrossEntropyLoss(nn.Module):
             input, self.linear.weight, target, linear_bias=self.linear.bias, logit_scale=self.logit_scale,
             memory_budget=self.memory_budget, weight=self.weight, ignore_index=self.ignore_index,
             reduction=self.reduction, label_smoothing=self.label_smoothing, z_loss=self.z_loss, softcap=self.softcap,
+            scale_by_probability=self.scale_by_probability,
         )  # fmt: skip

@@ -88,6 +88,12 @@ class Spec:
         return self.op.__module__.startswith("tigon.losses.")
 
 
+def liger_peer(name: str) -> Callable[..., Any]:
+    """Liger's function of this name, for an op whose workloads give their arguments in Liger's order."""
+    function = getattr(importlib.import_module("liger_kernel.transformers.functional"), f"liger_{name}")
+    return lambda **given: function(*given.values())
+
+
 def all_specs() -> dict[str, Spec]:
     """The `SPECS` of every family's `spec.py` and then of the losses, by the op's name."""
     families = sorted(f.name for f in importlib.resources.files("tigon.ops").iterdir() if (f / "spec.py").is_file())

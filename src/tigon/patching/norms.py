@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from tigon.ops.norm.op import Cast, normalize, rms_norm
-from tigon.ops.norm.reference import autocast_widens, cast_dtypes
+from tigon.ops.norm.reference import cast_dtypes
 from tigon.patching.adapters import is_dense
 from tigon.patching.memory_order import in_order, order_of
 from tigon.patching.norm_probe import (
@@ -20,6 +20,7 @@ from tigon.patching.norm_probe import (
     run_in_all_dtypes,
 )
 from tigon.patching.probe import FLOATS, describe
+from tigon.runtime.precision import autocast_widens
 from tigon.runtime.sharding import any_dtensor
 
 

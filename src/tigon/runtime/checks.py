@@ -23,6 +23,12 @@ def check_floats(name: str, value: Tensor, beside: Tensor | None = None, min_axe
         raise ValueError(f"{name} has shape {list(value.shape)}; expected {min_axes} or more axes")
 
 
+def check_one_float(name: str, value: Tensor, beside: Tensor) -> None:
+    check_floats(name, value, beside)
+    if value.numel() != 1:
+        raise ValueError(f"{name} has shape {list(value.shape)}; expected one element")
+
+
 def check_integers(name: str, value: Tensor, beside: Tensor) -> None:
     _check_tensor(name, value, beside, _INTEGERS)
 
@@ -70,6 +76,21 @@ def check_positive(name: str, value: float) -> None:
 def check_integer(name: str, value: int) -> None:
     if not isinstance(value, (int, torch.SymInt)) or isinstance(value, bool):
         raise TypeError(f"{name} is {value!r}; expected an int")
+
+
+def check_axis(name: str, value: int, x: Tensor) -> int:
+    """Returns it counted from the front. As in PyTorch, a tensor with no axes counts as having one."""
+    check_integer(name, value)
+    axes = max(x.ndim, 1)
+    if not -axes <= value < axes:
+        raise ValueError(f"{name} is {value}; expected an axis of x, which has {x.ndim}")
+    return value % axes
+
+
+def check_divisor(name: str, value: int, size: int, meaning: str) -> None:
+    check_integer(name, value)
+    if value < 1 or size % value != 0:
+        raise ValueError(f"{name} is {value}; expected a positive divisor of {size}, {meaning}")
 
 
 def _check_python_number(name: str, value: float) -> None:

@@ -13,6 +13,16 @@ def as_rows(x: Tensor) -> Tensor:
     return dense_last_axis(x.flatten(0, -2) if x.ndim > 1 else x.view(1, -1))
 
 
+def strided_rows(x: Tensor | None) -> tuple[Tensor | None, int | None]:
+    """The tensor, or a copy with dense rows, and the distance between its rows."""
+    if x is None:
+        return None, None
+    if x.is_contiguous():
+        return x, x.shape[-1] if x.ndim else 1
+    x = as_rows(x)
+    return x, x.stride(0)
+
+
 def dense_vector(x: Tensor | None) -> Tensor | None:
     return x if x is None else x.contiguous()
 
@@ -33,6 +43,13 @@ def empty_heads(x: Tensor, token_major: bool, dtype: torch.dtype | None = None) 
     if token_major:
         return x.new_empty_strided(shape, (tokens * heads * channels, channels, heads * channels, 1), dtype=dtype)
     return x.new_empty(shape, dtype=dtype)
+
+
+def zero(*outputs: Tensor | None) -> None:
+    """Fills the outputs that a launch over no elements would leave unwritten."""
+    for output in outputs:
+        if output is not None:
+            output.zero_()
 
 
 def describable(matrix: Tensor) -> bool:

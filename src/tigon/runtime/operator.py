@@ -54,6 +54,11 @@ def refuse_second_order(name: str) -> None:
         raise RuntimeError(f"Tigon's {name} has no second derivative; call backward without create_graph=True")
 
 
+def wanted_dtypes(inputs: Values) -> list[torch.dtype | None]:
+    """The dtype of each input's gradient, or None where it has none."""
+    return [x.dtype if x is not None and x.requires_grad else None for x in inputs]
+
+
 class Operator:
     """`torch.ops.tigon.<name>`. `fake` gives the outputs' layouts, and by default its annotations give the schema.
 

@@ -15,3 +15,8 @@ def product_dtype(x: Tensor) -> torch.dtype:
     if x.dtype != torch.float64 and not x.is_meta and torch.is_autocast_enabled(kind):
         return torch.get_autocast_dtype(kind)
     return x.dtype
+
+
+def autocast_widens(x: Tensor) -> bool:
+    """Whether autocast runs PyTorch's norms and softmax of `x` in fp32. On the CPU it leaves them alone."""
+    return not (x.is_cpu or x.is_meta) and torch.is_autocast_enabled(x.device.type)

@@ -106,6 +106,12 @@ def coefficients_for(
     return torch.stack((a, b, c, q), 1)
 
 
+def by_probability(coefficients: Tensor, sums: Tensor) -> Tensor:
+    """Each token's coefficients times its target's probability, which thus counts as a constant."""
+    scaled = coefficients * _logprob_and_lse(sums)[0].exp_()[:, None]
+    return scaled.masked_fill_(coefficients == 0, 0)  # an ignored token's sums may hold anything
+
+
 def loss_from(sums: Tensor, coefficients: Tensor, target: Tensor, summed: bool) -> Tensor:
     logprob, lse = _logprob_and_lse(sums)
     a, b, c, q = coefficients.unbind(1)

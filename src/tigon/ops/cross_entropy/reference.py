@@ -27,9 +27,10 @@ def cross_entropy_stats(
     label_smoothing: float = 0.0,
     z_loss: float = 0.0,
     softcap: float | None = None,
+    scale_by_probability: bool = False,
 ) -> CrossEntropyStats:
     loss, z_term, logits, scored = _terms(
-        logits, target, weight, ignore_index, reduction, label_smoothing, z_loss, softcap
+        logits, target, weight, ignore_index, reduction, label_smoothing, z_loss, softcap, scale_by_probability
     )
     predicted = logits.argmax(-1).where(scored, -1)
     accuracy = (scored & (predicted == target)).sum().to(loss.dtype) / scored.sum().clamp(min=1)
@@ -46,8 +47,11 @@ def cross_entropy(
     label_smoothing: float = 0.0,
     z_loss: float = 0.0,
     softcap: float | None = None,
+    scale_by_probability: bool = False,
 ) -> Tensor:
-    return _terms(logits, target, weight, ignore_index, reduction, label_smoothing, z_loss, softcap)[0]
+    return _terms(
+        logits, target, weight, ignore_index, reduction, label_smoothing, z_loss, softcap, scale_by_probability
+    )[0]
 
 
 def cap(logits: Tensor, softcap: float | None) -> Tensor:
@@ -63,6 +67,7 @@ def _terms(
     label_smoothing: float,
     z_loss: float,
     softcap: float | None,
+    scale_by_probability: bool,
 ) -> tuple[Tensor, ...]:
     """The loss, its z-loss term, the capped logits, and which tokens are scored."""
     logits, target = cap(widen(logits), softcap), target.long()
@@ -77,6 +82,9 @@ def _terms(
         label_smoothing=label_smoothing,
     ).view(target.shape)
     z_terms = (z_loss * logits.logsumexp(-1).square()).where(scored, 0) if z_loss else torch.zeros_like(losses)
+    if scale_by_probability:
+        probability = logits.detach().log_softmax(-1).gather(-1, target.where(scored, 0)[..., None])[..., 0].exp()
+        losses, z_terms = losses * probability, z_terms * probability
     if reduction == "none":
         return losses + z_terms, z_terms, logits, scored
     loss, z_term = losses.sum(), z_terms.sum()

@@ -7,6 +7,7 @@ import torch
 
 # An activation is x * curve(x), and the curve rises from 0 to 1: SiLU, GELU in its tanh form, and exact GELU.
 SIGMOID, TANH, ERF = range(3)
+RELU_SQUARED = 3  # stands alone: it gates nothing, and takes none of the other fields
 
 
 class Activation(NamedTuple):

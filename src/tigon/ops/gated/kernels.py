@@ -15,11 +15,13 @@ from tigon.ops.gated import activation as described
 from tigon.ops.gated.activation import Activation
 from tigon.runtime.device import Limits, limits
 from tigon.runtime.launch import kernel
-from tigon.runtime.layout import as_rows
+from tigon.runtime.layout import strided_rows
 from tigon.runtime.pieces import LOG2_E, exp, load_tile, store_tile, tile_positions
 from tigon.runtime.sizes import ceil_div, row_tile, warps_for
 
 SIGMOID, ERF = tl.constexpr(described.SIGMOID), tl.constexpr(described.ERF)
+RELU_SQUARED = tl.constexpr(described.RELU_SQUARED)
+_UNGATED = Activation(described.RELU_SQUARED)
 EDGE_HAS_GRADIENT = tl.constexpr(described.EDGE_HAS_GRADIENT)
 NO_LIMIT = tl.constexpr(math.inf)
 GELU_LINEAR = tl.constexpr(1.5957691216057308)  # 2 * sqrt(2 / pi)
@@ -34,7 +36,7 @@ def settings(width: int, device: Limits) -> tuple[int, int, int]:
 
 
 def forward(gate: Tensor, up: Tensor | None, activation: Sequence[float], interleaved: bool, y: Tensor) -> None:
-    _launch(_forward, y, activation, interleaved, *_input(gate), *_input(up), *_output(y))
+    _launch(_forward, y, activation, interleaved, *strided_rows(gate), *strided_rows(up), *_output(y))
 
 
 def backward(
@@ -52,8 +54,16 @@ def backward(
     """Fills the outputs that are not None. `y` gets forward's result again, to the bit, and may be `d_y` itself."""
     _launch(
         _backward, d_y, activation, interleaved,
-        *_input(d_y), *_input(gate), *_input(up), *_output(d_gate), *_output(d_up), *_output(y),
+        *strided_rows(d_y), *strided_rows(gate), *strided_rows(up), *_output(d_gate), *_output(d_up), *_output(y),
     )  # fmt: skip
+
+
+def relu_squared_forward(x: Tensor, y: Tensor) -> None:
+    forward(x, None, _UNGATED, False, y)
+
+
+def relu_squared_backward(d_y: Tensor, x: Tensor, d_x: Tensor) -> None:
+    backward(d_y, x, None, _UNGATED, False, True, False, d_x, None)
 
 
 def _launch(
@@ -71,18 +81,8 @@ def _launch(
     )
 
 
-def _input(x: Tensor | None) -> tuple[Tensor | None, int | None]:
-    """The tensor, or a copy with dense rows, and the distance between its rows."""
-    if x is None:
-        return None, None
-    if x.is_contiguous():
-        return x, x.shape[-1] if x.ndim else 1
-    x = as_rows(x)
-    return x, x.stride(0)
-
-
 def _output(x: Tensor | None) -> tuple[Tensor | None, int | None]:
-    matrix, stride = _input(x)
+    matrix, stride = strided_rows(x)
     if matrix is not x and matrix.data_ptr() != x.data_ptr():  # type: ignore[union-attr]
         raise ValueError("an output's rows must be dense and evenly spaced")
     return matrix, stride
@@ -124,7 +124,10 @@ def _if_unclamped(derivative, x, LIMIT: tl.constexpr):
 @triton.jit
 def _activate(x, CURVE: tl.constexpr, ALPHA: tl.constexpr):
     """The activation and its derivative."""
-    if CURVE == ERF:
+    if CURVE == RELU_SQUARED:
+        positive = tl.where(x < 0, 0.0, x)  # NaN stays
+        value, slope = positive * positive, 2 * positive
+    elif CURVE == ERF:
         share, density = _normal(x)
         value, slope = x * share, share + x * density
     else:
@@ -156,9 +159,12 @@ def _normal(x):
 
 @triton.jit
 def _load_pair(
-    gate, gate_stride, up, up_stride, row, column, mask, rows, width, INTERLEAVED: tl.constexpr,
+    gate, gate_stride, up, up_stride, row, column, mask, rows, width,
+    ACTIVATION: tl.constexpr, INTERLEAVED: tl.constexpr,
 ):  # fmt: skip
-    if INTERLEAVED:  # one tile of twice the width, since loads of every other column would be narrow
+    if ACTIVATION.curve == RELU_SQUARED:
+        gates, ups = load_tile(gate, gate_stride, row, column, mask), tl.full(mask.shape, 1, tl.float32)
+    elif INTERLEAVED:  # one tile of twice the width, since loads of every other column would be narrow
         row, both, inside = tile_positions(rows, 2 * width, mask.shape[0], 2 * mask.shape[1])
         pairs = load_tile(gate, gate_stride, row, both, inside)
         gates, ups = pairs.reshape(mask.shape[0], mask.shape[1], 2).split()
@@ -177,7 +183,9 @@ def _forward(
     ACTIVATION: tl.constexpr, INTERLEAVED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     row, column, mask = tile_positions(rows, width, ROWS, COLUMNS)
-    gates, ups = _load_pair(gate, gate_stride, up, up_stride, row, column, mask, rows, width, INTERLEAVED)
+    gates, ups = _load_pair(
+        gate, gate_stride, up, up_stride, row, column, mask, rows, width, ACTIVATION.curve, INTERLEAVED
+    )
     store_tile(y, y_stride, row, column, gating(gates, ups, ACTIVATION)[0], mask)
 
 
@@ -189,7 +197,9 @@ def _backward(
 ):  # fmt: skip
     row, column, mask = tile_positions(rows, width, ROWS, COLUMNS)
     upstream = load_tile(d_y, d_y_stride, row, column, mask)
-    gates, ups = _load_pair(gate, gate_stride, up, up_stride, row, column, mask, rows, width, INTERLEAVED)
+    gates, ups = _load_pair(
+        gate, gate_stride, up, up_stride, row, column, mask, rows, width, ACTIVATION.curve, INTERLEAVED
+    )
     result, slope, value = gating(gates, ups, ACTIVATION)
     if d_gate is not None:
         d_gates = upstream * slope
@@ -198,7 +208,7 @@ def _backward(
             store_tile(d_gate, d_gate_stride, row, both, tl.interleave(d_gates, upstream * value), inside)
         else:
             store_tile(d_gate, d_gate_stride, row, column, d_gates, mask)
-            if up is None:
+            if up is None and ACTIVATION.curve != RELU_SQUARED:
                 store_tile(d_gate + width, d_gate_stride, row, column, value * upstream, mask)
     if d_up is not None:
         store_tile(d_up, d_up_stride, row, column, upstream * value, mask)

@@ -67,6 +67,14 @@ def geglu(gate: Tensor, up: Tensor | None = None, *, approximate: str = "tanh", 
     return gated(gate, up, GELU_TANH if approximate == "tanh" else GELU, interleaved)
 
 
+def relu_squared(x: Tensor) -> Tensor:
+    """`relu(x) ** 2`, in the dtype of `x`. Backward keeps only `x`."""
+    check_floats("x", x)
+    if any_dtensor(x):
+        return on_shards(relu_squared, (x,), whole=0)
+    return (_squared if runs_kernels(x) else reference.relu_squared)(x)
+
+
 def gated(gate: Tensor, up: Tensor | None, activation: Activation, interleaved: bool = False) -> Tensor:
     """Any activation, on arguments that the caller has checked."""
     if any_dtensor(gate, up):
@@ -116,3 +124,19 @@ def _gradients(ctx: Any, d_y: Tensor) -> Values:
 
 
 _forward.differentiate(_save, _gradients)
+
+
+@kernel_operator("relu_squared", "tigon.ops.gated.kernels:relu_squared_forward")
+def _squared(x: Tensor) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+@kernel_operator("relu_squared_backward", "tigon.ops.gated.kernels:relu_squared_backward")
+def _squared_backward(d_y: Tensor, x: Tensor) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+_squared.differentiate(
+    lambda ctx, inputs, y: ctx.save_for_backward(*inputs),
+    lambda ctx, d_y: (_squared_backward(d_y, *ctx.saved_tensors),),
+)

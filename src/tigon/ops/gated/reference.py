@@ -26,6 +26,11 @@ def geglu(gate: Tensor, up: Tensor | None = None, *, approximate: str = "tanh", 
     return gated(gate, up, GELU_TANH if approximate == "tanh" else GELU, interleaved)
 
 
+def relu_squared(x: Tensor) -> Tensor:
+    positive = x.relu()
+    return positive * positive  # autocast would widen a power
+
+
 def gated(gate: Tensor, up: Tensor | None, activation: Activation, interleaved: bool = False) -> Tensor:
     if up is None:
         gate, up = unpack(gate, interleaved)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from tigon.ops.gated import op, reference
-from tigon.ops.spec import Arguments, Case, Draw, Spec, Workload
+from tigon.ops.spec import Arguments, Case, Draw, Spec, Workload, liger_peer
 from tigon.runtime.device import CRAMPED
 
 GPT_OSS = {"alpha": 1.702, "limit": 7.0, "up_offset": 1.0}
@@ -22,15 +22,13 @@ def _packed(*shape: int, scale: float = 2.0, **options: Any) -> Callable[[Draw],
     return lambda draw: {"gate": draw.normal(*shape, scale=scale), **options}
 
 
+def _alone(*shape: int, scale: float = 2.0) -> Callable[[Draw], Arguments]:
+    return lambda draw: {"x": draw.normal(*shape, scale=scale)}
+
+
 def _halves(draw: Draw) -> Arguments:
     gate, up = draw.normal(2, 5, 2 * 72, scale=2.0).chunk(2, -1)
     return {"gate": gate, "up": up}
-
-
-def _liger(name: str) -> Callable[..., Any]:
-    from liger_kernel.transformers import functional
-
-    return lambda gate, up: getattr(functional, f"liger_{name}")(gate, up)
 
 
 _CASES = {
@@ -60,7 +58,7 @@ def _constant(value: Any) -> Callable[[Arguments], Any]:
     return lambda given: value
 
 
-SPECS = tuple(
+_GATED = tuple(
     Spec(
         getattr(op, name),
         getattr(reference, name),
@@ -84,7 +82,27 @@ SPECS = tuple(
             *((option, _constant(value)) for option, value in _BAD_OPTIONS[name]),
         ),
         workloads=(Workload("16384 x 14336", _inputs(16384, 14336), lambda given: 8 * given["gate"].nbytes),),
-        peers={"Liger": partial(_liger, name)},
+        peers={"Liger": partial(liger_peer, name)},
     )
     for name in ("swiglu", "geglu")
+)
+
+SPECS = (
+    *_GATED,
+    Spec(
+        op.relu_squared,
+        reference.relu_squared,
+        cases=(
+            Case("odd-sizes", _alone(3, 5, 131), quick=True),
+            Case("small-values", _alone(8, 128, scale=3e-3)),
+            Case("loss-scale", _alone(8, 128), dtypes=(torch.float16,), loss_scale=256.0),
+            Case("no-axes", _alone()),
+            Case("several-blocks", _alone(3, 150), limits=CRAMPED),
+            Case("model-sized", _alone(1024, 14336), large=True),
+        ),
+        sample=lambda draw, tokens: _alone(tokens, 144)(draw),
+        bad_arguments=(("x", _constant(1.0)),),
+        workloads=(Workload("16384 x 14336", _alone(16384, 14336), lambda given: 5 * given["x"].nbytes),),
+        peers={"Liger": partial(liger_peer, "relu_squared")},
+    ),
 )

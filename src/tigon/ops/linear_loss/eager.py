@@ -39,7 +39,8 @@ class LinearLoss(torch.autograd.Function):
         ctx.mark_non_differentiable(found.sums)
         # Saved like any activation, the cache is dropped by checkpointing and moved by offloading.
         ctx.save_for_backward(*problem[:TENSORS], scored, running.sums, *cache)
-        return loss_from(found.sums, whole.coefficients, whole.target, whole.summed), found.sums, found.predicted
+        loss = loss_from(found.sums, whole.coefficients_at(found.sums), whole.target, whole.summed)
+        return loss, found.sums, found.predicted
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor | None, *_: None) -> Values:

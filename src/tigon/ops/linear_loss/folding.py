@@ -36,7 +36,7 @@ def start(problem: Problem, sums: Tensor) -> Folding:
     classes, entries = sums.new_empty(tokens, 2, dtype=torch.int32), problem.hidden.new_empty(tokens, 2)
     found = Folding(sums.new_empty(tokens), classes, entries, sums.new_empty(tokens))
     _start[(ceil_div(tokens, 128),)](
-        sums, problem.coefficients, problem.target, *found, tokens, *squash_of(problem), 128
+        sums, problem.coefficients_at(sums), problem.target, *found, tokens, *squash_of(problem), 128
     )  # fmt: skip
     return found
 

@@ -15,7 +15,7 @@ from tigon.runtime.sizes import ceil_div, row_tile
 def scores_to_gradient(problem: Problem, sums: Tensor, upstream: Tensor, classes: slice, tile: Tensor) -> None:
     """Overwrites a tile of raw scores with their gradient."""
     write_gradient(
-        tile, tile, classes.start, problem.target, problem.coefficients, sums, upstream,
+        tile, tile, classes.start, problem.target, problem.coefficients_at(sums), sums, upstream,
         problem.class_weight, problem.smoothed, squash_of(problem),
     )  # fmt: skip
 

@@ -10,7 +10,7 @@ from tigon.ops.cross_entropy.op import Reduction
 from tigon.ops.cross_entropy.reference import CrossEntropyStats
 from tigon.ops.linear_loss import eager, shards, traced
 from tigon.ops.linear_loss.posing import check_head, pose
-from tigon.runtime.checks import check_positive
+from tigon.runtime.checks import check_flag, check_positive
 from tigon.runtime.operator import Values, is_traced
 from tigon.runtime.sharding import any_dtensor
 
@@ -23,6 +23,7 @@ def linear_cross_entropy(
     linear_bias: Tensor | None = None,
     logit_scale: float = 1.0,
     memory_budget: int | None = None,
+    scale_by_probability: bool = False,
     weight: Tensor | None = None,
     ignore_index: int = -100,
     reduction: Reduction = "mean",
@@ -33,11 +34,13 @@ def linear_cross_entropy(
     """`cross_entropy` of `logit_scale * (hidden @ linear_weight.T + linear_bias)`, without holding those logits.
 
     `memory_budget` is the bytes that the call may spend on kept logits and accumulators. `None` is a fast default
-    that depends on the head's size alone, and 0 is the leanest schedule.
+    that depends on the head's size alone, and 0 is the leanest schedule. `scale_by_probability` multiplies each
+    token's loss by its target's probability, taken as a constant.
     """
     return compute(
         hidden, linear_weight, target, linear_bias, logit_scale, softcap, memory_budget, ignore_index,
         weight=weight, reduction=reduction, label_smoothing=label_smoothing, z_loss=z_loss,
+        by_probability=scale_by_probability,
     )  # fmt: skip
 
 
@@ -49,6 +52,7 @@ def linear_cross_entropy_stats(
     linear_bias: Tensor | None = None,
     logit_scale: float = 1.0,
     memory_budget: int | None = None,
+    scale_by_probability: bool = False,
     weight: Tensor | None = None,
     ignore_index: int = -100,
     reduction: Reduction = "mean",
@@ -59,7 +63,8 @@ def linear_cross_entropy_stats(
     """`linear_cross_entropy` with its z-loss term, token accuracy and predicted tokens, from the same pass."""
     return compute(
         hidden, linear_weight, target, linear_bias, logit_scale, softcap, memory_budget, ignore_index,
-        weight=weight, reduction=reduction, label_smoothing=label_smoothing, z_loss=z_loss, with_stats=True,
+        weight=weight, reduction=reduction, label_smoothing=label_smoothing, z_loss=z_loss,
+        by_probability=scale_by_probability, with_stats=True,
     )  # fmt: skip
 
 
@@ -102,11 +107,13 @@ def compute(
     reduction: str = "none",
     label_smoothing: float = 0.0,
     z_loss: float = 0.0,
+    by_probability: bool = False,
     with_stats: bool = False,
 ) -> Any:
     check_head(hidden, linear_weight, bias, logit_scale, memory_budget)
     objective.check_target(target, hidden, ignore_index, softcap)
     objective.check_options(hidden, linear_weight.shape[0], weight, reduction, label_smoothing, z_loss)
+    check_flag("scale_by_probability", by_probability)
     options: Values = (
         logit_scale,
         softcap,
@@ -115,6 +122,7 @@ def compute(
         z_loss,
         ignore_index,
         memory_budget,
+        by_probability,
         with_stats,
     )
     if not any_dtensor(hidden, linear_weight, target, bias, weight):
@@ -141,6 +149,7 @@ def _run(
     z_loss: float,
     ignore_index: int,
     memory_budget: int | None,
+    by_probability: bool,
     with_stats: bool,
 ) -> Any:
     """On plain tensors. With a `shard`, the head and its bias are this rank's rows."""
@@ -150,8 +159,11 @@ def _run(
         hidden, linear_weight, indices, bias, logit_scale, softcap, temperature, memory_budget,
         classes=classes, class_weight=weight, reduction=reduction, label_smoothing=label_smoothing, z_loss=z_loss,
     )  # fmt: skip
+    if by_probability:
+        problem = problem._replace(by_probability=True)
     if shard is not None:
         problem = shards.of(problem, shard)
     run = traced.linear_loss if is_traced(hidden, linear_weight, bias) or hidden.is_meta else eager.LinearLoss.apply
     loss, sums, predicted = run(parameter, with_stats, *problem)[:3]
-    return objective.result(loss, sums, predicted, problem.coefficients, indices, target.shape, problem.summed)
+    coefficients = problem.coefficients_at(sums) if with_stats else problem.coefficients
+    return objective.result(loss, sums, predicted, coefficients, indices, target.shape, problem.summed)

@@ -73,7 +73,7 @@ def backward(problem: Problem, sums: Tensor, upstream: Tensor, reader: Reader | 
 def _gradient(problem: Problem, sums: Tensor, upstream: Tensor, classes: slice, scores: Tensor) -> Tensor:
     target_logit, shift, rest, _ = sums[:, :, None].unbind(1)
     gain = upstream[:, None] * (problem.scale / problem.temperature)
-    d_logprob, d_lse, per_weight, z_loss = (problem.coefficients * gain)[:, :, None].unbind(1)
+    d_logprob, d_lse, per_weight, z_loss = (problem.coefficients_at(sums) * gain)[:, :, None].unbind(1)
     own = (target_logit - shift).exp().masked_fill(problem.target[:, None] < 0, 1)
     total = own + rest
     d_lse = d_lse + 2 * z_loss * (shift + total.log())

@@ -90,8 +90,8 @@ def longest_chunk(problem: Problem, beside: int = 0) -> int:
         return 0
     if problem.want_head and not problem.summed:  # tokens are mixed before their upstream factors arrive
         return 0
-    if problem.squared and problem.hidden.dtype == torch.float16:  # no bound by which to fit the slopes into fp16
-        return 0
+    if (problem.squared or problem.by_probability) and problem.hidden.dtype == torch.float16:
+        return 0  # the slopes' size is not known beforehand, so no gain can fit them into fp16
     problem, device = problem.as_widest(), limits(problem.hidden.device)
     spare = _spare_bytes(problem, device, beside)
     # A chunk reads the whole head, and reads and writes its fp32 gradient: short ones are bound by memory.

@@ -5,6 +5,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from tigon.ops.cross_entropy.objective import by_probability
 from tigon.ops.linear_loss.bet import Bet
 from tigon.runtime.device import limits
 from tigon.runtime.sizes import round_up
@@ -41,6 +42,7 @@ class Problem(NamedTuple):
     offset: int = 0
     widest: int = 0
     raw: bool = False  # a `Reader` needs tiles of raw scores
+    by_probability: bool = False  # each token's loss is scaled by its target's probability
 
     @property
     def folded(self) -> bool:
@@ -69,6 +71,10 @@ class Problem(NamedTuple):
     def d_hidden_dtype(self) -> torch.dtype:
         """Of the gradient that a schedule gives. One rank's part of it is not rounded yet."""
         return self.coefficients.dtype if self.groups else self.hidden.dtype
+
+    def coefficients_at(self, sums: Tensor) -> Tensor:
+        """The loss's coefficients, once the sums are complete."""
+        return by_probability(self.coefficients, sums) if self.by_probability else self.coefficients
 
     def as_widest(self) -> "Problem":
         """To plan by, since ranks must cut the tokens alike."""

@@ -97,13 +97,14 @@ def bare_products(given: Arguments) -> Callable[[], object]:
 def _liger(**settings: Any) -> Callable[..., Any]:
     from liger_kernel.transformers.functional import liger_fused_linear_cross_entropy as fused
 
-    return lambda hidden, linear_weight, target, softcap=None, memory_budget=None: fused(
-        hidden, linear_weight, target, softcap=softcap, **settings
+    return lambda hidden, linear_weight, target, softcap=None, memory_budget=None, scale_by_probability=False: fused(
+        hidden, linear_weight, target, softcap=softcap, use_token_scaling=scale_by_probability, **settings
     )
 
 
 GAPS = (0.0, 12.0, 26.0, 30.0, 60.0, 80.0, 88.0, 100.0, 500.0)
 _AMPLE = 2**30
+_scaled = partial(inputs, scale_by_probability=True)
 _workload = partial(Workload, products=bare_products)
 _cramped = partial(Case, limits=CRAMPED)
 _folded = partial(Case, limits={"many_classes": 0})  # a small head, computed as a large one is
@@ -152,20 +153,25 @@ SPECS = (
             # Half the channels are nearly empty here, so an element in which heavy terms cancel is judged on its own.
             _cramped("heavy-terms-cancel", with_rivals(27, 16, 100, GAPS, frozen=("hidden",))),
             _cramped("heavy-terms-cancel-token-chunks", with_rivals(100, 16, 90, GAPS, frozen=("hidden",))),
+            _folded("by-probability", _scaled(37, 32, 100, bias=True, ignored=0.2)),
+            _cramped("by-probability-token-chunks", _scaled(100, 16, 90, memory_budget=0)),
+            _cramped("by-probability-unlikely-targets", with_rivals(27, 32, 100, GAPS, scale_by_probability=True)),
             Case("model-sized", inputs(2048, 512, 50257, ignored=0.001), large=True),
+            Case("model-sized-by-probability", _scaled(6000, 256, 32000), large=True),
             Case("model-sized-logits-near-zero", inputs(1056, 1024, 32000, spread=3e-3), large=True),
             Case("model-sized-lean", inputs(4096, 512, 32000, memory_budget=0, reduction="none"), large=True),
             Case("model-sized-token-chunks", inputs(6000, 256, 32000, softcap=30.0), large=True),
             Case("model-sized-unlikely-targets", with_rivals(4096, 1024, 24000, GAPS), large=True),
         ),
         sample=lambda draw, tokens: inputs(tokens, 48, 208, bias=True, ignored=0.2, z_loss=1e-3)(draw),
-        bad_arguments=(*BAD_HEADS, *BAD_TARGETS, *BAD_OPTIONS),
+        bad_arguments=(*BAD_HEADS, *BAD_TARGETS, *BAD_OPTIONS, ("scale_by_probability", lambda _: 1)),
         workloads=(
             _workload("8192 x 4096 x 128256", inputs(8192, 4096, 128256)),
             _workload("the same, memory_budget=0", inputs(8192, 4096, 128256, memory_budget=0)),
             _workload("the same, half ignored", inputs(8192, 4096, 128256, ignored=0.5)),
             _workload("the same, fp32 head", inputs(8192, 4096, 128256, weight_dtype=torch.float32), autocast=True),
             _workload("the same, frozen head", inputs(8192, 4096, 128256, frozen=("head",))),
+            _workload("the same, scale_by_probability", _scaled(8192, 4096, 128256)),
             _workload("2048 x 4096 x 128256", inputs(2048, 4096, 128256)),
             _workload("8192 x 1024 x 151936", inputs(8192, 1024, 151936)),
             _workload("32768 x 4096 x 128256", inputs(32768, 4096, 128256)),
@@ -181,6 +187,7 @@ SPECS = (
             _cramped("every-option", inputs(20, 16, 200, bias=True, ignored=0.2, reduction="none", **EVERY_OPTION)),
             _cramped("lean", inputs(72, 16, 140, memory_budget=0, reduction="none", z_loss=1e-3)),
             _cramped("token-chunks", inputs(100, 16, 90, memory_budget=0)),
+            _cramped("by-probability", _scaled(20, 16, 140, ignored=0.2, memory_budget=0, **EVERY_OPTION)),
             Case("model-sized", inputs(2048, 512, 50257, ignored=0.1, z_loss=1e-4), large=True),
         ),
         sample=lambda draw, tokens: inputs(tokens, 48, 208, bias=True, ignored=0.2, **EVERY_OPTION)(draw),

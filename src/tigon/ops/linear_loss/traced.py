@@ -21,7 +21,7 @@ def _forward(parameter: Tensor, predict: bool, *fields: Any) -> Values:
     cache = engine.forward(problem, chosen, running)
     if not isinstance(chosen, plan.ByToken):  # it has buffers only if the input is empty
         cache = [None if buffer is None else buffer.zero_() for buffer in _new_cache(problem)]
-    loss = loss_from(running.sums, problem.coefficients, problem.target, problem.summed)
+    loss = loss_from(running.sums, problem.coefficients_at(running.sums), problem.target, problem.summed)
     return loss, running.sums, running.predicted, *cache
 
 

@@ -1,4 +1,4 @@
-"""The norms' kernels. Compile-time switches add a mean, a bias, groups, and an `other` input: a residual or a gate.
+"""The norms' kernels. Compile-time switches add a mean, a bias, groups, and an `other` input (see `Form.join`).
 
 With n = (x - mean) * inverse_rms and g = d_y * scale:
 
@@ -6,6 +6,9 @@ With n = (x - mean) * inverse_rms and g = d_y * scale:
 
 An RMS norm has neither mean(x) nor mean(g). `width` is that of one group. A row that fits one block is read once; a
 wider one is read once more for each statistic.
+
+A modulation has a row of `other` and of `bias` for each `section` of rows. DyT puts its alpha in place of inverse_rms,
+and a tanh around n.
 """
 
 from typing import NamedTuple
@@ -17,10 +20,11 @@ from torch import Tensor
 
 from tigon.runtime.device import Limits, limits
 from tigon.runtime.launch import kernel
-from tigon.runtime.layout import as_rows, dense_vector
-from tigon.runtime.pieces import exp, load_tile, span, store_tile
+from tigon.runtime.layout import dense_vector, strided_rows, zero
+from tigon.runtime.pieces import exp, load_tile, span, store_tile, tanh
 from tigon.runtime.sizes import ceil_div, power_of_two_above, row_tile, warps_for
 
+_SHARED = ("modulate", "tanh")  # joins in which rows share `other`, so that its gradient is a sum
 _ROUNDINGS = {None: tl.float32, torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 
 
@@ -54,7 +58,7 @@ def forward(
     y: Tensor, total: Tensor | None, mean: Tensor | None, inverse_rms: Tensor,
 ) -> None:  # fmt: skip
     if x.numel() == 0:
-        _zero(mean, inverse_rms)
+        zero(mean, inverse_rms)
         return
     if other is None:
         join, total = "none", None
@@ -62,8 +66,8 @@ def forward(
     rows = inverse_rms.numel() // groups
     tile = forward_settings(width, limits(x.device))
     _forward[(ceil_div(rows, tile.rows) * groups,)](
-        *_matrix(x), *_matrix(other), dense_vector(weight), dense_vector(bias), y, total, mean, inverse_rms,
-        rows, width, eps, offset, join, activation, _ROUNDINGS[rounding], groups,
+        *strided_rows(x), *strided_rows(other), dense_vector(weight), *strided_rows(bias), y, total, mean, inverse_rms,
+        rows, _section(x, other, join), width, eps, offset, join, activation, _ROUNDINGS[rounding], groups,
         width <= tile.columns, tile.rows, tile.columns, num_warps=tile.warps,
     )  # fmt: skip
 
@@ -75,46 +79,59 @@ def backward(
     d_x: Tensor | None, d_other: Tensor | None, d_weight: Tensor | None, d_bias: Tensor | None,
 ) -> None:  # fmt: skip
     if x.numel() == 0:
-        _zero(d_weight, d_bias)
+        zero(d_other, d_weight, d_bias)
         return
     bytes_read = d_y.element_size() + x.element_size()
     if other is None:
         join = "none"
-    else:
+    elif join not in _SHARED:
         bytes_read += other.element_size()
     groups, channels, device = inverse_rms.shape[-1], x.shape[-1], limits(x.device)
     rows, width = inverse_rms.numel() // groups, channels // groups
     tile = backward_settings(width, bytes_read, join, device)
-    row_blocks, column_blocks = ceil_div(rows, tile.rows), ceil_div(width, tile.columns) * groups
-    inputs = (*_matrix(d_y), *_matrix(x), *_matrix(other), dense_vector(weight), mean, inverse_rms)
+    section = _section(x, other, join)
+    sections = rows // section if section else 1
+    strips = ceil_div(width, tile.columns) * groups * sections
+    inputs = (*strided_rows(d_y), *strided_rows(x), *strided_rows(other), dense_vector(weight), mean, inverse_rms)
     switches = (join, activation, groups, tile.rows, tile.columns)
 
     overlaps = None
-    if width > tile.columns and (d_x is not None or d_other is not None):
+    if width > tile.columns and join != "tanh" and (d_x is not None or d_other is not None):
         overlaps = inverse_rms.new_empty((rows, groups, 2))
-        _overlaps[(row_blocks * groups,)](*inputs, overlaps, rows, width, offset, *switches, num_warps=tile.warps)
+        _overlaps[(ceil_div(rows, tile.rows) * groups,)](
+            *inputs, overlaps, rows, section, width, offset, *switches, num_warps=tile.warps
+        )
 
     # One program a processor walks the rows and sums its own weight gradient; loading ahead keeps the memory busy.
-    walkers = min(row_blocks, max(device.processors // column_blocks, 1))
-    weight_sums = None if d_weight is None else inverse_rms.new_empty((walkers, channels))
-    bias_sums = None if d_bias is None else inverse_rms.new_empty((walkers, channels))
-    _backward[(walkers * column_blocks,)](
-        *inputs, overlaps, d_x, d_other, weight_sums, bias_sums, rows, width, offset, walkers,
+    walkers = min(ceil_div(section or rows, tile.rows), max(device.processors // strips, 1))
+    shape = (walkers, sections * channels)
+    weight_sums = None if d_weight is None else inverse_rms.new_empty(shape)
+    bias_sums = None if d_bias is None else inverse_rms.new_empty(shape)
+    other_sums = d_other
+    if d_other is not None and join in _SHARED:
+        other_sums = inverse_rms.new_empty(walkers * strips if join == "tanh" else shape)
+    _backward[(walkers * strips,)](
+        *inputs, overlaps, d_x, other_sums, weight_sums, bias_sums, rows, section, width, offset, walkers,
         *switches, tile.stages, num_warps=tile.warps,
     )  # fmt: skip
-    add_up(weight_sums, d_weight, bias_sums, d_bias, walkers, channels, device)
+    if join == "modulate":
+        add_up(other_sums, d_other, bias_sums, d_bias, *shape, device, tallest=16)
+        bias_sums = d_bias = None
+    elif join == "tanh":
+        add_up(other_sums, d_other, None, None, walkers * strips, 1, device)
+    add_up(weight_sums, d_weight, bias_sums, d_bias, walkers * sections, channels, device)
 
 
 def add_up(
     first_sums: Tensor | None, first: Tensor | None, second_sums: Tensor | None, second: Tensor | None,
-    rows: int, width: int, device: Limits,
+    rows: int, width: int, device: Limits, tallest: int = 256,
 ) -> None:  # fmt: skip
     """Writes the column sums of up to two fp32 [rows, width] matrices, each rounded once to its result's dtype."""
     if first is None and second is None:
         return
     # The work is too small to hide any latency, so a tile spans a row from every processor.
     elements = min(device.max_block, 4096)
-    tile_rows = min(power_of_two_above(device.processors), elements // 16)
+    tile_rows = min(power_of_two_above(device.processors), elements // 16, tallest)
     tile_columns = elements // tile_rows
     _add_up[(ceil_div(width, tile_columns),)](
         first_sums, first, second_sums, second, rows, width, tile_rows, tile_columns,
@@ -122,20 +139,8 @@ def add_up(
     )  # fmt: skip
 
 
-def _matrix(x: Tensor | None) -> tuple[Tensor | None, int]:
-    """A tensor whose rows are dense, and the distance between them."""
-    if x is None:
-        return None, 0
-    if x.is_contiguous():
-        return x, x.shape[-1]
-    x = as_rows(x)
-    return x, x.stride(0)
-
-
-def _zero(*outputs: Tensor | None) -> None:
-    for output in outputs:
-        if output is not None:
-            output.zero_()
+def _section(x: Tensor, other: Tensor | None, join: str) -> int | None:
+    return x.numel() // other.numel() if other is not None and join == "modulate" else None
 
 
 @triton.jit
@@ -159,7 +164,9 @@ def _load_gate(gate, stride, row, column, mask, ACTIVATION: tl.constexpr):
     """The activation and its derivative."""
     values = load_tile(gate, stride, row, column, mask)
     sigmoid = 1 / (1 + exp(-values))
-    if ACTIVATION == "silu":
+    if ACTIVATION == "one_plus":
+        activated, slope = 1 + values, 1.0
+    elif ACTIVATION == "silu":
         activated, slope = values * sigmoid, sigmoid + values * sigmoid * (1 - sigmoid)
     else:
         activated, slope = sigmoid, sigmoid * (1 - sigmoid)
@@ -179,9 +186,10 @@ def _load_input(x, x_stride, other, other_stride, row, column, mask, JOIN: tl.co
     return values
 
 
-@kernel(do_not_specialize=["rows"])
+@kernel(do_not_specialize=["rows", "section"])
 def _forward(
-    x, x_stride, other, other_stride, weight, bias, y, total, mean, inverse_rms, rows, width, eps, offset,
+    x, x_stride, other, other_stride, weight, bias, bias_stride, y, total, mean, inverse_rms,
+    rows, section, width, eps, offset,
     JOIN: tl.constexpr, ACTIVATION: tl.constexpr, ROUNDING: tl.constexpr, GROUPS: tl.constexpr,
     ONE_BLOCK: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
@@ -202,13 +210,16 @@ def _forward(
         centre = centres[:, None]
         values = tl.where(lane < width, values - centre, 0.0)
 
-    squares = values * values
-    if not ONE_BLOCK:
-        for start in range(COLUMNS, width, COLUMNS):
-            mask = live & (start + lane < width)
-            more = _load_input(x, x_stride, other, other_stride, row, first + start, mask, JOIN, ACTIVATION) - centre
-            squares += tl.where(mask, more * more, 0.0)
-    inverse = tl.rsqrt(tl.sum(squares, 1) / width + eps)
+    if JOIN == "tanh":
+        inverse = tl.zeros((ROWS,), tl.float32) + tl.load(other).to(tl.float32)
+    else:
+        squares = values * values
+        if not ONE_BLOCK:
+            for start in range(COLUMNS, width, COLUMNS):
+                mask = live & (start + lane < width)
+                more = _load_input(x, x_stride, other, other_stride, row, first + start, mask, JOIN, ACTIVATION)
+                squares += tl.where(mask, (more - centre) * (more - centre), 0.0)
+        inverse = tl.rsqrt(tl.sum(squares, 1) / width + eps)
     tl.store(inverse_rms + row * GROUPS + group, inverse, row < rows)
 
     for start in range(0, COLUMNS if ONE_BLOCK else width, COLUMNS):
@@ -219,20 +230,27 @@ def _forward(
         if total is not None:
             store_tile(total, GROUPS * width, row, column, values, live & inside)
         normed = (values * inverse[:, None]).to(ROUNDING).to(tl.float32)
+        if JOIN == "tanh":
+            normed = tanh(normed)
         result = normed * _load_scale(weight, column, inside, offset)
-        if weight is not None and (bias is not None or JOIN == "gate_after"):  # noqa: SIM102
+        if weight is not None and (bias is not None or (JOIN == "gate_after" or JOIN == "modulate")):  # noqa: SIM102
             if weight.dtype.element_ty == ROUNDING:
                 result = result.to(ROUNDING).to(tl.float32)
-        if bias is not None:
+        if JOIN == "modulate":
+            result *= _load_gate(other, other_stride, row // section, column, live & inside, ACTIVATION)[0]
+            if bias is not None:
+                result += load_tile(bias, bias_stride, row // section, column, live & inside)
+        elif bias is not None:
             result += tl.load(bias + column, inside, 0.0).to(tl.float32)[None, :]
         if JOIN == "gate_after":
             result *= _load_gate(other, other_stride, row, column, live & inside, ACTIVATION)[0]
         store_tile(y, GROUPS * width, row, column, result, live & inside)
 
 
-@kernel(do_not_specialize=["rows"])
+@kernel(do_not_specialize=["rows", "section"])
 def _overlaps(
-    d_y, d_y_stride, x, x_stride, other, other_stride, weight, mean, inverse_rms, overlaps, rows, width, offset,
+    d_y, d_y_stride, x, x_stride, other, other_stride, weight, mean, inverse_rms, overlaps,
+    rows, section, width, offset,
     JOIN: tl.constexpr, ACTIVATION: tl.constexpr, GROUPS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """mean(g * n) and mean(g) of rows wider than a block."""
@@ -249,6 +267,8 @@ def _overlaps(
             values *= _load_gate(other, other_stride, row, column, mask, ACTIVATION)[0]
         if JOIN == "gate_after":
             scaled *= _load_gate(other, other_stride, row, column, mask, ACTIVATION)[0]
+        if JOIN == "modulate":
+            scaled *= _load_gate(other, other_stride, row // section, column, mask, ACTIVATION)[0]
         products += scaled * ((values - centre) * inverse)
         sums += scaled
     tl.store(overlaps + (row * GROUPS + group) * 2, tl.sum(products, 1) / width, row < rows)
@@ -262,20 +282,30 @@ def _row_mean(values, width, overlaps, at, live):
     return (tl.sum(values, 1) / width if overlaps is None else tl.load(overlaps + at, live, 0.0))[:, None]
 
 
-@kernel(do_not_specialize=["rows", "walkers"])
+@kernel(do_not_specialize=["rows", "section", "walkers"])
 def _backward(
     d_y, d_y_stride, x, x_stride, other, other_stride, weight, mean, inverse_rms, overlaps,
-    d_x, d_other, weight_sums, bias_sums, rows, width, offset, walkers,
+    d_x, d_other, weight_sums, bias_sums, rows, section, width, offset, walkers,
     JOIN: tl.constexpr, ACTIVATION: tl.constexpr, GROUPS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
     STAGES: tl.constexpr,
 ):  # fmt: skip
+    """Where rows share `other`, `d_other` takes this program's part of its gradient, as the other two sums do."""
     walker, strip = tl.program_id(0) % walkers, tl.program_id(0) // walkers
+    first, count, slot = 0, rows, walker.to(tl.int64)
+    if JOIN == "modulate":  # a walker stays within one section
+        sections = rows // section
+        own, strip = (strip % sections).to(tl.int64), strip // sections
+        first, count, slot = own * section, section, slot * sections + own
+        rows = first + section
     group, lane = strip % GROUPS, strip // GROUPS * COLUMNS + tl.arange(0, COLUMNS)
     column, inside = group * width + lane, lane < width
     scale = _load_scale(weight, column, inside, offset)
     d_weight, d_bias = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
-    for block in tl.range(walker, tl.cdiv(rows, ROWS), walkers, num_stages=STAGES):
-        row = span(block, ROWS)
+    d_alpha = tl.zeros((ROWS,), tl.float32)
+    if JOIN == "modulate":
+        scale *= _load_scale(other + own * other_stride, column, inside, 1.0)
+    for block in tl.range(walker, tl.cdiv(count, ROWS), walkers, num_stages=STAGES):
+        row = first + span(block, ROWS)
         mask = (row < rows)[:, None] & inside
         inverse = _load_statistic(inverse_rms, row, rows, group, GROUPS)
         values = load_tile(x, x_stride, row, column, mask)
@@ -285,19 +315,23 @@ def _backward(
             values, slope = values * gate, values * slope
         if mean is not None:
             values -= _load_statistic(mean, row, rows, group, GROUPS)
-        normed = values * inverse
+        normed = tanh(values * inverse) if JOIN == "tanh" else values * inverse
         upstream = load_tile(d_y, d_y_stride, row, column, mask)
         if JOIN == "gate_after":
             if d_other is not None:
                 store_tile(d_other, GROUPS * width, row, column, normed * scale * upstream * slope, mask)
             upstream *= gate
-        if weight_sums is not None:
+        if weight_sums is not None or (JOIN == "modulate" and d_other is not None):
             d_weight += upstream * normed
         if bias_sums is not None:
             d_bias += upstream
 
         scaled, at = upstream * scale, (row * GROUPS + group) * 2
-        d_values = scaled - normed * _row_mean(scaled * normed, width, overlaps, at, row < rows)
+        if JOIN == "tanh":
+            d_values = scaled * (1 - normed * normed)
+            d_alpha += tl.sum(d_values * values, 1)
+        else:
+            d_values = scaled - normed * _row_mean(scaled * normed, width, overlaps, at, row < rows)
         if mean is not None:
             d_values -= _row_mean(scaled, width, overlaps, at + 1, row < rows)
         d_values *= inverse
@@ -305,15 +339,21 @@ def _backward(
             d_values += load_tile(other, other_stride, row, column, mask)
         if d_x is not None:
             store_tile(d_x, GROUPS * width, row, column, d_values * gate if JOIN == "gate_before" else d_values, mask)
-        if d_other is not None and JOIN != "gate_after":
+        if d_other is not None and (JOIN == "add" or JOIN == "gate_before"):
             d_values = d_values * slope if JOIN == "gate_before" else d_values
             store_tile(d_other, GROUPS * width, row, column, d_values, mask)
 
-    mine = walker.to(tl.int64) * GROUPS * width + column
+    mine, d_scale = (slot * GROUPS * width + column)[None, :], tl.sum(d_weight, 0, keep_dims=True)
+    if JOIN == "tanh" and d_other is not None:
+        tl.store(d_other + tl.program_id(0), tl.sum(d_alpha))
+    if JOIN == "modulate":  # the scale is a product, of the weight's part and the section's
+        if d_other is not None:
+            tl.store(d_other + mine, d_scale * _load_scale(weight, column, inside, offset), inside)
+        d_scale *= _load_scale(other + own * other_stride, column, inside, 1.0)
     if weight_sums is not None:
-        tl.store(weight_sums + mine, tl.sum(d_weight, 0), inside)
+        tl.store(weight_sums + mine, d_scale, inside)
     if bias_sums is not None:
-        tl.store(bias_sums + mine, tl.sum(d_bias, 0), inside)
+        tl.store(bias_sums + mine, tl.sum(d_bias, 0, keep_dims=True), inside)
 
 
 @kernel(do_not_specialize=["rows"])

@@ -7,9 +7,17 @@ from torch import Tensor
 
 from tigon.ops.norm import reference
 from tigon.ops.norm.reference import Form, cast_dtypes, promoted
-from tigon.runtime.checks import check_choice, check_floats, check_integer, check_number, check_shape
+from tigon.runtime.checks import (
+    check_choice,
+    check_divisor,
+    check_flag,
+    check_floats,
+    check_number,
+    check_one_float,
+    check_shape,
+)
 from tigon.runtime.gate import runs_kernels
-from tigon.runtime.operator import Values, is_traced, kernel_operator
+from tigon.runtime.operator import Values, is_traced, kernel_operator, wanted_dtypes
 from tigon.runtime.sharding import any_dtensor, on_shards
 
 Cast = Literal["late", "early"]
@@ -97,17 +105,56 @@ def gated_rms_norm(
     _check(x, weight, eps, cast=cast)
     _check_second_input("gate", gate, x)
     check_choice("activation", activation, ("silu", "sigmoid"))
-    if not isinstance(gate_first, bool):
-        raise TypeError(f"gate_first is {gate_first!r}; expected True or False")
-    check_integer("groups", groups)
-    if groups < 1 or x.shape[-1] % groups != 0:
-        raise ValueError(f"groups is {groups}; expected a positive divisor of {x.shape[-1]}, the last axis of x")
+    check_flag("gate_first", gate_first)
+    check_divisor("groups", groups, x.shape[-1], "the last axis of x")
     form = reference.gated_form(x, weight, float(eps), activation, gate_first, groups, cast)
     return normalize(x, gate, weight, None, form)
 
 
+def modulated_rms_norm(
+    x: Tensor,
+    scale: Tensor,
+    shift: Tensor | None = None,
+    weight: Tensor | None = None,
+    *,
+    eps: float = 1e-6,
+    offset: float = 0.0,
+    cast: Cast = "late",
+) -> Tensor:
+    """`rms_norm(x, weight) * (1 + scale) + shift`, as in diffusion transformers, in the dtype of `x`.
+
+    `scale` and `shift` have one shape, and each of their rows serves a run of the rows of `x`. For `x` of
+    [batch, tokens, channels] that is [channels], [batch, 1, channels] or the shape of `x`.
+    """
+    _check(x, weight, eps, offset, cast)
+    _check_modulation(scale, x)
+    if shift is not None:
+        check_floats("shift", shift, x)
+        check_shape("shift", shift, scale.shape, "as scale has")
+    options: dict[str, Any] = {"eps": eps, "offset": offset, "cast": cast}
+    if any_dtensor(x, scale, shift, weight):
+        return on_shards(modulated_rms_norm, (x,), (scale, shift, weight), **options)
+    if not runs_kernels(x, scale, shift, weight):
+        return reference.modulated_rms_norm(x, scale, shift, weight, **options)
+    rounding = cast_dtypes(x.dtype, weight, cast)[1]
+    form = Form(float(eps), x.dtype, rounding, float(offset), join="modulate", activation="one_plus")
+    return _forward(x, scale, weight, shift, *form)[0]
+
+
+def dyt(x: Tensor, alpha: Tensor, weight: Tensor | None = None, bias: Tensor | None = None) -> Tensor:
+    """Dynamic tanh: `tanh(alpha * x) * weight + bias`, computed in fp32, in the dtype of `x`. `alpha` is one number."""
+    _check(x, weight, 0.0)
+    _check_channels("bias", bias, x)
+    check_one_float("alpha", alpha, x)
+    if any_dtensor(x, alpha, weight, bias):
+        return on_shards(dyt, (x,), (alpha, weight, bias))
+    if not runs_kernels(x, alpha, weight, bias):
+        return reference.dyt(x, alpha, weight, bias)
+    return _forward(x, alpha, weight, bias, *Form(0.0, x.dtype, join="tanh"))[0]
+
+
 def normalize(x: Tensor, gate: Tensor | None, weight: Tensor | None, bias: Tensor | None, form: Form) -> Tensor:
-    """A norm of any form but a sum's. Its caller has checked the arguments."""
+    """A plain or a gated norm of any form. Its caller has checked the arguments."""
     if any_dtensor(x, gate, weight, bias):
         return on_shards(normalize, (x, gate), (weight, bias), form=form)
     if not runs_kernels(x, gate, weight, bias):
@@ -134,13 +181,25 @@ def _check_second_input(name: str, value: Tensor, x: Tensor) -> None:
     check_shape(name, value, x.shape, "as x has")
 
 
+def _check_modulation(scale: Tensor, x: Tensor) -> None:
+    check_floats("scale", scale, x, min_axes=1)
+    leading = [1] * (x.ndim - scale.ndim) + list(scale.shape[:-1])
+    while leading and leading[-1] == 1:
+        leading.pop()
+    if scale.ndim > x.ndim or scale.shape[-1] != x.shape[-1] or leading != list(x.shape[: len(leading)]):
+        raise ValueError(
+            f"scale has shape {list(scale.shape)}; expected the first axes of x, then axes of 1, then its last axis, "
+            f"such as [batch, 1, channels], where x has shape {list(x.shape)}"
+        )
+
+
 @kernel_operator("norm", "tigon.ops.norm.kernels:forward")
 def _forward(
     x: Tensor, other: Tensor | None, weight: Tensor | None, bias: Tensor | None,
     eps: float, dtype: torch.dtype, rounding: torch.dtype | None, offset: float, centred: bool, groups: int,
     join: str, activation: str,
 ) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor]:  # fmt: skip
-    """`other` is the residual or the gate. Gives the result, the sum, and each group's mean and inverse rms."""
+    """`other` is what `join` brings in. Gives the result, the sum, and each group's mean and inverse rms."""
     shape, total = x.shape, None
     if join == "add":
         total = x if other is None else x.new_empty(shape, dtype=promoted(x.dtype, other.dtype))
@@ -156,18 +215,19 @@ def _backward(
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]:  # fmt: skip
     """Gives the gradients that have a dtype. After an add, `x` is the sum and `other` its upstream gradient."""
     shape = x.shape
+    other_shape = shape if other is None else other.shape
     return (
         None if d_x is None else x.new_empty(shape, dtype=d_x),
-        None if d_other is None else x.new_empty(shape, dtype=d_other),
+        None if d_other is None else x.new_empty(other_shape, dtype=d_other),
         None if d_weight is None else x.new_empty(shape[-1], dtype=d_weight),
-        None if d_bias is None else x.new_empty(shape[-1], dtype=d_bias),
+        None if d_bias is None else x.new_empty(other_shape if join == "modulate" else shape[-1:], dtype=d_bias),
     )
 
 
 def _save(ctx: Any, inputs: Values, outputs: Values) -> None:
     x, other, weight, _, _, _, _, ctx.offset, _, _, ctx.join, ctx.activation = inputs
     _, total, mean, inverse_rms = outputs
-    ctx.wanted = wanted = [t.dtype if t is not None and t.requires_grad else None for t in inputs[:4]]
+    ctx.wanted = wanted = wanted_dtypes(inputs[:4])
     constants = [inverse_rms] if mean is None else [mean, inverse_rms]
     if total is not None:
         x, other = total, None
@@ -178,16 +238,17 @@ def _save(ctx: Any, inputs: Values, outputs: Values) -> None:
 
 
 def _gradients(ctx: Any, d_y: Tensor | None, d_total: Tensor | None, *_: None) -> Values:
-    x_dtype, other_dtype, *parameter_dtypes = ctx.wanted
+    x_dtype, other_dtype, weight_dtype, bias_dtype = ctx.wanted
     if d_y is None:
         return d_total if x_dtype else None, d_total if other_dtype else None
     x, gate, *saved = ctx.saved_tensors
     shared = ctx.join == "add" and x_dtype == other_dtype  # both terms of a sum have one gradient
+    by_row = ctx.join == "modulate" and gate.shape == x.shape  # then it is a gate, and the shift's gradient is d_y
     d_x, d_other, d_weight, d_bias = _backward(
-        d_y, x, d_total if ctx.join == "add" else gate, *saved, ctx.offset, ctx.join, ctx.activation,
-        x_dtype, None if shared else other_dtype, *parameter_dtypes,
+        d_y, x, d_total if ctx.join == "add" else gate, *saved, ctx.offset, "gate_after" if by_row else ctx.join,
+        ctx.activation, x_dtype, None if shared else other_dtype, weight_dtype, None if by_row else bias_dtype,
     )  # fmt: skip
-    return d_x, d_x if shared else d_other, d_weight, d_bias
+    return d_x, d_x if shared else d_other, d_weight, d_y if by_row and bias_dtype else d_bias
 
 
 _forward.differentiate(_save, _gradients)

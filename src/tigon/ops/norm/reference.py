@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tigon.runtime.precision import widen
+from tigon.runtime.precision import autocast_widens, widen
 
 
 class Form(NamedTuple):
@@ -18,8 +18,10 @@ class Form(NamedTuple):
     offset: float = 0.0
     centred: bool = False
     groups: int = 1
-    join: str = "none"  # how a second input comes in: "add", "gate_before" or "gate_after"
-    activation: str = "silu"  # of the gate; or "sigmoid"
+    # How a second input comes in: "add", "gate_before", "gate_after", "modulate" for a gate that rows may share, with
+    # the bias after it, or "tanh" for DyT's alpha.
+    join: str = "none"
+    activation: str = "silu"  # of the gate; or "sigmoid", or "one_plus"
 
 
 def normalize(x: Tensor, gate: Tensor | None, weight: Tensor | None, bias: Tensor | None, form: Form) -> Tensor:
@@ -82,6 +84,27 @@ def gated_rms_norm(
     return normalize(x, gate, weight, None, gated_form(x, weight, eps, activation, gate_first, groups, cast))
 
 
+def modulated_rms_norm(
+    x: Tensor,
+    scale: Tensor,
+    shift: Tensor | None = None,
+    weight: Tensor | None = None,
+    *,
+    eps: float = 1e-6,
+    offset: float = 0.0,
+    cast: str = "late",
+) -> Tensor:
+    form = Form(eps, widen(x).dtype, cast_dtypes(x.dtype, weight, cast)[1], offset)
+    y = normalize(x, None, weight, None, form) * (1 + widen(scale))
+    return (y if shift is None else y + widen(shift)).to(x.dtype)
+
+
+def dyt(x: Tensor, alpha: Tensor, weight: Tensor | None = None, bias: Tensor | None = None) -> Tensor:
+    y = torch.tanh(widen(x) * widen(alpha).reshape(()))
+    y = y if weight is None else y * widen(weight)
+    return (y if bias is None else y + widen(bias)).to(x.dtype)
+
+
 def cast_dtypes(dtype: torch.dtype, weight: Tensor | None, cast: str) -> tuple[torch.dtype, torch.dtype | None]:
     """A form's `dtype` and `rounding`. After an early cast comes a product with the weight, which promotes."""
     if cast == "late":
@@ -105,8 +128,3 @@ def gated_form(
     if gate_first:
         return Form(eps, dtype, rounding, groups=groups, join="gate_before", activation=activation)
     return Form(eps, x.dtype, rounding, groups=groups, join="gate_after", activation=activation)
-
-
-def autocast_widens(x: Tensor) -> bool:
-    """Whether autocast runs PyTorch's norms of `x` in fp32. On the CPU it leaves them alone."""
-    return not (x.is_cpu or x.is_meta) and torch.is_autocast_enabled(x.device.type)

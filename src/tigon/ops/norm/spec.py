@@ -43,6 +43,23 @@ def _biased(*shape: int, **options: Any) -> Build:
 _added, _gated = partial(_paired, "residual"), partial(_paired, "gate")
 
 
+def _modulated(*shape: int, by: tuple[int, ...], shift: bool = True, **options: Any) -> Build:
+    """`by` are the leading axes of the scale and the shift, which are slices of one projection's result."""
+    build = _inputs(*shape, **options)
+
+    def with_modulation(draw: Draw) -> Arguments:
+        parts = draw.normal(*by, 2 * shape[-1], scale=0.5, grad=False).chunk(2, -1)
+        names = ("scale", "shift") if shift else ("scale",)
+        return build(draw) | {name: part.requires_grad_() for name, part in zip(names, parts, strict=False)}
+
+    return with_modulation
+
+
+def _with_alpha(*shape: int, **options: Any) -> Build:
+    build = _biased(*shape, **options)
+    return lambda draw: build(draw) | {"alpha": draw.normal(1, scale=0.1, mean=0.5, dtype=options.get("weight_dtype"))}
+
+
 def _transposed_heads(draw: Draw) -> Arguments:
     return {"x": draw.normal(2, 9, 3, 64).transpose(1, 2), "weight": draw.normal(64, scale=0.3), "offset": 1.0}
 
@@ -63,6 +80,18 @@ def _liger_layer_norm() -> Callable[..., Any]:
     from liger_kernel.transformers.functional import liger_layer_norm
 
     return lambda x, weight, bias: liger_layer_norm(x, weight, bias, 1e-5)
+
+
+def _liger_modulated() -> Callable[..., Any]:
+    from liger_kernel.transformers.functional import liger_modulated_rms_norm
+
+    return lambda x, weight, scale, shift: liger_modulated_rms_norm(x, weight, scale, shift, 1e-6, 0.0, "gemma")
+
+
+def _liger_dyt() -> Callable[..., Any]:
+    from liger_kernel.transformers.functional import liger_dyt
+
+    return lambda x, alpha, weight, bias: liger_dyt(x, alpha, weight, bias)
 
 
 def _native_layer_norm() -> Callable[..., Any]:
@@ -180,5 +209,53 @@ SPECS = (
             _workload("16384 x 8 groups of 1024", _gated(16384, 8192, gate_first=True, groups=8), passes=8),
             _workload("524288 x 128", _gated(524288, 128, cast="early"), passes=8),
         ),
+    ),
+    Spec(
+        op.modulated_rms_norm,
+        reference.modulated_rms_norm,
+        cases=(
+            Case("by-sequence", _modulated(3, 11, 200, by=(3, 1), cast="early"), quick=True),
+            Case("by-token", _modulated(2, 9, 100, by=(2, 9), offset=1.0), quick=True),
+            Case("one-for-all", _modulated(33, 64, by=(), shift=False, weight=None)),
+            Case("fp32-weight", _modulated(2, 5, 96, by=(2, 1), weight_dtype=_FP32), dtypes=HALVES, autocast=True),
+            Case("loss-scale", _modulated(2, 5, 96, by=(2, 1)), dtypes=_FP16, loss_scale=256.0),
+            Case("several-walkers", _modulated(2, 7, 16, by=(2, 1)), limits={**CRAMPED, "processors": 6}),
+            Case("several-blocks", _modulated(2, 3, 75, by=(2, 1)), limits=CRAMPED),
+            Case("several-blocks-by-token", _modulated(3, 75, by=(3,)), limits=CRAMPED),
+            Case("model-sized", _modulated(4, 1023, 3072, by=(4, 1)), large=True),
+        ),
+        sample=lambda draw, tokens: _modulated(2, tokens, 144, by=(2, 1))(draw),
+        bad_arguments=(
+            ("weight", lambda given: given["weight"][1:]),
+            ("scale", lambda given: given["scale"][:, 0]),
+            ("scale", lambda given: given["x"][:1]),
+            ("scale", lambda given: given["scale"][..., 1:]),
+            ("scale", lambda given: given["scale"][None]),
+            ("shift", lambda given: given["shift"][0]),
+            ("cast", lambda _: "llama"),
+        ),
+        workloads=(
+            _workload("8 x 4096 x 4096, by sequence", _modulated(8, 4096, 4096, by=(8, 1))),
+            _workload("256 x 256 x 1152, by sequence", _modulated(256, 256, 1152, by=(256, 1))),
+            _workload("16384 x 4096, by token", _modulated(16384, 4096, by=(16384,)), passes=9),
+        ),
+        peers={"Liger": _liger_modulated},
+    ),
+    Spec(
+        op.dyt,
+        reference.dyt,
+        cases=(
+            Case("odd-sizes", _with_alpha(3, 11, 200), quick=True),
+            Case("small-values", _with_alpha(9, 256, scale=3e-3, weight=None)),
+            Case("saturated", _with_alpha(9, 256, scale=30.0)),
+            Case("fp32-weight", _with_alpha(9, 96, weight_dtype=_FP32), dtypes=HALVES, autocast=True),
+            Case("loss-scale", _with_alpha(9, 96), dtypes=_FP16, loss_scale=256.0),
+            Case("several-blocks", _with_alpha(5, 75), limits=CRAMPED),
+            Case("model-sized", _with_alpha(4096, 4096), large=True),
+        ),
+        sample=lambda draw, tokens: _with_alpha(tokens, 144)(draw),
+        bad_arguments=(*_REFUSED[:2], ("alpha", lambda given: given["bias"]), ("alpha", lambda _: 0.5)),
+        workloads=(_workload("32768 x 4096", _with_alpha(32768, 4096)),),
+        peers={"Liger": _liger_dyt},
     ),
 )

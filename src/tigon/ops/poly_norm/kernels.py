@@ -1,0 +1,145 @@
+"""PolyNorm's kernels, on the norms' tiles.
+
+With r_k the inverse rms of x^k, w_k its weight, a_k = w_k * r_k and s_k = r_k * sum(d_y * x^k):
+
+    y = sum of a_k * x^k + bias        d_x = sum of k * a_k * x^(k - 1) * (d_y - x^k * r_k * s_k / width)
+
+and d_w_k is the sum of s_k over the rows. So a row needs three sums each way, and the rest is two polynomials.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tigon.ops.norm.kernels import add_up, backward_settings, forward_settings
+from tigon.runtime.device import limits
+from tigon.runtime.launch import kernel
+from tigon.runtime.layout import strided_rows, zero
+from tigon.runtime.pieces import load_tile, span, store_tile
+from tigon.runtime.sizes import ceil_div
+
+
+def forward(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, y: Tensor, inverse_rms: Tensor) -> None:
+    if x.numel() == 0:
+        zero(inverse_rms)
+        return
+    rows, width = inverse_rms.numel() // 3, x.shape[-1]
+    tile = forward_settings(width, limits(x.device))
+    _forward[(ceil_div(rows, tile.rows),)](
+        *strided_rows(x), weight.contiguous(), bias, y, inverse_rms, rows, width, eps,
+        width <= tile.columns, tile.rows, tile.columns, num_warps=tile.warps,
+    )  # fmt: skip
+
+
+def backward(
+    d_y: Tensor, x: Tensor, weight: Tensor, inverse_rms: Tensor,
+    x_dtype: object, weight_dtype: object, bias_dtype: object,
+    d_x: Tensor | None, d_weight: Tensor | None, d_bias: Tensor | None,
+) -> None:  # fmt: skip
+    if x.numel() == 0:
+        zero(d_weight, d_bias)
+        return
+    rows, width, device = inverse_rms.numel() // 3, x.shape[-1], limits(x.device)
+    tile = backward_settings(width, d_y.element_size() + x.element_size(), "none", device)
+    walkers = min(ceil_div(rows, tile.rows), device.processors)
+    weight_sums = None if d_weight is None else inverse_rms.new_empty((walkers, 3))
+    bias_sums = None if d_bias is None else inverse_rms.new_empty(walkers)
+    _backward[(walkers,)](
+        *strided_rows(d_y), *strided_rows(x), weight.contiguous(), inverse_rms, d_x, weight_sums, bias_sums,
+        rows, width, walkers, width <= tile.columns, tile.rows, tile.columns, tile.stages, num_warps=tile.warps,
+    )  # fmt: skip
+    add_up(weight_sums, d_weight, None, None, walkers, 3, device)
+    add_up(bias_sums, d_bias, None, None, walkers, 1, device)
+
+
+@triton.jit
+def _powers(factor, base):
+    """The row sums of `factor * base^k` for k = 3, 2 and 1, which is the weights' order."""
+    first = factor * base
+    second = first * base
+    return tl.sum(second * base, 1), tl.sum(second, 1), tl.sum(first, 1)
+
+
+@triton.jit
+def _load_weights(weight):
+    return tl.load(weight).to(tl.float32), tl.load(weight + 1).to(tl.float32), tl.load(weight + 2).to(tl.float32)
+
+
+@kernel(do_not_specialize=["rows"])
+def _forward(
+    x, stride, weight, bias, y, inverse_rms, rows, width, eps,
+    ONE_BLOCK: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    row, lane = span(tl.program_id(0), ROWS), tl.arange(0, COLUMNS)
+    live = (row < rows)[:, None]
+    values = load_tile(x, stride, row, lane, live & (lane < width))
+    sum_3, sum_2, sum_1 = _powers(1.0, values * values)
+    if not ONE_BLOCK:
+        for start in range(COLUMNS, width, COLUMNS):
+            values = load_tile(x, stride, row, start + lane, live & (start + lane < width))
+            more_3, more_2, more_1 = _powers(1.0, values * values)
+            sum_3, sum_2, sum_1 = sum_3 + more_3, sum_2 + more_2, sum_1 + more_1
+    r_3, r_2, r_1 = tl.rsqrt(sum_3 / width + eps), tl.rsqrt(sum_2 / width + eps), tl.rsqrt(sum_1 / width + eps)
+    tl.store(inverse_rms + row * 3, r_3, row < rows)
+    tl.store(inverse_rms + row * 3 + 1, r_2, row < rows)
+    tl.store(inverse_rms + row * 3 + 2, r_1, row < rows)
+
+    w_3, w_2, w_1 = _load_weights(weight)
+    a_3, a_2, a_1 = (w_3 * r_3)[:, None], (w_2 * r_2)[:, None], (w_1 * r_1)[:, None]
+    for start in range(0, COLUMNS if ONE_BLOCK else width, COLUMNS):
+        mask = live & (start + lane < width)
+        if not ONE_BLOCK:
+            values = load_tile(x, stride, row, start + lane, mask)
+        result = ((a_3 * values + a_2) * values + a_1) * values
+        if bias is not None:
+            result += tl.load(bias).to(tl.float32)
+        store_tile(y, width, row, start + lane, result, mask)
+
+
+@kernel(do_not_specialize=["rows", "walkers"])
+def _backward(
+    d_y, d_y_stride, x, x_stride, weight, inverse_rms, d_x, weight_sums, bias_sums, rows, width, walkers,
+    ONE_BLOCK: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STAGES: tl.constexpr,
+):  # fmt: skip
+    walker, lane = tl.program_id(0), tl.arange(0, COLUMNS)
+    w_3, w_2, w_1 = _load_weights(weight)
+    d_3, d_2, d_1 = tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS,), tl.float32)
+    d_bias = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for block in tl.range(walker, tl.cdiv(rows, ROWS), walkers, num_stages=STAGES):
+        row = span(block, ROWS)
+        live = (row < rows)[:, None]
+        r_3 = tl.load(inverse_rms + row * 3, row < rows, 0.0)
+        r_2 = tl.load(inverse_rms + row * 3 + 1, row < rows, 0.0)
+        r_1 = tl.load(inverse_rms + row * 3 + 2, row < rows, 0.0)
+        values = load_tile(x, x_stride, row, lane, live & (lane < width))
+        upstream = load_tile(d_y, d_y_stride, row, lane, live & (lane < width))
+        s_3, s_2, s_1 = _powers(upstream, values)
+        d_bias += upstream
+        if not ONE_BLOCK:
+            for start in range(COLUMNS, width, COLUMNS):
+                values = load_tile(x, x_stride, row, start + lane, live & (start + lane < width))
+                upstream = load_tile(d_y, d_y_stride, row, start + lane, live & (start + lane < width))
+                more_3, more_2, more_1 = _powers(upstream, values)
+                s_3, s_2, s_1, d_bias = s_3 + more_3, s_2 + more_2, s_1 + more_1, d_bias + upstream
+        s_3, s_2, s_1 = s_3 * r_3, s_2 * r_2, s_1 * r_1
+        d_3, d_2, d_1 = d_3 + s_3, d_2 + s_2, d_1 + s_1
+
+        if d_x is not None:
+            b_3, b_2, b_1 = (3 * w_3 * r_3)[:, None], (2 * w_2 * r_2)[:, None], (w_1 * r_1)[:, None]
+            c_3, c_2, c_1 = (r_3 * s_3 / width)[:, None], (r_2 * s_2 / width)[:, None], (r_1 * s_1 / width)[:, None]
+            for start in range(0, COLUMNS if ONE_BLOCK else width, COLUMNS):
+                mask = live & (start + lane < width)
+                if not ONE_BLOCK:
+                    values = load_tile(x, x_stride, row, start + lane, mask)
+                    upstream = load_tile(d_y, d_y_stride, row, start + lane, mask)
+                square = values * values
+                direct = upstream * ((b_3 * values + b_2) * values + b_1)
+                through_norms = values * ((b_3 * square * c_3 + b_2 * c_2) * square + b_1 * c_1)
+                store_tile(d_x, width, row, start + lane, direct - through_norms, mask)
+
+    if weight_sums is not None:
+        tl.store(weight_sums + walker * 3, tl.sum(d_3))
+        tl.store(weight_sums + walker * 3 + 1, tl.sum(d_2))
+        tl.store(weight_sums + walker * 3 + 2, tl.sum(d_1))
+    if bias_sums is not None:
+        tl.store(bias_sums + walker, tl.sum(tl.sum(d_bias, 1)))

@@ -1,0 +1,56 @@
+"""Softmax and sparsemax: checks, autograd and the public functions. One operator serves both."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tigon.ops.softmax import reference
+from tigon.runtime.checks import check_axis, check_floats
+from tigon.runtime.gate import runs_kernels
+from tigon.runtime.operator import Values, kernel_operator
+from tigon.runtime.precision import autocast_widens
+from tigon.runtime.sharding import any_dtensor, on_shards
+
+
+def softmax(x: Tensor, dim: int = -1) -> Tensor:
+    """`torch.softmax`, computed in fp32. The result has the dtype of `x`; under autocast on an accelerator, fp32."""
+    return _to_simplex(x, dim, sparse=False)
+
+
+def sparsemax(x: Tensor, dim: int = -1) -> Tensor:
+    """The nearest point to `x` whose entries along `dim` are at least 0 and sum to 1, in the dtype of `x`."""
+    return _to_simplex(x, dim, sparse=True)
+
+
+def _to_simplex(x: Tensor, dim: int, sparse: bool) -> Tensor:
+    check_floats("x", x)
+    axis = check_axis("dim", dim, x)
+    if any_dtensor(x):
+        return on_shards(_to_simplex, (x,), whole=x.ndim - axis, dim=dim, sparse=sparse)
+    if not runs_kernels(x):
+        return (reference.sparsemax if sparse else reference.softmax)(x, dim)
+    return _forward(x, axis, sparse, torch.float32 if not sparse and autocast_widens(x) else x.dtype)
+
+
+@kernel_operator("softmax", "tigon.ops.softmax.kernels:forward")
+def _forward(x: Tensor, axis: int, sparse: bool, dtype: torch.dtype) -> Tensor:
+    return x.new_empty(x.shape, dtype=dtype)
+
+
+@kernel_operator("softmax_backward", "tigon.ops.softmax.kernels:backward")
+def _backward(d_y: Tensor, y: Tensor, axis: int, sparse: bool, dtype: torch.dtype) -> Tensor:
+    return y.new_empty(y.shape, dtype=dtype)
+
+
+def _save(ctx: Any, inputs: Values, y: Tensor) -> None:
+    x, axis, sparse, _ = inputs
+    ctx.options = axis, sparse, x.dtype
+    ctx.save_for_backward(y)
+
+
+def _gradients(ctx: Any, d_y: Tensor) -> Values:
+    return (_backward(d_y, *ctx.saved_tensors, *ctx.options),)
+
+
+_forward.differentiate(_save, _gradients)

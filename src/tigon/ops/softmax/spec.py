@@ -1,0 +1,58 @@
+"""The cases, workloads and peers of softmax and sparsemax."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from tigon.ops.softmax import op, reference
+from tigon.ops.spec import HALVES, Arguments, Case, Draw, Spec, Workload, liger_peer
+from tigon.runtime.device import CRAMPED
+
+
+def _inputs(*shape: int, scale: float = 2.0, mean: float = 0.0, **options: Any) -> Callable[[Draw], Arguments]:
+    return lambda draw: {"x": draw.normal(*shape, scale=scale, mean=mean), **options}
+
+
+def _masked(draw: Draw) -> Arguments:
+    """Whole blocks of -inf come first."""
+    hidden = (draw.uniform(5, 200) < 0.5) | (torch.arange(200, device=draw.device) < 130)
+    return {"x": draw.normal(5, 200, grad=False).masked_fill(hidden, -torch.inf).requires_grad_()}
+
+
+def _workload(*shape: int) -> Workload:
+    return Workload(" x ".join(map(str, shape)), _inputs(*shape), lambda given: 5 * given["x"].nbytes)
+
+
+_WORKLOADS = {
+    "softmax": (_workload(16384, 16384), _workload(262144, 512), _workload(2048, 128256)),
+    "sparsemax": (_workload(32768, 4096),),
+}
+
+SPECS = tuple(
+    Spec(
+        getattr(op, name),
+        getattr(reference, name),
+        cases=(
+            Case("odd-sizes", _inputs(3, 5, 131), quick=True),
+            Case("middle-axis", _inputs(2, 37, 3, 5, dim=1), quick=True),
+            Case("nearly-equal", _inputs(8, 128, scale=3e-3)),
+            Case("far-apart", _inputs(8, 128, scale=60.0, mean=-1000.0)),
+            Case("autocast", _inputs(8, 128), dtypes=HALVES, autocast=True),
+            Case("loss-scale", _inputs(8, 128), dtypes=(torch.float16,), loss_scale=1024.0),
+            Case("no-axes", _inputs()),
+            Case("walked", _inputs(7, 60, scale=0.3), limits=CRAMPED),
+            Case("several-blocks", _inputs(3, 75, scale=0.3), quick=True, limits=CRAMPED),
+            Case("several-blocks-first-axis", _inputs(9, 40, dim=0), limits=CRAMPED),
+            Case("masked", _masked, limits=CRAMPED),
+            Case("model-sized", _inputs(1024, 16384), large=True),
+            Case("vocabulary-sized", _inputs(64, 128256, scale=0.1), large=True),
+        ),
+        sample=lambda draw, tokens: _inputs(tokens, 144)(draw),
+        bad_arguments=(("dim", lambda _: 2), ("dim", lambda _: -3), ("dim", lambda _: None)),
+        workloads=_WORKLOADS[name],
+        peers={"Liger": partial(liger_peer, name)},
+    )
+    for name in ("softmax", "sparsemax")
+)
