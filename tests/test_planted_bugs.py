@@ -109,15 +109,15 @@ BUGS = {
         Bug("variance-about-the-first-tile", "a-few-tiles", "group_norm.kernels:_forward",
             "variance - drift * drift", "variance"),
         Bug("parts-weigh-the-same", "shared-groups", "group_norm.kernels:_forward",
-            "counts / _total(counts)", "(counts > 0) / parts"),
+            "counts / _total(counts)", "tl.where(counts > 0, 1.0, 0.0) / parts"),
     ),
     "softmax": (
         Bug("sum-not-rescaled", "several-blocks", "softmax.kernels:_forward",
             "total * exp(peak - higher)", "total"),
     ),
     "sparsemax": (
-        Bug("stops-early", "nearly-equal", "softmax.kernels:_forward",
-            "next_level > level", "next_level > level + 1e-2"),
+        Bug("one-step-only", "odd-sizes", "softmax.kernels:_forward",
+            "next_level > level", "next_level > level + 1"),
     ),
     "relu_squared": (
         Bug("one-percent-scale", "odd-sizes", "gated.kernels:_activate",

@@ -32,6 +32,36 @@ def test_norms(name, shape, options, draw):
     assert_same_as(theirs, ours, draw, draw.normal(3, 5, 24, scale=3e-3))
 
 
+@pytest.mark.parametrize(("name", "arguments"), [("GroupNorm", (5, 10, 1e-2)), ("Softmax", (1,))])
+def test_other_modules_of_torch(name, arguments, draw):
+    theirs, ours = (getattr(home, name)(*arguments) for home in (nn, tigon.nn))
+    assert_same_as(theirs, ours, draw, draw.normal(3, 10, 7, scale=0.1))
+
+
+def rms(x):
+    return F.rms_norm(x, x.shape[-1:], eps=0.1)
+
+
+@pytest.mark.parametrize(
+    ("module", "formula", "state"),
+    [
+        (tigon.nn.ReLUSquared(), lambda x: x.relu() ** 2, []),
+        (tigon.nn.Sparsemax(dim=0), lambda x: torch.stack([x[0] - x[1] + 1, x[1] - x[0] + 1]).clamp(0, 2) / 2, []),
+        (tigon.nn.DyT(8, 0.25), lambda x: (x / 4).tanh(), ["alpha", "weight", "bias"]),
+        (tigon.nn.PolyNorm(0.1), lambda x: (rms(x**3) + rms(x**2) + rms(x)) / 3, ["weight", "bias"]),
+        (
+            tigon.nn.ModulatedRMSNorm(8, 0.1, offset=1.0),
+            lambda x, a, b: rms(x) * (1 + a) + b,
+            ["weight"],
+        ),
+    ],
+)
+def test_a_new_module_computes_its_formula(module, formula, state, draw):
+    inputs = [draw.normal(2, 8) for _ in range(formula.__code__.co_argcount)]
+    torch.testing.assert_close(module.to(draw.device)(*inputs), formula(*inputs))
+    assert list(module.state_dict()) == state
+
+
 def test_rms_norms_default_eps_is_pytorchs_in_16_bits_too(device):
     x = torch.full((8,), 2.0**-12, dtype=torch.bfloat16, device=device)
     assert torch.equal(tigon.nn.RMSNorm(8, elementwise_affine=False)(x), F.rms_norm(x, (8,)))

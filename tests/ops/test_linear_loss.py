@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import tigon
 from tigon.ops.linear_loss import by_token, by_vocabulary, plain, plan, projection, reference, restoring
-from tigon.ops.linear_loss.spec import SPECS
+from tigon.ops.linear_loss.spec import SPECS, inputs
 from tigon.ops.spec import Draw
 from tigon.runtime.device import CRAMPED, force_limits
 from tigon.runtime.products import multiply
@@ -230,3 +230,14 @@ def test_memory_stays_within_the_documented_bound(device, tokens, budget, reduct
     outputs_and_gradients(tigon.linear_cross_entropy, given)
     tile = 8192 * 8192 * 2 + 8192 * 1024 * 4
     assert torch.cuda.max_memory_allocated() - resident <= budget + weight.nbytes + 4 * hidden.nbytes + tile
+
+
+def test_scaling_by_probability_gives_the_probabilitys_own_gradient(device):
+    """p * d(-log p) = -dp"""
+    given = inputs(12, 16, 40, ignored=0.2, reduction="sum")(Draw(torch.float32, device))
+    hidden, weight, target = given["hidden"], given["linear_weight"], given["target"]
+    loss = tigon.linear_cross_entropy(**given, scale_by_probability=True)
+    probability = (hidden @ weight.T).softmax(-1)[target >= 0, target[target >= 0]]
+    torch.testing.assert_close(loss, -probability.xlogy(probability).sum())
+    found, expected = (torch.autograd.grad(y, (hidden, weight)) for y in (loss, -probability.sum()))
+    torch.testing.assert_close(found, expected)

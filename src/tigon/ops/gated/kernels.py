@@ -183,9 +183,7 @@ def _forward(
     ACTIVATION: tl.constexpr, INTERLEAVED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     row, column, mask = tile_positions(rows, width, ROWS, COLUMNS)
-    gates, ups = _load_pair(
-        gate, gate_stride, up, up_stride, row, column, mask, rows, width, ACTIVATION.curve, INTERLEAVED
-    )
+    gates, ups = _load_pair(gate, gate_stride, up, up_stride, row, column, mask, rows, width, ACTIVATION, INTERLEAVED)
     store_tile(y, y_stride, row, column, gating(gates, ups, ACTIVATION)[0], mask)
 
 
@@ -197,9 +195,7 @@ def _backward(
 ):  # fmt: skip
     row, column, mask = tile_positions(rows, width, ROWS, COLUMNS)
     upstream = load_tile(d_y, d_y_stride, row, column, mask)
-    gates, ups = _load_pair(
-        gate, gate_stride, up, up_stride, row, column, mask, rows, width, ACTIVATION.curve, INTERLEAVED
-    )
+    gates, ups = _load_pair(gate, gate_stride, up, up_stride, row, column, mask, rows, width, ACTIVATION, INTERLEAVED)
     result, slope, value = gating(gates, ups, ACTIVATION)
     if d_gate is not None:
         d_gates = upstream * slope

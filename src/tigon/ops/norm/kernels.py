@@ -45,7 +45,12 @@ def backward_settings(width: int, bytes_read: int, join: str, device: Limits) ->
     # Backward holds the input, its gradient, the scale and the running sum, so its blocks are half as wide.
     elements = device.max_block // 2
     # A gate before the norm adds itself and its slope. Only a row that needs the whole block then spills registers.
-    rows, columns = row_tile(width, elements // 2 if join == "gate_before" else elements, elements)
+    tile = row_tile(width, elements // 2 if join == "gate_before" else elements, elements)
+    return walker_settings(*tile, elements, bytes_read, device)
+
+
+def walker_settings(rows: int, columns: int, elements: int, bytes_read: int, device: Limits) -> Settings:
+    """For a program that has a processor to itself, with warps for `elements`, and loads as far ahead as fits."""
     stage_bytes = rows * columns * bytes_read + 8 * rows + 1024
     stages = min(1 + (device.shared_memory - 4 * elements) // stage_bytes, 4)
     return Settings(rows, columns, warps_for(elements, 16, device), max(stages, 1))

@@ -11,12 +11,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tigon.ops.norm.kernels import add_up, backward_settings, forward_settings
+from tigon.ops.norm.kernels import add_up, forward_settings, walker_settings
 from tigon.runtime.device import limits
 from tigon.runtime.launch import kernel
 from tigon.runtime.layout import strided_rows, zero
 from tigon.runtime.pieces import load_tile, span, store_tile
-from tigon.runtime.sizes import ceil_div
+from tigon.runtime.sizes import ceil_div, row_tile
 
 
 def forward(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, y: Tensor, inverse_rms: Tensor) -> None:
@@ -40,7 +40,8 @@ def backward(
         zero(d_weight, d_bias)
         return
     rows, width, device = inverse_rms.numel() // 3, x.shape[-1], limits(x.device)
-    tile = backward_settings(width, d_y.element_size() + x.element_size(), "none", device)
+    shape = row_tile(width, device.max_block // 2, device.max_block)
+    tile = walker_settings(*shape, shape[0] * shape[1], d_y.element_size() + x.element_size(), device)
     walkers = min(ceil_div(rows, tile.rows), device.processors)
     weight_sums = None if d_weight is None else inverse_rms.new_empty((walkers, 3))
     bias_sums = None if d_bias is None else inverse_rms.new_empty(walkers)
@@ -104,7 +105,7 @@ def _backward(
     walker, lane = tl.program_id(0), tl.arange(0, COLUMNS)
     w_3, w_2, w_1 = _load_weights(weight)
     d_3, d_2, d_1 = tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS,), tl.float32)
-    d_bias = tl.zeros((ROWS, COLUMNS), tl.float32)
+    d_bias = tl.zeros((ROWS,), tl.float32)
     for block in tl.range(walker, tl.cdiv(rows, ROWS), walkers, num_stages=STAGES):
         row = span(block, ROWS)
         live = (row < rows)[:, None]
@@ -114,13 +115,13 @@ def _backward(
         values = load_tile(x, x_stride, row, lane, live & (lane < width))
         upstream = load_tile(d_y, d_y_stride, row, lane, live & (lane < width))
         s_3, s_2, s_1 = _powers(upstream, values)
-        d_bias += upstream
+        d_bias += tl.sum(upstream, 1)
         if not ONE_BLOCK:
             for start in range(COLUMNS, width, COLUMNS):
                 values = load_tile(x, x_stride, row, start + lane, live & (start + lane < width))
                 upstream = load_tile(d_y, d_y_stride, row, start + lane, live & (start + lane < width))
                 more_3, more_2, more_1 = _powers(upstream, values)
-                s_3, s_2, s_1, d_bias = s_3 + more_3, s_2 + more_2, s_1 + more_1, d_bias + upstream
+                s_3, s_2, s_1, d_bias = s_3 + more_3, s_2 + more_2, s_1 + more_1, d_bias + tl.sum(upstream, 1)
         s_3, s_2, s_1 = s_3 * r_3, s_2 * r_2, s_1 * r_1
         d_3, d_2, d_1 = d_3 + s_3, d_2 + s_2, d_1 + s_1
 
@@ -142,4 +143,4 @@ def _backward(
         tl.store(weight_sums + walker * 3 + 1, tl.sum(d_2))
         tl.store(weight_sums + walker * 3 + 2, tl.sum(d_1))
     if bias_sums is not None:
-        tl.store(bias_sums + walker, tl.sum(tl.sum(d_bias, 1)))
+        tl.store(bias_sums + walker, tl.sum(d_bias))

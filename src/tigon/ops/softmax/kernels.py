@@ -151,7 +151,7 @@ def _forward(
                 # 16-bit values often equal the level, and only an exact quotient keeps them out of the support.
                 next_level = tl.where(count > 0, tl.div_rn(mass - 1, count), float("nan"))
                 rising = tl.max((next_level > level).to(tl.int32))
-                level = tl.where(next_level < level, level, next_level)
+                level = tl.maximum(level, next_level, tl.PropagateNan.ALL)
 
         for start in range(0, COLUMNS if ONE_BLOCK else width, COLUMNS):
             if not ONE_BLOCK:
