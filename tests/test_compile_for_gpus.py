@@ -3,18 +3,32 @@
 import contextlib
 import json
 import os
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
+import tigon
 from tigon.runtime.hardware import DEVICES
+
+HOPPER_ONLY = {"projection._forward", "projection._backward"}
 
 
 def python(*words, interpreted):
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "TRITON_INTERPRET": str(int(interpreted))}
     environment["TRITON_DISABLE_LINE_INFO"] = "1"  # the same instructions, sooner
     return subprocess.run([sys.executable, *map(str, words)], capture_output=True, text=True, env=environment)
+
+
+def kernels_in_the_source():
+    folder = Path(tigon.__file__).with_name("ops")
+    return {
+        ".".join(file.relative_to(folder).with_suffix("").parts).removesuffix(".kernels") + f".{name}"
+        for file in folder.rglob("*.py")
+        for name in re.findall(r"(?ms)^@kernel\(.*?^def (\w+)", file.read_text())
+    }
 
 
 @pytest.mark.parametrize(("target", "matrix"), [("sm90", "wgmma"), ("gfx942", "v_mfma")])
@@ -27,9 +41,9 @@ def test_every_op_compiles_and_fits(target, matrix, tmp_path):
     first = {build["kernel"]: build["usage"] for build in reversed(report["builds"])}
     assert all(used["registers"] > 0 for used in first.values())
     assert first["linear_loss.projection._project"]["matrix_instructions"] == matrix
-    # Only a model's sizes, or very wide rows, reach these.
-    assert {"linear_loss.folding._finish_tile", "norm._overlaps"} <= first.keys()
-    assert ("projection._forward" in first) == ("projection._backward" in first) == (target == "sm90")
+    assert first.keys() == kernels_in_the_source() - (set() if target == "sm90" else HOPPER_ONLY)
+    calls = [build["call"] for build in report["builds"] if build["kernel"] == "skinny._multiply"]
+    assert {"fp8-model-sized", "fp8-weight-model-sized"} <= set(calls)
 
 
 def variants_after_the_first_call(target):
@@ -60,7 +74,6 @@ def shared_memory_of_norms(target):
     """Their backward fills it with loads that run ahead."""
     import torch
 
-    import tigon
     from tigon.testing.compiling import launches_for
 
     launches = []
@@ -71,30 +84,22 @@ def shared_memory_of_norms(target):
         return [launch.compile().metadata.shared for launch in launches if launch.name == "norm._backward"]
 
 
-@pytest.fixture(scope="module")
-def surveys():
+def test_a_new_token_count_compiles_nothing_and_the_narrowest_and_widest_norms_fit():
+    """One test, so that parallel workers do not each start the process."""
     run = python(__file__, interpreted=False)
     assert run.returncode == 0, run.stderr
-    return json.loads(run.stdout)
-
-
-SURVEYED = ["sm89", "sm90", "gfx942"]
-
-
-@pytest.mark.parametrize("target", SURVEYED)
-def test_a_new_token_count_compiles_nothing(surveys, target):
-    variants = surveys[target]["variants"]
-    assert variants["linear_cross_entropy"]["first"] > 0
-    later = {name: found["later"] for name, found in variants.items() if found["later"]}
-    # The one exception: this sample asks for `predicted`, and logits that no longer fit are recomputed without it.
-    assert later == {"linear_token_stats": ["linear_loss.projection._project"]}
-
-
-@pytest.mark.parametrize("target", SURVEYED)
-def test_the_narrowest_and_widest_norms_fit(surveys, target):
-    assert 0 < max(surveys[target]["norms"]) <= DEVICES[target].shared_memory
+    surveys = json.loads(run.stdout)
+    for target, variants in surveys["variants"].items():
+        assert variants["linear_cross_entropy"]["first"] > 0
+        later = {name: found["later"] for name, found in variants.items() if found["later"]}
+        # The one exception: this sample asks for `predicted`, and logits that no longer fit are recomputed without it.
+        assert later == {"linear_token_stats": ["linear_loss.projection._project"]}, target
+    for target, sizes in surveys["norms"].items():
+        assert 0 < max(sizes) <= DEVICES[target].shared_memory, target
 
 
 if __name__ == "__main__":
-    survey = {t: {"variants": variants_after_the_first_call(t), "norms": shared_memory_of_norms(t)} for t in SURVEYED}
-    print(json.dumps(survey))
+    # sm89 takes gfx942's paths with sm90's compiler, but has the least shared memory of NVIDIA's.
+    variants = {target: variants_after_the_first_call(target) for target in ("sm90", "gfx942")}
+    norms = {target: shared_memory_of_norms(target) for target in ("sm89", "sm90", "gfx942")}
+    print(json.dumps({"variants": variants, "norms": norms}))
