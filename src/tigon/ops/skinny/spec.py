@@ -75,6 +75,7 @@ SPECS = (
             Case("fp8-many-rows", _product((2, 9), 100, 30, _BOTH, bias=(2, 9)), fp8=True),
             Case("fp8-long-rows", _product((16,), 65552, 32, _BOTH), dtypes=_FP32, fp8=True),
             Case("long-rows", _product((4,), 65552, 1032), dtypes=HALVES, large=True),
+            Case("few-columns", _product((16,), 65536, 256, bias=()), dtypes=_BF16, large=True),  # any device splits K
             Case("model-sized", _product((4,), 4096, 14336, bias=()), large=True),
             Case("fp8-model-sized", _product((16,), 14336, 4096, _BOTH), large=True, fp8=True),
             Case("fp8-weight-model-sized", _product((16,), 4096, 4096, _WEIGHT), large=True, fp8=True),
