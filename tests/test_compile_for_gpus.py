@@ -84,7 +84,21 @@ def shared_memory_of_norms(target):
         return [launch.compile().metadata.shared for launch in launches if launch.name == "norm._backward"]
 
 
-def test_a_new_token_count_compiles_nothing_and_the_narrowest_and_widest_norms_fit():
+def shared_memory_of_a_head_with_a_bias(target):
+    """With Hopper's tile, this form would need more than Blackwell has."""
+    from tigon.ops.spec import all_specs
+    from tigon.testing.compiling import launches_for
+    from tigon.testing.model_calls import model_calls
+
+    launches, (*_, sample) = [], model_calls(all_specs()["linear_policy_loss"])
+    with launches_for(target, launches.append):
+        sample.run()
+        launch = next(x for x in launches if x.name == "linear_loss.projection._project")
+        assert launch.arguments["bias"] is not None
+        return launch.compile().metadata.shared
+
+
+def test_a_new_token_count_compiles_nothing_and_the_greediest_kernels_fit():
     """One test, so that parallel workers do not each start the process."""
     run = python(__file__, interpreted=False)
     assert run.returncode == 0, run.stderr
@@ -96,10 +110,11 @@ def test_a_new_token_count_compiles_nothing_and_the_narrowest_and_widest_norms_f
         assert later == {"linear_token_stats": ["linear_loss.projection._project"]}, target
     for target, sizes in surveys["norms"].items():
         assert 0 < max(sizes) <= DEVICES[target].shared_memory, target
+    assert 0 < surveys["head"] <= DEVICES["sm100"].shared_memory
 
 
 if __name__ == "__main__":
     # sm89 takes gfx942's paths with sm90's compiler, but has the least shared memory of NVIDIA's.
     variants = {target: variants_after_the_first_call(target) for target in ("sm90", "gfx942")}
     norms = {target: shared_memory_of_norms(target) for target in ("sm89", "sm90", "gfx942")}
-    print(json.dumps({"variants": variants, "norms": norms}))
+    print(json.dumps({"variants": variants, "norms": norms, "head": shared_memory_of_a_head_with_a_bias("sm100")}))

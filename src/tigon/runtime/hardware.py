@@ -34,15 +34,16 @@ class Limits:
 
 _KIB, _E4M3 = 1024, torch.float8_e4m3fn
 _nvidia = partial(Limits, exact_product="tf32x3")
-_roomy_nvidia = partial(_nvidia, shared_memory=227 * _KIB, descriptors=True, fp8=_E4M3, product_tile=(128, 256, 64))
+_roomy_nvidia = partial(_nvidia, shared_memory=227 * _KIB, descriptors=True, fp8=_E4M3)
 _amd = partial(Limits, warp_size=64, max_programs=(2**32 - 1) // 1024)  # HIP counts a launch's threads in 32 bits
 
 # Each row is the card named beside it. A real device reports its own processors, and what else it can.
 DEVICES: dict[str, Limits] = {
     "sm80": _nvidia(108, shared_memory=163 * _KIB),  # A100
     "sm89": _nvidia(128, shared_memory=99 * _KIB, fp8=_E4M3),  # RTX 4090
-    "sm90": _roomy_nvidia(132, rivals_library=True, dependent_launch=True),  # H100
-    "sm100": _roomy_nvidia(148),  # B200
+    "sm90": _roomy_nvidia(132, rivals_library=True, dependent_launch=True, product_tile=(128, 256, 64)),  # H100
+    # B200. An epilogue may pass a tile's fp32 sums through shared memory, where Hopper's tile would not fit.
+    "sm100": _roomy_nvidia(148),
     "gfx942": _amd(304, fp8=torch.float8_e4m3fnuz),  # MI300X
     "gfx950": _amd(256, shared_memory=160 * _KIB, fp8=_E4M3),  # MI355X
     "xpu": Limits(64, max_block=4096),  # Max 1550, one stack
