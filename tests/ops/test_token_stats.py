@@ -6,13 +6,14 @@ import math
 import pytest
 import torch
 from calls import assert_same_bits, gradients, outputs_and_gradients, with_gradients_for
+from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 import tigon
 from tigon.ops.linear_loss import by_token, by_vocabulary, plain, projection
 from tigon.ops.linear_loss.spec import inputs
 from tigon.ops.spec import Draw, all_specs
-from tigon.ops.token_stats import reference
+from tigon.ops.token_stats import reference, runs
 from tigon.ops.token_stats.reference import STATS
 from tigon.runtime.device import CRAMPED, force_limits
 from tigon.runtime.products import multiply
@@ -89,6 +90,24 @@ def test_an_id_out_of_range_is_named(name, index):
         tigon.token_stats(torch.zeros(1, 20), torch.tensor([0]), **{name: torch.tensor([[3, index]])})
 
 
+@pytest.mark.parametrize("name", ["token_stats", "divergence"])
+def test_shifted_logits_are_read_where_they_lie(name, device, monkeypatch):
+    monkeypatch.setattr(runs, "_WORTH_A_LAUNCH", 5 * 208)
+    spec = all_specs()[name]
+    given = spec.sample(Draw(torch.bfloat16, device), 18) | ({"reduction": "none"} if name == "divergence" else {})
+    shifted = tree_map_only(torch.Tensor, lambda x: x.unflatten(0, (3, 6))[:, :-1], given)
+    expected = outputs_and_gradients(spec.op, tree_map_only(torch.Tensor, torch.Tensor.contiguous, shifted))
+    as_rows, copied = runs.as_rows, []
+
+    def watched(x):
+        copied.append((rows := as_rows(x)).data_ptr() != x.data_ptr())
+        return rows
+
+    monkeypatch.setattr(runs, "as_rows", watched)
+    assert_same_bits(outputs_and_gradients(spec.op, shifted), expected)
+    assert copied and not any(copied)
+
+
 def assert_logprobs_keep_their_bits(given, budgets):
     expected = tigon.linear_logprobs(**given)
     for budget, wanted in itertools.product(budgets, [("hidden", "linear_weight"), ("hidden",), ()]):
@@ -148,13 +167,12 @@ def test_backwards_through_one_statistic_after_another(wanted, device, cramped):
         assert_same_bits(gradients(getattr(shared, field), given, retain_graph=True), alone)
 
 
-def test_kept_logits_survive_checkpointing_and_offloading(device, cramped):
+def test_kept_logits_survive_other_calls_checkpointing_and_offloading(device, cramped):
     given = CASES["logits-in-the-gradient"].build(Draw(torch.bfloat16, device)) | {"stats": ("entropy",)}
-    expected = gradients(SPEC.op(**given), given)
-    assert_same_bits(gradients(checkpoint(SPEC.op, use_reentrant=False, **given), given), expected)
+    first, checkpointed = SPEC.op(**given), checkpoint(SPEC.op, use_reentrant=False, **given)
     with torch.autograd.graph.save_on_cpu():
-        found = SPEC.op(**given)
-    assert_same_bits(gradients(found, given), expected)
+        offloaded = SPEC.op(**given)
+    assert_same_bits([gradients(checkpointed, given), gradients(offloaded, given)], [gradients(first, given)] * 2)
 
 
 @pytest.mark.parametrize("name", ["lean", "unlikely-targets", "masked-classes"])

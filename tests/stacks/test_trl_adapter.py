@@ -73,9 +73,15 @@ def test_a_support_and_scored_ids(names, device):
     torch.testing.assert_close(ours, plain)
 
 
-def test_a_batch_with_no_label(device):
-    ours, plain = both(with_head().to(device), labels=torch.full((2, 8), -100, device=device))
-    assert not any(x.any() for x in ours.values())
+@pytest.mark.parametrize("picked", [False, True], ids=["all-tokens", "scored-tokens"])
+@pytest.mark.parametrize("labelled", [False, True])
+def test_a_batch_with_few_labels_or_none(picked, labelled, device, monkeypatch):
+    """On a GPU, TRL picks the scored tokens before it calls, so there may be none."""
+    monkeypatch.setattr(utils, "_use_triton", lambda device: picked)
+    labels = torch.full((2, 8), -100, device=device)
+    labels[1, 3] = 5 if labelled else -100
+    ours, plain = both(with_head().to(device), labels=labels)
+    assert any(x.any() for x in ours.values()) == labelled
     torch.testing.assert_close(ours, plain)
 
 

@@ -13,10 +13,10 @@ from torch import Tensor
 from tigon.ops.cross_entropy.kernels import LOWEST, Squash, load_four, settings, squash
 from tigon.ops.divergence import reference
 from tigon.ops.divergence.objective import Objective, Pair, Squashing
+from tigon.ops.token_stats.runs import in_runs
 from tigon.runtime.device import limits
 from tigon.runtime.gate import INTERPRETED
 from tigon.runtime.launch import kernel
-from tigon.runtime.layout import as_rows
 from tigon.runtime.pieces import LOG2_E, exp, load_tile, span, store_tile, tile_positions
 from tigon.runtime.sizes import ceil_div
 
@@ -29,8 +29,9 @@ def forward(student: Tensor, teacher: Tensor, target: Tensor, softcap: float | N
     *fields, losses, sums = rest
     objective, squashing = Objective(*fields), Squashing(1.0, softcap)
     if target.numel():
-        pair = Pair(as_rows(student), as_rows(teacher), squashing, squashing, target)
-        write_sums(pair, objective, student.shape[-1], sums)
+        for rows, (of_student, of_teacher) in in_runs(student, teacher):
+            pair = Pair(of_student, of_teacher, squashing, squashing, target[rows])
+            write_sums(pair, objective, student.shape[-1], sums[rows])
     losses.copy_(objective.losses(sums))
 
 
@@ -39,8 +40,9 @@ def backward(
 ) -> None:
     (*fields, gradient), squashing = rest, Squashing(1.0, softcap)
     if target.numel():
-        pair = Pair(as_rows(student), as_rows(teacher), squashing, squashing, target)
-        write_gradient(pair, Objective(*fields), sums, upstream, 0, as_rows(gradient))
+        for rows, (of_student, of_teacher, into) in in_runs(student, teacher, gradient):
+            pair = Pair(of_student, of_teacher, squashing, squashing, target[rows])
+            write_gradient(pair, Objective(*fields), sums[rows], upstream[rows], 0, into)
 
 
 def write_sums(pair: Pair, objective: Objective, classes: int, sums: Tensor) -> None:
@@ -140,7 +142,7 @@ def _advance(logits, shift, total, sharpness, NORMALIZE: tl.constexpr):
     return new_shift, total * exp(-rise * sharpness) + tl.sum(powers, 1), rise, below, powers
 
 
-@kernel(do_not_specialize=["rows"])
+@kernel(do_not_specialize=["rows"], do_not_specialize_on_alignment=["target"])
 def _sums(
     student, s_stride, s_inner, s_outer, teacher, t_stride, t_inner, t_outer, target, sharpness, q_share, p_share,
     sums, rows, width, classes, KIND: tl.constexpr, HARD: tl.constexpr, NORMALIZE: tl.constexpr,
@@ -221,7 +223,9 @@ def _sums(
         tl.store(sums + row * 8 + field, tl.where(scored, fields[field], 0.0), row < rows)
 
 
-@kernel(do_not_specialize=["upstream_stride", "rows", "first_class"], do_not_specialize_on_alignment=["upstream"])
+@kernel(
+    do_not_specialize=["upstream_stride", "rows", "first_class"], do_not_specialize_on_alignment=["target", "upstream"]
+)
 def _gradient(
     student, s_stride, s_inner, s_outer, teacher, t_stride, t_inner, t_outer, target, sharpness, q_share, p_share,
     sums, gradient, gradient_stride, upstream, upstream_stride, rows, width, first_class, soft_weight, hard_weight,

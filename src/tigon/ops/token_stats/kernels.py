@@ -48,7 +48,7 @@ def write_gradient(question: Question, slopes: Slopes, scores: Tensor, classes: 
 
 @kernel(
     do_not_specialize=["rows", "width", "first_class", "listed"],
-    do_not_specialize_on_alignment=["ids", "sums", "picked"],
+    do_not_specialize_on_alignment=["ids", "sums", "picked", "predicted"],
 )
 def _read(
     scores, stride, ids, sums, picked, predicted, rows, extent, width, first_class, listed, inner, outer,

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from tigon.ops.token_stats import plain
+from tigon.ops.token_stats.runs import in_runs
 from tigon.ops.token_stats.sums import FIELDS, Answers, Found, Question, Slopes, answers, slopes
-from tigon.runtime.layout import as_rows
 from tigon.runtime.operator import Operator, Values, on_device_of, schema
 
 UPSTREAM = dict.fromkeys([f"d_{name}" for name in Answers._fields], Tensor | None)
@@ -61,7 +61,9 @@ def _forward(logits: Tensor, predict: bool, *fields: Any) -> Values:
     predicted = question.ids.new_empty(len(question.ids)) if predict else None
     if logits.numel():
         with on_device_of(logits):
-            _passes(question).read(question, found, as_rows(logits), slice(0, logits.shape[-1]), predicted)
+            for rows, (scores,) in in_runs(logits):
+                best = None if predicted is None else predicted[rows]
+                _passes(question).read(question.rows(rows), found.rows(rows), scores, slice(0, scores.shape[1]), best)
     return *answers(question, found), *found, predicted
 
 
@@ -75,7 +77,8 @@ def _backward(logits: Tensor, sums: Tensor, picked: Tensor, *upstream_and_fields
     if logits.numel():
         with on_device_of(logits):
             classes = slice(0, logits.shape[-1])
-            _passes(question).write_gradient(question, own, as_rows(logits), classes, as_rows(d_logits))
+            for rows, (scores, gradient) in in_runs(logits, d_logits):
+                _passes(question).write_gradient(question.rows(rows), own.rows(rows), scores, classes, gradient)
     return d_logits
 
 
