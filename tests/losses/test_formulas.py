@@ -267,6 +267,7 @@ def test_top_k_padding_and_a_tail_of_nothing():
 BAD = {
     "policy_loss": [
         *({name: "other"} for name in ("kind", "importance_sampling_level", "bias_correction_level")),
+        {"use_bias_correction_kl": "no"},
         *({name: -1.0} for name in ("beta", "epsilon", "epsilon_high", "delta")),
         {"ref_logprobs": None},
         {"max_completion_length": 0, "kind": "dr_grpo"},
@@ -278,7 +279,7 @@ BAD = {
     ],
     "dpo_loss": [
         *({name: -1.0} for name in ("beta", "nll_weight", "discopop_tau", "label_smoothing")),
-        {"kind": "other"},
+        *({name: "other"} for name in ("kind", "average")),
         {"ref_rejected": None},
         {"chosen": torch.ones(3, 9)},
         {"rejected_lengths": None, "kind": "ipo"},
@@ -291,7 +292,11 @@ BAD = {
     "cpo_loss": [{"label_smoothing": 2.0}, {"chosen_lengths": None, "rejected_lengths": None, "average": True}],
     "simpo_loss": [{"gamma": math.inf}, {"chosen_lengths": None}],
     "kto_loss": [{"kl": torch.ones(6)}, {"undesirable_weight": -1.0}, {"lengths": None, "average": True}],
-    "top_k_divergence": [{"kind": "cosine"}, {"beta": 1.5}, {"reduction": "other"}, {"token_ids": torch.ones(6, 9)}],
+    "top_k_divergence": [
+        *({name: "cosine"} for name in ("kind", "reduction", "add_tail")),
+        {"beta": 1.5},
+        {"token_ids": torch.ones(6, 9)},
+    ],
 }
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tigon.losses.common import constant, counts, log1mexp
-from tigon.runtime.checks import check_choice, check_floats, check_integers, check_number, check_shape
+from tigon.runtime.checks import check_choice, check_flag, check_floats, check_integers, check_number, check_shape
 from tigon.runtime.precision import widen
 
 TopKKind = Literal["jsd", "forward_kl", "reverse_kl", "total_variation"]
@@ -40,6 +40,7 @@ def top_k_divergence(
     check_shape("token_ids", token_ids, student_logprobs.shape, "that of student_logprobs")
     check_choice("kind", kind, KINDS)
     check_number("beta", beta, 0, 1)
+    check_flag("add_tail", add_tail)
     check_choice("reduction", reduction, ("mean", "sum", "none"))
     if not student_logprobs.shape[-1]:
         raise ValueError(f"student_logprobs has shape {list(student_logprobs.shape)}; expected one or more ids a token")

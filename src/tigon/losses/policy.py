@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tigon.losses.common import constant, counts, mean, scalar
-from tigon.runtime.checks import check_choice, check_floats, check_number, check_positive
+from tigon.runtime.checks import check_choice, check_flag, check_floats, check_number, check_positive
 from tigon.runtime.precision import widen
 
 PolicyKind = Literal["grpo", "bnpo", "dr_grpo", "dapo", "cispo", "sapo", "luspo", "vespo"]
@@ -62,6 +62,7 @@ def policy_loss(
     check_choice("kind", kind, KINDS)
     check_choice("importance_sampling_level", importance_sampling_level, _LEVELS)
     check_choice("bias_correction_level", bias_correction_level, _LEVELS)
+    check_flag("use_bias_correction_kl", use_bias_correction_kl)
     check_number("beta", beta, least=0)
     if beta and ref_logprobs is None:
         raise ValueError(f"ref_logprobs is None; expected a tensor, since beta is {beta}")

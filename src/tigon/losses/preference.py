@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from tigon.losses.common import constant, counts, log1mexp, mean, scalar
-from tigon.runtime.checks import check_choice, check_floats, check_number, check_positive, check_shape
+from tigon.runtime.checks import check_choice, check_flag, check_floats, check_number, check_positive, check_shape
 from tigon.runtime.precision import widen
 
 DPOKind = Literal[
@@ -69,6 +69,7 @@ class _Side(NamedTuple):
         return x / self.needed_lengths().clamp(min=1)
 
     def logprobs(self, average: bool) -> Tensor:
+        check_flag("average", average)
         return self.per_token(self.sums) if average else self.sums
 
     def log_ratios(self, name: str, reference: Tensor | None, average: bool) -> Tensor:

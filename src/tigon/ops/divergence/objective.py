@@ -93,6 +93,8 @@ def scored_targets(
     `scores` are the student's logits or hidden states.
     """
     if mask is not None:
+        if isinstance(mask, Tensor) and mask.is_floating_point():  # it could hold weights, which would be lost
+            raise TypeError(f"mask has dtype {mask.dtype}; expected booleans or integers, such as mask != 0")
         check_integers("mask", mask.byte() if isinstance(mask, Tensor) and mask.dtype == torch.bool else mask, scores)
         check_shape("mask", mask, scores.shape[:-1], "one flag a token")
     if target is not None:

@@ -9,7 +9,7 @@ from tigon.ops.cross_entropy.op import Reduction, check_logits
 from tigon.ops.divergence import linear, reference
 from tigon.ops.divergence.objective import SUMS, Objective, check_constant, scored_targets
 from tigon.ops.divergence.schedule import Head
-from tigon.runtime.checks import check_choice, check_floats, check_positive, check_shape
+from tigon.runtime.checks import check_choice, check_flag, check_floats, check_positive, check_shape
 from tigon.runtime.gate import runs_kernels
 from tigon.runtime.operator import Values, kernel_operator
 from tigon.runtime.sharding import refuse_dtensors
@@ -50,6 +50,7 @@ def divergence(
     if softcap is not None:
         check_positive("softcap", softcap)
     objective = Objective.checked(kind, beta, temperature, soft_weight, hard_weight, target)
+    check_flag("normalize", normalize)
     if not normalize and (kind == "cosine" or temperature != 1 or softcap is not None or objective.hard):
         raise ValueError("normalize is False; expected True with a cosine, a temperature, a softcap or a hard loss")
     indices = scored_targets(student_logits, shape[-1], mask, target, ignore_index)
@@ -61,7 +62,7 @@ def divergence(
             softcap=softcap, normalize=normalize,
         )  # fmt: skip
     cap = None if softcap is None else float(softcap)
-    losses, _ = _forward(student_logits, teacher_logits, indices, cap, *objective[:-1], bool(normalize))
+    losses, _ = _forward(student_logits, teacher_logits, indices, cap, *objective[:-1], normalize)
     return reference.reduce(losses.view(shape[:-1]), indices >= 0, reduction)
 
 

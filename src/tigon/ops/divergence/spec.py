@@ -188,6 +188,7 @@ SPECS = (
             ("teacher_logits", lambda given: given["student_logits"]),
             ("softcap", lambda _: 0.0),
             ("normalize", lambda _: False),
+            ("normalize", lambda _: "no"),
             *_BAD_OPTIONS,
         ),
         workloads=(
