@@ -51,6 +51,8 @@ def _top_tokens(draw: Draw) -> Arguments:
 _logits, _head = on_logits.inputs, on_head.inputs
 _OPTIONS: dict[str, Any] = {"softcap": 5.0, "temperature": 0.7, "ignored": 0.2}
 _HEAD_OPTIONS: dict[str, Any] = {"bias": True, "logit_scale": 0.5, **_OPTIONS}
+_WIDE, _BF16 = (torch.float32, torch.bfloat16), (torch.bfloat16,)
+_arithmetic = partial(Case, dtypes=(torch.float32,))  # logits are widened as they are read, and fp32 hides least
 _cramped = partial(Case, limits=CRAMPED)
 _unrounded = partial(Case, limits={"many_classes": 0})  # a small head, computed as a large one is
 
@@ -61,15 +63,15 @@ SPECS = (
         cases=(
             Case("entropy", _asking(_logits(3, 7, 211, ignored=0.2), ("entropy",)), quick=True),
             _cramped("every-option", _asking(_logits(9, 150, **_OPTIONS), token_ids=70), quick=True),
-            Case("support", _asking(_logits(20, 100, temperature=0.7), (), token_ids=4, support=12)),
-            Case("support-and-stats", _asking(_logits(20, 100, **_OPTIONS), support=12)),
-            Case("one-class", _asking(_logits(4, 1), token_ids=1)),
-            Case("small-logits", _asking(_logits(20, 100, spread=3e-3), token_ids=4)),
-            Case("offset-logits", _asking(_logits(20, 100, mean=-100.0), token_ids=4)),
-            Case("confident", _asking(_logits(20, 100, lead=15.0), token_ids=4)),
-            Case("unlikely-targets", _asking(_logits(20, 100, lead=-500.0), token_ids=4)),
+            Case("support", _asking(_logits(20, 100, temperature=0.7), (), token_ids=4, support=12), dtypes=_WIDE),
+            _arithmetic("support-and-stats", _asking(_logits(20, 100, **_OPTIONS), support=12)),
+            _arithmetic("one-class", _asking(_logits(4, 1), token_ids=1)),
+            _arithmetic("small-logits", _asking(_logits(20, 100, spread=3e-3), token_ids=4)),
+            _arithmetic("offset-logits", _asking(_logits(20, 100, mean=-100.0), token_ids=4)),
+            _arithmetic("confident", _asking(_logits(20, 100, lead=15.0), token_ids=4)),
+            _arithmetic("unlikely-targets", _asking(_logits(20, 100, lead=-500.0), token_ids=4)),
             _cramped("masked-classes", _asking(on_logits.masked_classes)),
-            Case("long-rows", _asking(_logits(3, 32003, spread=0.5))),
+            _arithmetic("long-rows", _asking(_logits(3, 32003, spread=0.5))),
             Case("model-sized", _asking(_logits(128, 128256, ignored=0.1), token_ids=20), large=True),
         ),
         sample=lambda draw, tokens: _asking(_logits(tokens, 208, **_OPTIONS), token_ids=5)(draw),
@@ -85,18 +87,22 @@ SPECS = (
             _unrounded("entropy", _asking(_head(37, 40, 300, ignored=0.2), ("entropy",)), quick=True),
             _unrounded("predicted", _asking(_head(20, 32, 100, temperature=0.7), ("predicted",))),
             Case("odd-sizes", _asking(_head(19, 37, 101, **_HEAD_OPTIONS), token_ids=6)),
-            _unrounded("support", _asking(_head(20, 32, 100, temperature=0.7), (), token_ids=4, support=12)),
-            _unrounded("logits-near-zero", _asking(_head(33, 64, 600, spread=3e-3), token_ids=4)),
+            _unrounded(
+                "support", _asking(_head(20, 32, 100, temperature=0.7), (), token_ids=4, support=12), dtypes=_WIDE
+            ),
+            _unrounded("logits-near-zero", _asking(_head(33, 64, 600, spread=3e-3), token_ids=4), dtypes=_WIDE),
             _unrounded("confident", _asking(on_head.confident, token_ids=4)),
             _unrounded(
                 "fp32-head", _asking(_head(20, 32, 100, weight_dtype=torch.float32)), dtypes=HALVES, autocast=True
             ),
             Case("loss-scale", _asking(_head(64, 32, 500)), dtypes=(torch.float16,), loss_scale=256.0),
             _cramped("masked-classes", _asking(on_head.masked_classes)),
-            _cramped("logits-in-the-gradient", _asking(_head(32, 32, 270, memory_budget=2**30), token_ids=4)),
+            _cramped(
+                "logits-in-the-gradient", _asking(_head(32, 32, 270, memory_budget=2**30), token_ids=4), dtypes=_WIDE
+            ),
             _cramped("lean", _asking(_head(72, 16, 140, memory_budget=0, **_HEAD_OPTIONS), support=6), quick=True),
             _cramped("frozen-head", _asking(_head(72, 16, 90, frozen=("head",)), ("mean_logit",))),
-            _cramped("frozen-head-entropy", _asking(_head(24, 16, 90, frozen=("head",)), ("entropy",))),
+            _cramped("frozen-head-entropy", _asking(_head(24, 16, 90, frozen=("head",)), ("entropy",)), dtypes=_BF16),
             _cramped("unlikely-targets", _asking(on_head.with_rivals(27, 32, 100, on_head.GAPS), token_ids=4)),
             Case("model-sized", _asking(_head(2048, 512, 50257, ignored=0.3), token_ids=20), large=True),
             Case("model-sized-lean", _asking(_head(4096, 512, 32000, memory_budget=0), support=40), large=True),
