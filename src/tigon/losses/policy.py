@@ -152,8 +152,8 @@ def _k3(gap: Tensor) -> Tensor:
 def _k3_times_own_ratio(gap: Tensor, log_ratio: Tensor) -> Tensor:
     """Its slope by the policy is -ratio * gap.
 
-    The product rule finds that as the difference of two terms near ratio * exp(gap), which leaves no digit from a gap of
-    about 20. That product is reference / old, a constant, so a large gap takes it as one.
+    The product rule finds that as the difference of two terms near ratio * exp(gap), which leaves no digit from a gap
+    of about 20. That product is reference / old, a constant, so a large gap takes it as one.
     """
     ratio = log_ratio.exp()
     far = (log_ratio + gap).detach().exp() - ratio * (1 + gap)
