@@ -49,9 +49,9 @@ def sweep(
     if unknown := [name for name in types or () if name not in known]:
         raise typer.BadParameter(f"transformers {version} has no type {unknown[0]!r}", param_hint="TYPE")
 
-    earlier = [x for x in page.stored() if (x.transformers, x.place) == (version, place)]
+    earlier = [x for x in page.stored() if x.transformers == version]
     if update and not (types and earlier and dtype is Dtype.FLOAT32):
-        message = f"it needs types, float32, and a stored result of transformers {version} on {place}"
+        message = f"it needs types, float32, and a stored result of transformers {version}"
         raise typer.BadParameter(message, param_hint="--update")
 
     names = list(dict.fromkeys(types or known))
@@ -68,8 +68,7 @@ def sweep(
     for share in (found := shares(outcomes)):
         say(f"{share.label}: {share}" + ("" if types or share.met else f"; MISSED {share.target:.0%}"))
     if update or (not types and dtype is Dtype.FLOAT32):
-        kept = [outcome for outcome in earlier[0].outcomes if outcome.name not in names] if update else []
-        page.store(page.Result(version, place, sorted(kept + outcomes, key=lambda outcome: outcome.name)))
+        page.store((earlier[0] if update else page.Result(version, place, [])).updated(outcomes, place))
         page.PAGE.write_text(page.render(page.stored()))
     # The targets are for all types together, but a type that was asked for must at least be checked.
     if not (all(outcome.status == Status.SAME for outcome in outcomes) if types else all(x.met for x in found)):

@@ -53,6 +53,13 @@ class Result:
     transformers: str
     place: str
     outcomes: list[Outcome]
+    elsewhere: dict[str, str] = dataclasses.field(default_factory=dict)  # the place of each type that ran at another
+
+    def updated(self, outcomes: Sequence[Outcome], place: str) -> "Result":
+        by_name = {outcome.name: outcome for outcome in (*self.outcomes, *outcomes)}
+        places = self.elsewhere | {outcome.name: place for outcome in outcomes}
+        elsewhere = {name: places[name] for name in sorted(places) if places[name] != self.place}
+        return Result(self.transformers, self.place, [by_name[name] for name in sorted(by_name)], elsewhere)
 
 
 def store(result: Result) -> None:
@@ -61,13 +68,14 @@ def store(result: Result) -> None:
     release = ".".join(result.transformers.split(".")[:2])
     RESULTS.mkdir(exist_ok=True)
     heading = f'"transformers": {json.dumps(result.transformers)}, "place": {json.dumps(result.place)}'
+    heading += f', "elsewhere": {json.dumps(result.elsewhere, indent=0)}' if result.elsewhere else ""
     (RESULTS / f"{release}.json").write_text(f'{{{heading}, "outcomes": [\n{rows}\n]}}\n')
 
 
 def stored() -> list[Result]:
     """The newest first."""
     documents = (json.loads(file.read_text()) for file in RESULTS.glob("*.json"))
-    results = [Result(x["transformers"], x["place"], list(map(Outcome.from_row, x["outcomes"]))) for x in documents]
+    results = [Result(**x | {"outcomes": list(map(Outcome.from_row, x["outcomes"]))}) for x in documents]
     return sorted(results, key=lambda result: Version(result.transformers), reverse=True)
 
 
@@ -96,7 +104,7 @@ def render(results: Sequence[Result]) -> str:
 
 def _totals(results: Sequence[Result]) -> str:
     rows = [
-        ("Run on", "", *(result.place for result in results)),
+        ("Run on", "", *map(_places, results)),
         ("Types built", "", *(f"{shares(result.outcomes)[0].total} of {len(result.outcomes)}" for result in results)),
         ("Run with images", "", *map(_with_images, results)),
     ]
@@ -104,6 +112,11 @@ def _totals(results: Sequence[Result]) -> str:
         cells = (str(share) if share.met else f"{share}: **missed**" for share in across)
         rows.append((across[0].label, f"{across[0].target:.0%}", *cells))
     return _table(("", "Target", *(f"transformers {result.transformers}" for result in results)), rows)
+
+
+def _places(result: Result) -> str:
+    others = collections.Counter(result.elsewhere.values())
+    return "<br>".join([result.place, *(f"{count} of the types: {place}" for place, count in others.items())])
 
 
 def _with_images(result: Result) -> str:

@@ -34,6 +34,8 @@ CORRECTIONS: dict[str, Any] = {
              "layer_types": None},
     "dots1": {"n_shared_experts": 1},
     "emu3": {"vocabulary_map": _IMAGE_CODES},
+    "flint": {"mlp_only_layers": [0]},
+    "gemma4_text": {"enable_moe_block": True},
     "granitemoehybrid": {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]},
     "hrm_text": {"num_layers_per_stack": None, "H_cycles": 1, "L_cycles": 1, "L_bp_cycles": None},
     "hunyuan_vl_text": {"rope_parameters": _MROPE | {"mrope_section": [2, 2, 2, 2]}},

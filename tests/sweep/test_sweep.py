@@ -38,7 +38,7 @@ TEXT = {
 }
 IMAGES = {
     "gemma3": "loss norms mlp rope",
-    "gemma4": "loss norms mlp rope",
+    "gemma4": "loss norms mlp rope experts",
     "idefics3": "loss norms mlp rope",
     "llama4": "loss norms mlp rope experts",
     "llava_next": "loss norms mlp rope",
@@ -135,6 +135,14 @@ def test_the_command_writes_the_page_and_fails_on_a_miss(others, exit_code, text
     found = [(outcome.name, dataclasses.replace(WHOLE, name=outcome.name)) for outcome in others]
     assert CliRunner().invoke(command.app, [*dict(found), "--update"], catch_exceptions=False).exit_code == 0
     assert text not in page.PAGE.read_text() and f"{len(outcomes)} of {len(outcomes)} (100.0%)" in page.PAGE.read_text()
+
+
+def test_a_type_that_is_run_again_elsewhere_is_counted_there(tmp_path, monkeypatch):
+    monkeypatch.setattr(page, "RESULTS", tmp_path)
+    page.store(page.Result("5.17.0", "there", [PARTLY, WHOLE]).updated([WHOLE], "here"))
+    (result,) = page.stored()
+    assert "| there<br>1 of the types: here |" in page.render([result])
+    assert "| Run on |  | there |" in page.render([result.updated([WHOLE], "there")])
 
 
 def test_the_page_is_what_the_stored_results_give():
