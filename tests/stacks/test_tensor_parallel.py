@@ -1,4 +1,4 @@
-"""Launches the checks in `tensor_parallel/` on real ranks."""
+"""Launches the checks in `tensor_parallel/` on real ranks. `pytest -s` shows each as it runs."""
 
 import os
 import subprocess
@@ -9,10 +9,13 @@ import pytest
 
 
 def launch(*arguments):
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1"}
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join(sys.path),
+        "OMP_NUM_THREADS": "1",
+        "PYTHONUNBUFFERED": "1",
+    }
     command = [sys.executable, Path(__file__).parent / "tensor_parallel" / "launch.py", *arguments]
-    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=1200)
-    assert result.returncode == 0, result.stdout[-8000:] + result.stderr[-4000:]
+    assert subprocess.run(command, env=environment, timeout=1200).returncode == 0
 
 
 def test_two_ranks_in_a_line_and_four_in_a_square():
@@ -21,10 +24,11 @@ def test_two_ranks_in_a_line_and_four_in_a_square():
 
 @pytest.mark.gpu
 def test_one_rank_with_nccl():
-    launch("cuda", "nccl", "1", "pytorch_styles or compiles or same_bits or kernels_on_mixed")
+    """Each check compiles kernels of its own, so a GPU gets few."""
+    launch("cuda", "nccl", "1", "gathered-logits")
 
 
 @pytest.mark.gpu
 def test_two_ranks_on_one_gpu():
     """Through gloo, which can sum tensors on a GPU. These checks need no other collective."""
-    launch("cuda", "gloo", "2", "by_class or same_bits or tie_between")
+    launch("cuda", "gloo", "2", "ranks-differ or tie_between")
