@@ -32,13 +32,13 @@ def forward(
 def gating_backward(
     d_y: Tensor, down: Tensor, down_bias: Tensor | None, packed: Tensor, weights: Tensor,
     ids: Tensor, slots: Tensor, tokens: Tensor, bounds: Tensor, activation: Sequence[float], interleaved: bool,
-    want_packed: bool, want_weighted: bool, want_weights: bool,
-    d_packed: Tensor | None, weighted: Tensor | None, d_weights: Tensor | None,
+    want_packed: bool, want_activated: bool, want_weights: bool,
+    d_packed: Tensor | None, activated: Tensor | None, d_weights: Tensor | None,
 ) -> None:  # fmt: skip
     if not ids.numel():
         return
     routes, gating = Routes(slots, tokens, bounds), Activation._make(activation)
-    products.expand_backward(d_y, down, packed, weights, routes, gating, interleaved, d_packed, weighted, d_weights)
+    products.expand_backward(d_y, down, packed, weights, routes, gating, interleaved, d_packed, activated, d_weights)
     if d_weights is not None and down_bias is not None:
         by_expert = d_weights.new_empty(len(d_y), len(down_bias))
         multiply(d_y, down_bias.T.to(d_y.dtype), by_expert)
@@ -52,9 +52,10 @@ def input_gradient(
 
 
 def weight_gradient(
-    by_choice: Tensor, by_token: Tensor, slots: Tensor, tokens: Tensor, bounds: Tensor, transposed: bool, out: Tensor
-) -> None:
-    runs.multiply(by_choice, as_rows(by_token), Routes(slots, tokens, bounds), out)
+    by_choice: Tensor, by_token: Tensor, weights: Tensor | None, slots: Tensor, tokens: Tensor, bounds: Tensor,
+    transposed: bool, out: Tensor,
+) -> None:  # fmt: skip
+    runs.multiply(by_choice, as_rows(by_token), weights, Routes(slots, tokens, bounds), out)
 
 
 def bias_gradient(

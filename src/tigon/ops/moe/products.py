@@ -51,9 +51,9 @@ def expand(
 
 def expand_backward(
     d_y: Tensor, down: Tensor, packed: Tensor, weights: Tensor, routes: Routes, activation: Activation,
-    interleaved: bool, d_packed: Tensor | None, weighted: Tensor | None, d_weights: Tensor | None,
+    interleaved: bool, d_packed: Tensor | None, activated: Tensor | None, d_weights: Tensor | None,
 ) -> None:  # fmt: skip
-    """`weighted` gets the activation times its routing weight.
+    """`activated` gets the activation again.
 
     A routing weight's gradient is d_y . (down @ activated), which is also (d_y @ down) . activated. The second form
     needs no expert's output, and both its factors are in registers here.
@@ -63,7 +63,7 @@ def expand_backward(
     parts = None if d_weights is None else d_weights.new_zeros(d_weights.numel(), across)
     _launch(
         _expand_backward, tile, routes, across, d_y, d_y.shape[1],
-        d_y, d_y.stride(0), routes.tokens, routes.slots, down, *down.mT.stride(), packed, weights, d_packed, weighted,
+        d_y, d_y.stride(0), routes.tokens, routes.slots, down, *down.mT.stride(), packed, weights, d_packed, activated,
         parts, width, activation, interleaved,
     )  # fmt: skip
     if parts is not None and d_weights is not None:
@@ -187,7 +187,7 @@ def _expand(
 @kernel(do_not_specialize=["experts", "down"])
 def _expand_backward(
     d_y, d_y_stride, tokens, slots, weight, expert_stride, output_stride, depth_stride, packed, weights,
-    d_packed, weighted, d_weights, width,
+    d_packed, activated, d_weights, width,
     ACTIVATION: tl.constexpr, INTERLEAVED: tl.constexpr, bounds, experts, down, depth, EVEN: tl.constexpr,
     PRECISION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, GROUP: tl.constexpr,
 ):  # fmt: skip
@@ -215,14 +215,14 @@ def _expand_backward(
         gates, ups = ahead
         if part < 7:
             ahead = _load_pair(packed, width, row, live, first + STRIP, STRIP, INTERLEAVED)
-        activated, by_gate, by_up = gating(gates.to(tl.float32), ups.to(tl.float32), ACTIVATION)
+        value, by_gate, by_up = gating(gates.to(tl.float32), ups.to(tl.float32), ACTIVATION)
         upstream = strips[part].to(tl.float32)
-        d_weight += tl.sum(upstream * activated, 1)
+        d_weight += tl.sum(upstream * value, 1)
         upstream *= routing_weight
         if d_packed is not None:
             _store_pair(d_packed, width, row, live, first, upstream * by_gate, upstream * by_up, INTERLEAVED)
-        if weighted is not None:
-            _store(weighted, width, row, live, first, activated * routing_weight, width)
+        if activated is not None:
+            _store(activated, width, row, live, first, value, width)
     if d_weights is not None:
         tl.store(d_weights + slot * across + n, d_weight, live)
 

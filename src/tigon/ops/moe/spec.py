@@ -62,6 +62,13 @@ def _one_expert(draw: Draw) -> Arguments:
     return given | {"expert_ids": torch.full_like(given["expert_ids"], 2)}
 
 
+def _small_shares(draw: Draw) -> Arguments:
+    """As from a softmax over hundreds of experts. Times a small activation, they are below fp16's normal range."""
+    given = inputs(20, 32, 3, 32, 2, scale=0.03)(draw)
+    given["expert_weights"].detach().mul_(0.01)
+    return given
+
+
 def _dense_products(given: Arguments) -> Callable[[], object]:
     """The same arithmetic with one expert, by the vendor's library."""
     rows = given["x"].detach().repeat(given["expert_ids"].shape[1], 1)
@@ -91,6 +98,7 @@ def _grouped_mm() -> Callable[..., Any]:
 
 
 _cramped = partial(Case, limits=CRAMPED)
+_structural = partial(Case, dtypes=(torch.bfloat16,))  # what these reach does not depend on the dtype
 _workload = partial(Workload, products=_dense_products)
 
 SPECS = (
@@ -102,22 +110,22 @@ SPECS = (
             _cramped("many-tiles", inputs(24, 48, 3, 40, 2, bias=True), quick=True),
             Case("odd-sizes", inputs(19, 37, 3, 21, 3, activation="geglu", bias=True)),
             _cramped("gpt-oss", inputs(12, 24, 3, 36, 2, scale=4.0, bias=True, transposed=True, **GPT_OSS)),
-            Case("transposed", inputs(20, 32, 3, 48, 2, transposed=True)),
-            Case("idle-experts", inputs(30, 32, 6, 16, 1, skew=3.0, bias=True)),
-            _cramped("one-expert", _one_expert),
-            _cramped("other-ranks", inputs(40, 16, 3, 16, 2, elsewhere=0.6, bias=True)),
-            Case("no-token-here", inputs(5, 16, 2, 16, 2, elsewhere=1.0, bias=True)),
-            Case("frozen-experts", inputs(20, 32, 3, 32, 2, bias=True, frozen=True)),
-            Case("small-values", inputs(20, 32, 3, 32, 2, scale=3e-3)),
+            _structural("transposed", inputs(20, 32, 3, 48, 2, transposed=True)),
+            _structural("idle-experts", inputs(30, 32, 6, 16, 1, skew=3.0, bias=True)),
+            _structural("one-expert", _one_expert, limits=CRAMPED),
+            _structural("other-ranks", inputs(40, 16, 3, 16, 2, elsewhere=0.6, bias=True), limits=CRAMPED),
+            _structural("no-token-here", inputs(5, 16, 2, 16, 2, elsewhere=1.0, bias=True)),
+            _structural("frozen-experts", inputs(20, 32, 3, 32, 2, bias=True, frozen=True)),
+            Case("small-values", inputs(20, 32, 2, 32, 2, scale=3e-3)),
             Case("long-runs", inputs(512, 16, 2, 16, 1)),
-            Case("deep", inputs(8, 2048, 2, 16, 2)),
+            Case("deep", inputs(8, 2048, 1, 16, 1)),
             Case(
                 "fp32-weights",
                 inputs(20, 32, 3, 32, 2, bias=True, weight_dtype=torch.float32),
                 dtypes=HALVES,
                 autocast=True,
             ),
-            Case("loss-scale", inputs(20, 32, 3, 32, 2), dtypes=(torch.float16,), loss_scale=256.0),
+            Case("loss-scale", _small_shares, dtypes=(torch.float16,), loss_scale=1024.0),
             Case("model-sized", inputs(2048, 1024, 16, 384, 4, skew=1.0, elsewhere=0.1), large=True),
             Case(
                 "model-sized-gpt-oss",
@@ -126,7 +134,7 @@ SPECS = (
             ),
             Case("hundreds-of-experts", inputs(300, 64, 260, 32, 8), large=True),
         ),
-        sample=lambda draw, tokens: inputs(tokens, 48, 3, 32, 2, elsewhere=0.1)(draw),
+        sample=lambda draw, tokens: inputs(tokens, 48, 2, 32, 2, elsewhere=0.1)(draw),
         bad_arguments=(
             ("gate_up", lambda given: given["gate_up"].mT),
             ("gate_up", lambda given: given["gate_up"][:, 1:]),

@@ -49,12 +49,12 @@ def _gating_backward(
     activation: Sequence[float],
     interleaved: bool,
     want_packed: bool,
-    want_weighted: bool,
+    want_activated: bool,
     want_weights: bool,
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     return (
         torch.empty_like(packed) if want_packed else None,
-        packed.new_empty(packed.shape[0], down.shape[2]) if want_weighted else None,
+        packed.new_empty(packed.shape[0], down.shape[2]) if want_activated else None,
         weights.new_empty(weights.shape, dtype=torch.float32) if want_weights else None,
     )
 
@@ -68,7 +68,13 @@ def _input_gradient(
 
 @kernel_operator("moe_weight_gradient", f"{_KERNELS}:weight_gradient")
 def _weight_gradient(
-    by_choice: Tensor, by_token: Tensor, slots: Tensor, tokens: Tensor, bounds: Tensor, transposed: bool
+    by_choice: Tensor,
+    by_token: Tensor,
+    weights: Tensor | None,
+    slots: Tensor,
+    tokens: Tensor,
+    bounds: Tensor,
+    transposed: bool,
 ) -> Tensor:
     experts, height, width = bounds.shape[0] - 1, by_choice.shape[1], by_token.shape[1]
     return by_choice.new_empty(experts, width, height).mT if transposed else by_choice.new_empty(experts, height, width)
@@ -90,19 +96,19 @@ def _gradients(ctx: Any, d_y: Tensor, _: None) -> Values:
     x, gate_up, down, weights, down_bias, packed, ids, *routes = ctx.saved_tensors
     want_x, want_gate_up, want_down, want_weights, want_gate_up_bias, want_down_bias = ctx.needs_input_grad[:6]
     ctx.maybe_clear_saved_tensors()
-    d_y, d_packed, weighted, d_weights = as_rows(d_y), None, None, None
+    d_y, d_packed, activated, d_weights = as_rows(d_y), None, None, None
     if packed is not None:
-        d_packed, weighted, d_weights = _gating_backward(
+        d_packed, activated, d_weights = _gating_backward(
             d_y, down, down_bias, packed, weights, ids, *routes, ctx.activation, ctx.interleaved,
             want_x or want_gate_up or want_gate_up_bias, want_down, want_weights,
         )  # fmt: skip
     del packed
     # A gradient with its weight's strides becomes `.grad` with no copy.
-    d_down = _weight_gradient(weighted, d_y, *routes, down.stride(1) != 1).mT if want_down else None
-    del weighted
+    d_down = _weight_gradient(activated, d_y, weights, *routes, down.stride(1) != 1).mT if want_down else None
+    del activated
     return (
         _input_gradient(d_packed, gate_up, ids, *routes) if want_x else None,
-        _weight_gradient(d_packed, x, *routes, gate_up.stride(1) == 1) if want_gate_up else None,
+        _weight_gradient(d_packed, x, None, *routes, gate_up.stride(1) == 1) if want_gate_up else None,
         d_down,
         d_weights,
         _bias_gradient(d_packed, None, *routes) if want_gate_up_bias else None,

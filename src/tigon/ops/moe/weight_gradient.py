@@ -11,16 +11,19 @@ from torch import Tensor
 from tigon.ops.moe.routing import Routes
 from tigon.runtime.device import limits
 from tigon.runtime.launch import kernel
-from tigon.runtime.pieces import halves, inside, place_in_groups, span, tile_from
+from tigon.runtime.pieces import halves, inside, place_in_groups, span, store_tile, tile_from
 from tigon.runtime.sizes import ceil_div, row_tile
 from tigon.runtime.tiles import product_precision, product_tile
 
 _GROUP = 8
 
 
-def multiply(by_choice: Tensor, by_token: Tensor, routes: Routes, out: Tensor) -> None:
-    """`out[expert] = by_choice[run].T @ by_token[the run's tokens]`. Either of the last two axes of `out` is dense."""
-    left, right = by_choice, _in_sorted_order(by_token, routes)
+def multiply(by_choice: Tensor, by_token: Tensor, weights: Tensor | None, routes: Routes, out: Tensor) -> None:
+    """`out[expert] = by_choice[run].T @ by_token[the run's tokens]`. Either of the last two axes of `out` is dense.
+
+    The routing `weights` multiply `by_token`, which then has the loss scale. An fp16 activation would underflow.
+    """
+    left, right = by_choice, _in_sorted_order(by_token, weights, routes)
     if not out.is_contiguous():
         left, right, out = right, left, out.mT
     tile, programs = product_tile(left, persistent=True), limits(out.device).processors
@@ -30,25 +33,30 @@ def multiply(by_choice: Tensor, by_token: Tensor, routes: Routes, out: Tensor) -
     )  # fmt: skip
 
 
-def _in_sorted_order(by_token: Tensor, routes: Routes) -> Tensor:
+def _in_sorted_order(by_token: Tensor, weights: Tensor | None, routes: Routes) -> Tensor:
     (rows,), width, block = routes.tokens.shape, by_token.shape[1], limits(by_token.device).max_block
     tile_rows, tile_columns = row_tile(width, min(16 * block, 4096), min(block, 256))
     copy = by_token.new_empty(rows, width)
     if rows:
         _gather[(ceil_div(rows, tile_rows) * ceil_div(width, tile_columns),)](
-            by_token, by_token.stride(0), routes.tokens, routes.bounds, copy, rows, width, tile_rows, tile_columns
+            by_token, by_token.stride(0), weights, *routes, copy, rows, width, tile_rows, tile_columns
         )
     return copy
 
 
 @kernel(do_not_specialize=["rows"])
-def _gather(source, stride, tokens, bounds, copy, rows, width, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+def _gather(
+    source, stride, weights, slots, tokens, bounds, copy, rows, width, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+):
     """Goes down a few columns at a time, which stay in the cache for all the choices of a token."""
     down = tl.cdiv(rows, ROWS)
     row, column = span(tl.program_id(0) % down, ROWS), span(tl.program_id(0) // down, COLUMNS)
     mask = ((row >= tl.load(bounds)) & (row < rows))[:, None] & (column < width)
-    token = tl.load(tokens + tl.minimum(row, rows - 1)).to(tl.int64)
-    tl.store(copy + row[:, None] * width + column, tl.load(source + token[:, None] * stride + column, mask), mask)
+    last = tl.minimum(row, rows - 1)
+    values = tl.load(source + tl.load(tokens + last).to(tl.int64)[:, None] * stride + column, mask, 0.0)
+    if weights is not None:
+        values = values.to(tl.float32) * tl.load(weights + tl.load(slots + last)).to(tl.float32)[:, None]
+    store_tile(copy, width, row, column, values, mask)
 
 
 @triton.jit
