@@ -7,6 +7,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from calls import assert_same_bits, gradients, outputs_and_gradients, trained
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 import tigon
@@ -15,6 +17,7 @@ from tigon.ops.moe.spec import GPT_OSS, inputs
 from tigon.ops.spec import Draw
 from tigon.runtime.device import CRAMPED, force_limits
 from tigon.testing import assert_accurate
+from tigon.testing.memory import poisoned_allocations
 
 
 @pytest.fixture
@@ -77,6 +80,22 @@ def test_a_token_of_nan_reaches_only_its_own_experts(draw):
     y, _, d_gate_up, d_down, _ = outputs_and_gradients(tigon.moe, given)
     assert y.isnan().any(1).tolist() == [token == 1 for token in range(9)]
     assert d_gate_up[::2].isfinite().all() and d_down[::2].isfinite().all()
+
+
+def test_a_dispatch_mode_sees_no_unwritten_row(draw):
+    class Finite(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            result = op(*args, **(kwargs or {}))
+            if op.namespace == "tigon":
+                finite.extend(bool(x.isfinite().all()) for x in tree_leaves(result) if x is not None)
+            return result
+
+    given, finite = inputs(60, 16, 1, 24, 1, elsewhere=0.9)(draw), []
+    expected = outputs_and_gradients(tigon.moe, given)
+    with force_limits(max_block=16), poisoned_allocations(), Finite():
+        found = outputs_and_gradients(tigon.moe, given)
+    assert finite and all(finite)
+    assert_same_bits(found, expected)
 
 
 def test_only_the_pre_activation_is_saved(draw):
