@@ -33,7 +33,7 @@ Keep = Callable[[Any], Any]  # see `call_for_loss`
 
 @dataclass(frozen=True)
 class Head:
-    """For an `nn.Linear`."""
+    """For an `nn.Linear`. During a call, its `_tigon_loss` may hold a stand-in for `linear_cross_entropy`."""
 
     memory_budget: int | None
 
@@ -61,12 +61,13 @@ class Head:
                 weight, bias = weight[:classes], None if bias is None else bias[:classes]
             if low_rank:
                 hidden, weight = _widened(hidden, weight, low_rank)
-            return linear_cross_entropy(hidden, weight, linear_bias=bias, memory_budget=memory_budget, **options)
+            function = linear_cross_entropy if self._tigon_loss is None else self._tigon_loss
+            return function(hidden, weight, linear_bias=bias, memory_budget=memory_budget, **options)
 
         def forward(self: Any, input: Tensor, keep: Keep | None = None, **arguments: Any) -> Any:
             return base.forward(self, input, **arguments) if keep is None else keep(loss(self, input, **arguments))
 
-        return {"__call__": __call__, "forward": forward, "_tigon_defers": False}
+        return {"__call__": __call__, "forward": forward, "_tigon_defers": False, "_tigon_loss": None}
 
 
 @dataclass(frozen=True)

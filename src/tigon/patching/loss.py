@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import MethodType
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import nn
@@ -38,6 +38,8 @@ _NO_LABELS = (
 class Owner:
     head_path: tuple[str, ...]  # looked up at every call, because resizing and adapters replace the head
     memory_budget: int | None
+    # A subclass's function of the fused `forward`, the model and a call's arguments, for arguments of its own.
+    around: ClassVar[Callable[..., Any] | None] = None
 
     def members(self, base: Any) -> dict[str, Any]:
         head_path = self.head_path
@@ -58,7 +60,7 @@ class Owner:
             return base.get_output_embeddings(self, *args, **kwargs)
 
         return {
-            "forward": _owner_forward(base, base.forward),
+            "forward": _owner_forward(base, base.forward, type(self).around),
             "get_output_embeddings": get_output_embeddings,
             "set_output_embeddings": set_output_embeddings,
             "__setattr__": __setattr__,
@@ -88,29 +90,43 @@ def fuse_loss(owner: nn.Module, head_path: tuple[str, ...], memory_budget: int |
         return head
     if any(type(p).__module__.partition(".")[0] != "torch" for p in linear_of(head).parameters()):
         return "the head's weight is quantised"
-    fuse(owner, Owner(head_path, memory_budget))
+    fuse_owner(owner, Owner(head_path, memory_budget))
+    return None
+
+
+def fuse_owner(owner: nn.Module, fusion: Owner) -> None:
+    """Whatever the head is now. Each call looks at it again."""
+    fuse(owner, fusion)
     _prepare_head(owner)
     if not runs_class_forward(owner) and inspect.unwrap(owner.forward).__module__ != __name__:
         # A wrapper on the instance, such as accelerate's autocast, hides the class: go around it.
-        forward = _owner_forward(type(owner), _call_wrapper)
+        forward = _owner_forward(type(owner), _call_wrapper, type(fusion).around)
         vars(forward)["__wrapped__"] = type(owner).forward  # what accelerate's `unwrap_model` is to arrive at
         vars(owner).update(_tigon_wrapper=owner.forward, forward=MethodType(forward, owner))
-    return None
 
 
 def release(module: nn.Module) -> None:
     """Remove what this file put on the instance."""
     attributes = vars(module)
     attributes.pop("_tigon_defers", None)
+    attributes.pop("_tigon_loss", None)
     if "_tigon_wrapper" in attributes and getattr(module.forward, "__globals__", None) is globals():
         attributes["forward"] = attributes.pop("_tigon_wrapper")
+
+
+def head_layer(owner: nn.Module) -> nn.Module | None:
+    """The linear layer that would compute this model's fused loss, if there is one."""
+    head = _prepare_head(owner) if isinstance(fusion_of(owner), Owner) else None
+    return linear_of(head) if isinstance(head, nn.Module) else None
 
 
 def _call_wrapper(owner: Any, *args: Any, **kwargs: Any) -> Any:
     return owner._tigon_wrapper(*args, **kwargs)
 
 
-def _owner_forward(cls: type[nn.Module], inner: Callable[..., Any]) -> Callable[..., Any]:
+def _owner_forward(
+    cls: type[nn.Module], inner: Callable[..., Any], around: Callable[..., Any] | None
+) -> Callable[..., Any]:
     # Dynamo traces this loss module by itself, without asking lazy logits.
     compiles_lazily = not any("CrossEntropyLoss" in inspect.unwrap(f).__code__.co_names for f in _forwards(cls))
     position = _labels_position(cls)
@@ -141,9 +157,14 @@ def _owner_forward(cls: type[nn.Module], inner: Callable[..., Any]) -> Callable[
             head._tigon_defers = False
         return settled(with_shifted_loss(self, output, kwargs) if only_shifted else output)
 
+    def extended(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        assert around is not None
+        return around(forward, self, *args, **kwargs)
+
     # Trainer and `generate` read the signature. With `functools.wraps`, accelerate would peel this function off.
-    vars(forward)["__signature__"] = inspect.signature(cls.forward)
-    return forward
+    outermost = forward if around is None else extended
+    vars(outermost)["__signature__"] = inspect.signature(cls.forward)
+    return outermost
 
 
 def _forwards(cls: type[nn.Module]) -> list[Callable[..., Any]]:

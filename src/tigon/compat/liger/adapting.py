@@ -3,13 +3,15 @@
 from collections.abc import Callable
 from typing import Any, ClassVar
 
-RELEASE = "0.8.7"  # of Liger Kernel, whose interface this package has
-
 
 class Function:
     """Stands where Liger has an `autograd.Function`. Only `apply` is public there, and Tigon's ops bring the rest."""
 
     apply: ClassVar[Callable[..., Any]]
+
+    def __init_subclass__(cls) -> None:
+        if {"forward", "backward"} & set(vars(cls)):  # `apply` would pass over them in silence
+            raise NotProvidedError(f"a Function whose forward or backward {cls.__name__} could replace")
 
 
 def function_class(name: str, apply: Callable[..., Any]) -> type[Function]:

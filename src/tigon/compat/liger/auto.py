@@ -1,0 +1,34 @@
+"""The names of Liger's that are subclasses of transformers' classes. Only asking for one imports this module."""
+
+from collections.abc import Callable
+from typing import Any
+
+from transformers import AutoModelForCausalLM
+from transformers.modeling_outputs import CausalLMOutputWithPast, MoeCausalLMOutputWithPast
+
+from tigon.compat.liger.forward_arguments import with_stat_fields
+from tigon.compat.liger.models import _apply_liger_kernel_to_instance
+from tigon.compat.liger.switches import NAMES, Switches
+
+LigerCausalLMOutputWithPast = with_stat_fields(CausalLMOutputWithPast)
+LigerMoeCausalLMOutputWithPast = with_stat_fields(MoeCausalLMOutputWithPast)
+
+
+class AutoLigerKernelForCausalLM(AutoModelForCausalLM):
+    """Also takes the switches of `apply_liger_kernel_to_*`. It patches the model that it returns, and no other."""
+
+    @classmethod
+    def from_pretrained(cls, pretrained_model_name_or_path: Any, *model_args: Any, **kwargs: Any) -> Any:
+        return _patched(super().from_pretrained, pretrained_model_name_or_path, *model_args, **kwargs)
+
+    @classmethod
+    def from_config(cls, config: Any, **kwargs: Any) -> Any:
+        return _patched(super().from_config, config, **kwargs)
+
+
+def _patched(build: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    switches = {name: kwargs.pop(name) for name in NAMES if name in kwargs}
+    Switches.of({}, switches)  # refuses a contradiction before the weights are loaded
+    built = build(*args, **kwargs)
+    _apply_liger_kernel_to_instance(built[0] if isinstance(built, tuple) else built, **switches)  # with loading info
+    return built

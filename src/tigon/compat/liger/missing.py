@@ -1,0 +1,63 @@
+"""What Liger has and Tigon does not. Each name can be imported, since programs import more than they use."""
+
+import functools
+import re
+from typing import Any, NoReturn
+
+from tigon.compat.liger.adapting import NotProvidedError
+
+FEATURES = {
+    "the Megatron patch": """
+        apply_liger_kernel_to_megatron LigerMegatronCrossEntropy LigerMegatronRMSNorm LigerMegatronSwiGLU""",
+    "the ORPO trainer": "LigerORPOTrainer",
+    "mHC": """
+        LigerMHC LigerMHCCoeffsFunction LigerMHCPostResFunction LigerMHCPreFunction liger_mhc_apply liger_mhc_coeffs
+        liger_mhc_forward liger_mhc_post_res liger_mhc_pre""",
+    "attention residuals": "LigerAttnResFunction liger_attn_res",
+    "multi-token attention": "LigerMultiTokenAttention LigerMultiTokenAttentionFunction liger_multi_token_attention",
+    "neighbourhood attention": """
+        LigerFusedNeighborhoodAttention LigerFusedNeighborhoodAttentionConfig LigerFusedNeighborhoodAttentionFunction
+        LigerFusedNeighborhoodAttentionLayer liger_fused_neighborhood_attention""",
+    "score centring": """
+        ISCorrection LigerFusedLinearScoreCenteringFunction LigerFusedLinearScoreCenteringLoss
+        fused_linear_score_centering liger_fused_linear_score_centering""",
+    "the int8 x int2 product": "matmul pack_weights unpack_weights",
+    "the setup of Liger's native kernels": "FusedLinearCrossEntropyConfig MoEConfig configure",
+    "Liger's redirection of FSDP calls": "_FSDPForwardRedirection",
+}
+
+# Importing one of these fails, as it does in Liger where the back end is absent.
+PACKAGES = {
+    "ops.backends": "Liger's back ends",
+    "ops.cute": "Liger's CuTe back end",
+    "ops.cutedsl": "Liger's CuTe DSL back end",
+    "ops.cutile": "Liger's cuTile back end",
+    "testing": "Liger's test helpers",
+    "transformers.moe": "Liger's native expert-parallel layer",
+}
+
+_INTERNALS = {
+    r"lce_\w+|(causal|multimodal)_forward": "Liger's copies of the models' forward, which tigon.patch makes needless",
+    r"Liger\w+OutputWithPast": "Liger's output classes for single models",
+    r"\w+_(forward|backward|fwd|bwd)(_triton)?|calculate_settings|ensure_contiguous": "Liger's kernel launchers",
+}
+
+
+@functools.cache
+def placeholder(name: str, what: str) -> type:
+    """Stands for a function, a module class or a `Function`, and raises at any use of it."""
+
+    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+        raise NotProvidedError(f"{what} ({name})")
+
+    return type(name, (), {"__new__": refuse, "apply": staticmethod(refuse), "__module__": __name__})
+
+
+def internal(name: str) -> type | None:
+    """A placeholder, if the name is of a kind that only Liger's own code has."""
+    return next((placeholder(name, what) for pattern, what in _INTERNALS.items() if re.fullmatch(pattern, name)), None)
+
+
+_PLACEHOLDERS = {name: placeholder(name, what) for what, names in FEATURES.items() for name in names.split()}
+globals().update(_PLACEHOLDERS)
+__all__ = list(_PLACEHOLDERS)
