@@ -60,12 +60,18 @@ SOURCES = {
 _WITH_FILES = ("chunked_loss", "functional", "utils")  # these, and what is under them, are modules of this package
 
 
+class _Module(ModuleType):
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not (is_adapter(value) and name in missing.__all__):  # importing a submodule would hide its namesake
+            super().__setattr__(name, value)
+
+
 class Loader:
     def __init__(self, path: str) -> None:
         self.path = path
 
-    def create_module(self, spec: ModuleSpec) -> None:
-        return None
+    def create_module(self, spec: ModuleSpec) -> ModuleType:
+        return _Module(spec.name)
 
     def exec_module(self, module: ModuleType) -> None:
         if reason := missing.PACKAGES.get(self.path):
