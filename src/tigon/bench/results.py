@@ -132,11 +132,13 @@ def _check_percentiles(name: str, low: float | None, median: float | None, high:
         )
 
 
+def commit_label(commit: str, dirty: bool) -> str:
+    return (commit if commit.startswith("v") else commit[:12]) + ("+dirty" if dirty else "")
+
+
 def file_name(commit: str, dirty: bool, device: str) -> str:
     """Such as `881d8d8c41f0-nvidia-h100-80gb-hbm3.csv`, with `+dirty` after the commit for an uncommitted tree."""
-    short = commit if commit.startswith("v") else commit[:12]
-    slug = "-".join(re.findall(r"\w+", device.lower()))
-    return f"{short}{'+dirty' if dirty else ''}-{slug}.csv"
+    return "-".join([commit_label(commit, dirty), *re.findall(r"\w+", device.lower())]) + ".csv"
 
 
 def write(path: Path, rows: Iterable[Row]) -> None:

@@ -1,0 +1,1 @@
+"""Reads stored results back: compares two of them, or draws a folder of them as a page."""
