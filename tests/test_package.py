@@ -9,7 +9,7 @@ from pathlib import Path
 import tigon
 
 SOURCE = Path(tigon.__file__).parent
-LAYERS = ["runtime", "ops", "losses", "nn", "patching", "compat", "testing", "bench", "demo", "cli"]
+LAYERS = ["runtime", "ops", "losses", "nn", "patching", "compat", "testing", "bench", "report", "demo", "cli"]
 
 
 def modules():

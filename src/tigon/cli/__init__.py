@@ -8,6 +8,7 @@ from tigon import __version__
 from tigon.cli.bench import bench
 from tigon.cli.demo import demo
 from tigon.cli.env import env
+from tigon.cli.report import report
 from tigon.cli.run import run
 from tigon.cli.verify import verify
 
@@ -15,6 +16,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 app.command()(demo)
 app.command()(verify)
 app.command()(bench)
+app.command()(report)
 app.command(context_settings={"allow_interspersed_args": False})(run)
 app.command()(env)
 
