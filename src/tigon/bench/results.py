@@ -20,6 +20,7 @@ TIGON = "Tigon"
 # Only a whole hash, since a spreadsheet may take a short one for a number. Outside a repository: "v" and the release.
 _COMMIT = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}|v[0-9][0-9a-z.+]*")
 _FORMULA_STARTS = ("=", "+", "-", "@", "'")  # such text is written behind an apostrophe, so a spreadsheet runs nothing
+_LONGEST_TEXT = 1000  # a compiler's error can be longer than a CSV reader accepts
 _RESAVED = "a spreadsheet may have reformatted it"
 
 
@@ -142,7 +143,7 @@ def file_name(commit: str, dirty: bool, device: str) -> str:
 
 
 def write(path: Path, rows: Iterable[Row]) -> None:
-    """Replaces the file in one step, and makes its folder. Times and errors keep six significant digits."""
+    """Replaces the file in one step, and makes its folder. A figure keeps six digits, and a text one line."""
     text, seen = io.StringIO(), dict[Key, Row]()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(["format", *(name.rstrip("_") for name in _PARSERS), "ratio"])
@@ -209,14 +210,14 @@ def _cell(value: object) -> str:
             return f"{value:.6g}"
         case datetime():
             return f"{value.astimezone(UTC):%Y-%m-%dT%H:%M:%SZ}"
-    text = str(value).strip()
+    text = " ".join(str(value).splitlines()).strip()[:_LONGEST_TEXT]
     return f"'{text}" if text.startswith(_FORMULA_STARTS) else text
 
 
 def _parse_header(cells: list[str]) -> list[str]:
     header = [cell.lower() for cell in cells]
     if "format" not in header:
-        if "format" in re.split(r'[;\t|"]', ",".join(header)):
+        if header[0].startswith(("format;", "format\t", "sep=")):
             raise ValueError("the cells are not separated by commas; save the file with commas and decimal points")
         raise ValueError("expected the header of a results file, which has a column named 'format'")
     for name in header:
@@ -227,7 +228,7 @@ def _parse_header(cells: list[str]) -> list[str]:
 
 def _parse_row(header: list[str], cells: list[str]) -> Row:
     named = dict(zip(header, cells, strict=False))
-    version = named.get("format", "")
+    version = named.get("format", "").removesuffix(".0")
     if version != str(FORMAT):
         if version.isdecimal() and int(version) > FORMAT:
             raise ValueError(f"the format is {version}, and this release reads up to {FORMAT}; upgrade Tigon")
@@ -264,7 +265,7 @@ def _choice(choices: dict[str, Any]) -> tuple[Callable[[str], Any], str]:
 _BY_TYPE: dict[Any, tuple[Callable[[str], Any], str]] = {
     str: (lambda text: text.removeprefix("'"), "text"),
     bool: _choice({"yes": True, "no": False, "true": True, "false": False}),
-    int | None: (_optional(int), f"a whole number in plain digits ({_RESAVED})"),
+    int | None: (_optional(lambda text: int(text.removesuffix(".0"))), f"a whole number in plain digits ({_RESAVED})"),
     float | None: (_optional(float), f"a number such as 1234.5 ({_RESAVED})"),
     datetime | None: (_optional(_parse_date), f"a time such as 2026-01-31T09:30:00Z ({_RESAVED})"),
     Pass: _choice({member.value: member for member in Pass}),

@@ -1,0 +1,183 @@
+"""`tigon report --compare`, as a user runs it."""
+
+import random
+import statistics
+import subprocess
+
+import pytest
+from made_up_results import commit, row, store
+from typer.testing import CliRunner
+
+from tigon.cli import app
+from tigon.report.compare import compare
+from tigon.report.stored import Result
+
+GB = 10**9
+
+
+def report(*arguments):
+    return CliRunner().invoke(app, ["report", *map(str, arguments)])
+
+
+@pytest.fixture
+def judge(tmp_path):
+    """Compares two results, each given as the options of its rows."""
+
+    def run(before, after, *options):
+        files = [store(tmp_path, *(row(number=n, **r) for r in rows)) for n, rows in enumerate((before, after))]
+        return report("--compare", *files, *options)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "code", "line"),
+    [
+        ({"spread": 0.01}, {"ms": 2.2, "spread": 0.01}, 1, "time over the floor 2.000 -> 2.200 (+10.0%, noise 2.0%)"),
+        ({"ms": 2.2}, {}, 0, "time over the floor 2.200 -> 2.000 (-9.1%, noise 0.0%)"),
+        ({}, {"ms": 1.8, "floor": 0.8}, 1, "time over the floor 2.000 -> 2.250"),  # quicker, but on a quicker card
+        ({}, {"ms": 3.0, "floor": 1.5}, 0, None),  # a slower card
+        ({"spread": 0.11}, {"ms": 2.2}, 0, None),
+        ({}, {"ms": 2.2, "spread": 0.1}, 0, None),
+        ({"floor_spread": 0.1}, {"ms": 2.2}, 0, None),
+        ({}, {"ms": 2.2, "floor_spread": 0.11}, 0, None),
+        ({}, {"ms": 2.03}, 0, None),  # no spread, but under the threshold
+        ({"floor": None}, {"ms": 2.2, "floor": None}, 1, "GPU ms 2.000 -> 2.200"),
+        ({"floor": None}, {"floor": 0.5}, 0, None),
+        ({"peak_bytes": GB}, {"peak_bytes": 11 * GB // 10}, 1, "peak MB 1000.0 -> 1100.0"),
+        ({"peak_bytes": 0}, {"peak_bytes": GB}, 1, "peak MB 0.0 -> 1000.0"),
+        ({"peak_bytes": GB}, {"peak_bytes": GB // 2}, 0, "peak MB 1000.0 -> 500.0"),
+        ({"peak_bytes": 512}, {"peak_bytes": 2**20}, 0, None),
+        ({"peak_bytes": GB}, {}, 0, None),
+        ({}, {"status": "out of memory"}, 1, "ok -> out of memory"),
+        ({}, {"status": "inaccurate", "note": "dx"}, 1, "ok -> inaccurate (dx)"),
+        ({}, {"status": "unsupported"}, 1, "ok -> unsupported"),
+        ({"status": "out of memory"}, {"status": "failed"}, 1, "out of memory -> failed"),
+        ({"status": "out of memory"}, {}, 0, "out of memory -> ok"),
+        ({"status": "failed"}, {"status": "failed"}, 0, None),
+    ],
+)
+def test_one_row(judge, before, after, code, line):
+    result = judge([before], [after])
+    assert result.exit_code == code
+    _, *listed, summary = result.output.splitlines()
+    assert summary == f"1 row compared: {'1 regression' if code else '0 regressions'}."
+    if line is None:
+        assert listed == []
+    else:
+        assert listed[0] == ("Regressions:" if code else "Improvements:")
+        assert listed[1].startswith(f"  rms_norm / 1024 x 64 / bf16 / both: {line}")
+
+
+def test_the_threshold_can_be_set(judge):
+    assert judge([{}], [{"ms": 2.03}], "--threshold", 1).exit_code == 1
+    assert judge([{}], [{"ms": 2.2}], "--threshold", 15).exit_code == 0
+
+
+def test_only_tigon_and_its_variants_are_judged(judge):
+    assert judge([{}, {"rival": "Liger"}, {"rival": "eager"}], [{}, {"rival": "Liger", "ms": 9.0}]).exit_code == 0
+    result = judge([{"rival": "Tigon, compiled"}], [{"rival": "Tigon, compiled", "ms": 9.0}])
+    assert result.exit_code == 1 and "both / Tigon, compiled: time" in result.output
+
+
+def test_without_a_floor_an_unchanged_peer_stands_in(judge):
+    def rows(ours, theirs, torch="2.11"):
+        shared = {"floor": None, "torch_version": torch}
+        return [{"ms": ours, **shared}, {"ms": theirs, "rival": "eager", **shared}]
+
+    assert judge(rows(2.0, 4.0), rows(3.0, 6.0)).exit_code == 0
+    assert "time over eager's 0.5000 -> 0.7500" in judge(rows(2.0, 4.0), rows(3.0, 4.0)).output
+    upgraded = judge(rows(2.0, 4.0), rows(3.0, 6.0, torch="2.14"))
+    assert "GPU ms 2.000 -> 3.000" in upgraded.output and "Also changed: torch 2.11 -> 2.14" in upgraded.output
+
+
+def test_missing_rows_count_unless_allowed(judge):
+    before = [{}, {"workload": "gone"}, {"op": "rope"}, {"op": "rope", "pass_": "forward"}]
+    result = judge(before, [{}])
+    assert result.exit_code == 1
+    assert "  rope: 2 rows\n  rms_norm / gone / bf16 / both\n1 row compared: 3 regressions." in result.output
+    assert judge(before, [{}], "--allow-missing").exit_code == 0
+
+
+def test_a_new_row_counts_only_if_it_is_wrong(judge):
+    assert judge([{}], [{}, {"op": "rope"}, {"op": "moe", "status": "out of memory"}]).exit_code == 0
+    assert "absent -> inaccurate" in judge([{}], [{}, {"op": "rope", "status": "inaccurate"}]).output
+
+
+def test_noise_alone_is_no_regression_and_a_real_loss_is_found(tmp_path):
+    """300 rows of 15 rounds, in which each time and each floor has a standard deviation of 2%."""
+    draw = random.Random(0)
+
+    def timed(name, mean):
+        cuts = statistics.quantiles([mean * draw.gauss(1, 0.02) for _ in range(15)], n=10, method="inclusive")
+        return {f"{name}_p20": cuts[1], name: cuts[4], f"{name}_p80": cuts[7]}
+
+    def run(ms):
+        rows = [row(workload=str(n), **timed("gpu_ms", ms), **timed("floor_ms", 1.0)) for n in range(300)]
+        return Result(tmp_path, rows)
+
+    assert compare(run(2.0), run(2.0)).changes == []
+    assert [change.worse for change in compare(run(2.0), run(2.4)).changes] == [True] * 300
+
+
+def test_what_cannot_be_compared_is_refused(judge):
+    devices = judge([{}], [{"device": "Other GPU"}])
+    assert devices.exit_code == 2 and "different devices" in devices.stderr and "Other GPU" in devices.stderr
+    disjoint = judge([{}, {"rival": "eager"}], [{"op": "rope"}, {"rival": "eager"}], "--allow-missing")
+    assert disjoint.exit_code == 2 and "no row of Tigon's in common" in disjoint.stderr
+
+
+def test_text_stays_text_in_the_terminal(judge):
+    result = judge([{}], [{"status": "failed", "note": "[red]\x1b[2J\n::error::"}])
+    assert r"([red]\x1b[2J\n::error::)" in result.output
+
+
+def test_commits_are_found_in_the_folder(tmp_path):
+    store(tmp_path, row())
+    store(tmp_path, row(device="Other GPU"))
+    second = store(tmp_path, row(number=1))
+    store(tmp_path, row(3.0, number=1, dirty=True))
+    store(tmp_path, row(1.0, commit="v0.1.0"))
+    store(tmp_path, row(commit="v0.1.0.post1"))
+    (tmp_path / "broken.csv").write_text("not a result")
+
+    def run(*names):
+        return report(tmp_path, "--compare", *names)
+
+    assert run(commit(0)[:7], commit(1)).output.startswith(f"{commit(0)[:12]} -> {commit(1)[:12]} on Made-up GPU\n")
+    assert run(commit(0), second).exit_code == 0
+    assert run(commit(1), f"{commit(1)[:7]}+dirty").exit_code == 1
+    assert run("v0.1.0", commit(1)).exit_code == 1
+    for names, message in {
+        (commit(0), commit(0)): "more than one pair",
+        (commit(0), commit(2)): "neither a file nor a commit",
+        (commit(0), commit(1)[:12] + "0000"): "neither a file nor a commit",
+        (commit(0), "gone.csv"): "gone.csv: No such file",
+        (commit(0), tmp_path / "broken.csv"): "broken.csv, row 1",
+    }.items():
+        assert (result := run(*names)).exit_code == 2 and message in result.stderr
+
+
+def test_git_names_a_commit_too(tmp_path):
+    def git(*arguments):
+        identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+        return subprocess.check_output(["git", *identity, *arguments], cwd=tmp_path, text=True).strip()
+
+    git("init", "-q")
+    for ms in (2.0, 3.0):
+        git("commit", "-q", "--allow-empty", "-m", "step")
+        store(tmp_path, row(ms, commit=git("rev-parse", "HEAD")))
+    assert report(tmp_path, "--compare", "HEAD~1", "HEAD").exit_code == 1
+    assert report(tmp_path, "--compare", "HEAD", "HEAD~1").exit_code == 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "give --output"),
+        (["--output", "page.html", "--allow-missing"], "apply only"),
+        (["--compare", "a", "b", "--threshold", "nan"], "not a percentage"),
+    ],
+)
+def test_bad_options(arguments, message):
+    assert (result := report(*arguments)).exit_code == 2 and message in result.stderr
