@@ -249,6 +249,17 @@ def test_the_options_of_ligers_loss_are_applied(skip_logits, scaled):
     assert_close(step(model), step(plain))  # for that call only
 
 
+def test_an_argument_that_a_subclass_declares_stays_its_own():
+    class Shifted(transformers.LlamaForCausalLM):
+        def forward(self, input_ids, labels=None, bias=0.0, label_smoothing=0.0):
+            return {"loss": super().forward(input_ids, labels=labels).loss + bias + label_smoothing}
+
+    liger.apply_liger_kernel_to_llama()
+    model = Shifted(tiny_model().config).train()
+    assert_runs_fused(model)
+    assert_close(model(**tiny_batch(), bias=2.0, label_smoothing=0.5)["loss"], model(**tiny_batch())["loss"] + 2.5)
+
+
 def test_an_option_that_cannot_be_applied_is_refused():
     model = applied()
     with pytest.raises(NotProvidedError, match="final_logit_softcapping"):

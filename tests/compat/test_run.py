@@ -19,7 +19,8 @@ TIGON = [sys.executable, "-m", "tigon"]
 REPORT = """
 import importlib.metadata, importlib.util, json, os, sys
 spec = importlib.util.find_spec("liger_kernel")
-own = [sys.argv, __name__, sys.path, sys.flags.optimize, sys.stdout.write_through, getattr(sys, "customised", False)]
+environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+own = [sys.argv, __name__, sys.path, environment, sys.flags.optimize, sys.stdout.write_through, hasattr(sys, "mine")]
 liger = spec and [os.path.dirname(spec.origin), importlib.metadata.version("liger_kernel")]
 report = {"own": own, "liger": liger, "rank": os.environ.get("RANK"), "torch": "torch" in sys.modules}
 sys.stdout.write(json.dumps(report) + "\\n")  # in one piece, since the ranks share the pipe
@@ -46,7 +47,7 @@ def reports(result):
 def test_a_program_runs_as_under_python(options, program, ending, tmp_path):
     for name, text in {
         "jobs/train.py": REPORT + ending,
-        "site/sitecustomize.py": "import sys; sys.customised = 1",
+        "site/sitecustomize.py": "import sys; sys.mine = 1",
     }.items():
         (tmp_path / name).parent.mkdir()
         (tmp_path / name).write_text(text)
@@ -118,3 +119,12 @@ def test_a_python_without_tigon_is_left_alone_and_says_so(tmp_path):
 def test_a_wrong_command_line_is_explained(arguments, message):
     result = CliRunner().invoke(app, ["run", *arguments])
     assert result.exit_code == 2 and message in result.output
+
+
+def test_a_command_that_cannot_be_started_is_explained(without_liger, tmp_path, monkeypatch):
+    (command := tmp_path / "train").write_text("print('no line names my interpreter')")
+    command.chmod(0o755)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    result = CliRunner().invoke(app, ["run", "./train"])
+    assert result.exit_code == 2 and "cannot be started" in result.output

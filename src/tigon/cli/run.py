@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -25,7 +26,11 @@ def run(
     command = [*_python(), "-m", program] if module else _command_for(program)
     tigon.compat.liger.install()
     # The program takes over this process, so its signals, exit status and tracebacks are its own.
-    os.execv(command[0], [*command, *(arguments or ())])
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and a shell script would inherit that
+    try:
+        os.execv(command[0], [*command, *(arguments or ())])
+    except OSError as error:
+        raise typer.BadParameter(f"{program!r} cannot be started: {error.strerror}", param_hint="PROGRAM") from error
 
 
 def _command_for(program: str) -> list[str]:

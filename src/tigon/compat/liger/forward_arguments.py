@@ -1,6 +1,7 @@
 """The arguments that Liger adds to a language model's `forward`, on top of Tigon's fused loss."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields, make_dataclass
 from typing import Any
@@ -26,7 +27,8 @@ _STATS = {
     "return_predicted_tokens": ("predicted_tokens", "predicted"),
 }
 _WITHOUT_EFFECT = ("accum_dtype", "chunk_mem_const", "return_z_loss")  # Liger's models drop the z-loss that they get
-_THE_MODEL_S_OWN = ("bias", "final_logit_softcapping")
+_REFUSED = ("bias", "final_logit_softcapping")
+_ARGUMENTS = (*_OPTIONS, *_STATS, *_WITHOUT_EFFECT, *_REFUSED)
 
 
 class _Request:
@@ -47,13 +49,12 @@ class _Request:
 
 
 def _around(forward: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
-    for name in _THE_MODEL_S_OWN:
-        if kwargs.get(name) is not None:
+    taken = {name: kwargs.pop(name) for name in getattr(model, "_liger_arguments", _ARGUMENTS) if name in kwargs}
+    for name in _REFUSED:
+        if taken.get(name) is not None:
             raise NotProvidedError(f"{name} as an argument of a model's forward, where the model's own is used")
-    for name in _WITHOUT_EFFECT:
-        kwargs.pop(name, None)
-    given = {name: value for name, (_, idle) in _OPTIONS.items() if _differs(value := kwargs.pop(name, None), idle)}
-    stats = [names for switch, names in _STATS.items() if kwargs.pop(switch, False)]
+    given = {name: taken[name] for name, (_, idle) in _OPTIONS.items() if _differs(taken.get(name), idle)}
+    stats = [names for switch, names in _STATS.items() if taken.get(switch)]
     if (skip_logits := kwargs.get("skip_logits")) is None:
         skip_logits = model.training
         if getattr(model, "_liger_keeps_logits", False):
@@ -89,6 +90,8 @@ class LigerOwner(Owner):
 
     def members(self, base: Any) -> dict[str, Any]:
         members = {**super().members(base), "_liger_keeps_logits": self.keeps_logits, "_tigon_loss": None}
+        declared = inspect.signature(base.forward).parameters  # a subclass may have its own use for such a name
+        members["_liger_arguments"] = tuple(name for name in _ARGUMENTS if name not in declared)
         if isinstance(own := getattr(base, "loss_function", None), property):
             members["loss_function"] = own.getter(lambda model: _loss_function(model, own.fget(model)))  # type: ignore[misc]
         return members
