@@ -20,29 +20,27 @@ from tigon.runtime.sizes import ceil_div, row_tile
 def forward(
     x: Tensor, gate_up: Tensor, down: Tensor, weights: Tensor, gate_up_bias: Tensor | None, down_bias: Tensor | None,
     ids: Tensor, slots: Tensor, tokens: Tensor, bounds: Tensor, activation: Sequence[float], interleaved: bool,
-    keep: bool, clear: bool, y: Tensor, packed: Tensor | None,
+    keep: bool, y: Tensor, packed: Tensor | None,
 ) -> None:  # fmt: skip
     routes, activated = Routes(slots, tokens, bounds), x.new_empty(ids.numel(), down.shape[2])
     gating = Activation._make(activation)
     if activated.numel():
         products.expand(as_rows(x), gate_up, gate_up_bias, routes, gating, interleaved, packed, activated)
-        if clear:
-            _clear_other_ranks(bounds, packed)
+        _clear_other_ranks(bounds, packed)
     _contract_and_combine(activated, down, down_bias, ids, weights, routes, y)
 
 
 def gating_backward(
     d_y: Tensor, down: Tensor, down_bias: Tensor | None, packed: Tensor, weights: Tensor,
     ids: Tensor, slots: Tensor, tokens: Tensor, bounds: Tensor, activation: Sequence[float], interleaved: bool,
-    want_packed: bool, want_activated: bool, want_weights: bool, clear: bool,
+    want_packed: bool, want_activated: bool, want_weights: bool,
     d_packed: Tensor | None, activated: Tensor | None, d_weights: Tensor | None,
 ) -> None:  # fmt: skip
     if not ids.numel():
         return
     routes, gating = Routes(slots, tokens, bounds), Activation._make(activation)
     products.expand_backward(d_y, down, packed, weights, routes, gating, interleaved, d_packed, activated, d_weights)
-    if clear:
-        _clear_other_ranks(bounds, d_packed, activated)
+    _clear_other_ranks(bounds, d_packed, activated)
     if d_weights is not None and down_bias is not None:
         by_expert = d_weights.new_empty(len(d_y), len(down_bias))
         multiply(d_y, down_bias.T.to(d_y.dtype), by_expert)
@@ -73,6 +71,7 @@ def bias_gradient(
 
 
 def _clear_other_ranks(bounds: Tensor, *matrices: Tensor | None) -> None:
+    """No kernel reads these rows, but they are in an operator's outputs, which a tracer may compare or check."""
     device = limits(bounds.device)
     for matrix in matrices:
         if matrix is not None:

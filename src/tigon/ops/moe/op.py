@@ -12,7 +12,6 @@ from tigon.ops.moe.steps import layer
 from tigon.runtime.checks import check_choice, check_flag, check_floats, check_integers, check_shape
 from tigon.runtime.gate import runs_kernels
 from tigon.runtime.layout import dense_vector
-from tigon.runtime.operator import is_traced
 from tigon.runtime.precision import product_dtype
 from tigon.runtime.sharding import refuse_dtensors
 
@@ -86,7 +85,7 @@ def experts(
     y, _ = layer(
         x.reshape(tokens, x.shape[-1]).to(dtype), gate_up.to(dtype), down.to(dtype),
         expert_weights.reshape(ids.shape).contiguous(), dense_vector(gate_up_bias), dense_vector(down_bias),
-        ids, *route(ids, count), activation, interleaved, keep, is_traced(x),
+        ids, *route(ids, count), activation, interleaved, keep,
     )  # fmt: skip
     return y.view(x.shape)
 

@@ -2,9 +2,6 @@
 
 Forward saves only each choice's gate and up. Backward is several operators, so that each one's buffers are freed before
 the next allocates a weight's gradient.
-
-Nothing reads the rows of other ranks' choices, so an eager call leaves them unwritten. A tracer sees every output, and
-may compare it or check it for NaN: for one, `clear` zeroes them.
 """
 
 from collections.abc import Sequence
@@ -14,7 +11,7 @@ import torch
 from torch import Tensor
 
 from tigon.runtime.layout import as_rows
-from tigon.runtime.operator import Values, is_traced, kernel_operator
+from tigon.runtime.operator import Values, kernel_operator
 
 _KERNELS = "tigon.ops.moe.kernels"
 
@@ -34,7 +31,6 @@ def layer(
     activation: Sequence[float],
     interleaved: bool,
     keep: bool,
-    clear: bool,
 ) -> tuple[Tensor, Tensor | None]:
     return x.new_empty(x.shape), x.new_empty(slots.shape[0], gate_up.shape[1]) if keep else None
 
@@ -55,7 +51,6 @@ def _gating_backward(
     want_packed: bool,
     want_activated: bool,
     want_weights: bool,
-    clear: bool,
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     return (
         torch.empty_like(packed) if want_packed else None,
@@ -91,8 +86,8 @@ def _bias_gradient(rows: Tensor, weights: Tensor | None, slots: Tensor, tokens: 
 
 
 def _save(ctx: Any, inputs: Values, outputs: Values) -> None:
-    x, gate_up, down, weights, _, down_bias, *routing, ctx.activation, ctx.interleaved, _, _ = inputs
-    if (packed := outputs[1]) is not None:
+    (x, gate_up, down, weights, _, down_bias, *routing, ctx.activation, ctx.interleaved, _), packed = inputs, outputs[1]
+    if packed is not None:
         ctx.mark_non_differentiable(packed)
     ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, gate_up, down, weights, down_bias, packed, *routing)
 
@@ -105,7 +100,7 @@ def _gradients(ctx: Any, d_y: Tensor, _: None) -> Values:
     if packed is not None:
         d_packed, activated, d_weights = _gating_backward(
             d_y, down, down_bias, packed, weights, ids, *routes, ctx.activation, ctx.interleaved,
-            want_x or want_gate_up or want_gate_up_bias, want_down, want_weights, is_traced(d_y),
+            want_x or want_gate_up or want_gate_up_bias, want_down, want_weights,
         )  # fmt: skip
     del packed
     # A gradient with its weight's strides becomes `.grad` with no copy.
