@@ -184,8 +184,8 @@ BUGS = {
             "live[:, None] & (k < depth - done)", "live[:, None] & (k < depth - done - 1)"),
         Bug("routing-weight-misses-the-bias", "idle-experts", "moe.kernels:gating_backward",
             "and down_bias is not None", "and False"),
-        Bug("one-percent-scale", "swiglu", "moe.products:_expand_backward",
-            "activated * routing_weight", "{} * 1.01"),
+        Bug("one-percent-scale", "swiglu", "moe.weight_gradient:_gather",
+            "values.to(tl.float32)", "{} * 1.01"),
     ),
     "token_stats": (
         Bug("moment-not-moved-with-the-shift", "every-option", "token_stats.kernels:_read",

@@ -6,9 +6,11 @@ from stacks.tensor_parallel.spreading import gathered, leaves, spread, spread_ar
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.utils._pytree import tree_leaves
 
-from tigon.ops.gated.op import geglu, swiglu
-from tigon.ops.norm.op import add_rms_norm, gated_rms_norm, layer_norm, rms_norm
+from tigon.ops.gated.op import geglu, relu_squared, swiglu
+from tigon.ops.norm.op import add_rms_norm, dyt, gated_rms_norm, layer_norm, modulated_rms_norm, rms_norm
+from tigon.ops.poly_norm.op import poly_norm
 from tigon.ops.rope.op import rope
+from tigon.ops.softmax.op import softmax, sparsemax
 from tigon.ops.spec import Draw
 
 WHOLE = Replicate()
@@ -29,6 +31,12 @@ CALLS = {
         {"weight": (8,)},
         {"eps": 0.1, "activation": "sigmoid", "gate_first": True, "groups": 2},
     ),
+    "modulated_rms_norm": (modulated_rms_norm, {"x": ROW}, {"scale": (3, 1, 8), "weight": (8,)}, {"offset": 1.0}),
+    "dyt": (dyt, {"x": ROW}, {"alpha": (1,), "weight": (8,), "bias": (8,)}, {}),
+    "poly_norm": (poly_norm, {"x": ROW}, {"weight": (3,), "bias": ()}, {"eps": 0.1}),
+    "softmax": (softmax, {"x": (3, 5, 4, 2)}, {}, {"dim": 2}),
+    "sparsemax": (sparsemax, {"x": ROW}, {}, {}),
+    "relu_squared": (relu_squared, {"x": ROW}, {}, {}),
     "swiglu": (swiglu, {"gate": ROW, "up": ROW}, {}, {}),
     "clamped_swiglu": (swiglu, {"gate": ROW, "up": ROW}, {}, {"alpha": 1.7, "limit": 1.0, "up_offset": 1.0}),
     "packed_geglu": (geglu, {"gate": ROW}, {}, {"approximate": "none", "interleaved": True}),

@@ -65,6 +65,7 @@ def sample(place, tokens=24, depth=16, classes=301, **options):
         (LOSS, "near-zero", bf16),
         (LOSS, "ranks-differ", bf16),
         (LOSS, "folded-token-chunks", bf16),
+        (LOSS, "by-probability", bf16),
         (STATS, "empty-shard", fp32),
         (STATS, "mean-of-everything", fp16),
     ],
