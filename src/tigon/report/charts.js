@@ -54,7 +54,7 @@ function plot(target, traces, measure, { xaxis, yaxis, ...layout }) {
       font: { family: theme("font-family"), size: 12, color: theme("--faint") },
       paper_bgcolor: theme("--card"),
       plot_bgcolor: theme("--card"),
-      margin: { t: 36, r: 24, b: 24, l: 44 },
+      margin: { t: 36, r: 32, b: 24, l: 44 },
       height: 320,
       showlegend: false,
       hovermode: "closest",
@@ -119,8 +119,9 @@ function overCommits(target, lines, measure, labels) {
       error_y: dense ? { visible: false } : percentiles(line, measure),
     };
   });
-  const step = Math.ceil(labels.length / 8);
+  const step = Math.ceil(labels.length / 6);
   const tickvals = [...labels.keys()].filter((at) => (labels.length - 1 - at) % step === 0);
-  const xaxis = { tickvals, ticktext: tickvals.map((at) => plain(labels[at])), range: [-0.5, labels.length - 0.5], showgrid: false };
+  const ticktext = tickvals.map((at) => plain(labels[at]));
+  const xaxis = { tickvals, ticktext, ticklabeloverflow: "allow", ticks: "outside", range: [-0.5, labels.length - 0.5], showgrid: false };
   plot(target, traces, measure, { height: 360, xaxis, yaxis: valueAxis(traces) });
 }

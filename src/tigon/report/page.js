@@ -203,7 +203,7 @@ function figuresOf(view, all) {
       number(row.host),
       row.status === "ok" ? marked(row, "megabytes") : "",
       row.error ?? "",
-      row.status === "ok" ? [row.note, "text"] : [outcome(row), "text fault"],
+      row.status === "ok" ? [row.note, "text"] : [outcome(row), row.note ? "text fault" : "fault"],
     ]);
   });
   const head = [["Workload", "text"], ["Rival", "text"], "GPU ms", "20th to 80th", "Over the floor", "Host ms", "Peak MB", "Error", ""];

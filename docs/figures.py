@@ -1,0 +1,225 @@
+"""Fills the marked regions of the README and the docs, and draws the README's chart, from one stored result."""
+
+import argparse
+import dataclasses
+import io
+import os
+import re
+from collections import Counter
+from pathlib import Path
+from urllib.parse import quote, unquote
+
+from tigon.bench.results import TIGON, Pass, ResultsError, Row, Status
+from tigon.bench.scenarios import SCENARIOS
+from tigon.report.stored import Result, load
+
+ROOT = Path(__file__).parents[1]
+CHART = Path("docs/steps.svg")
+
+_OPENING = re.compile(r"^<!-- generated\b", re.MULTILINE)
+_REGION = re.compile(r"^(<!-- generated: (.+) -->\n)((?:(?!<!-- generated\b).*\n)*?)(<!-- end -->)$", re.MULTILINE)
+_TITLES = {"eager": "Eager", "compile": "`torch.compile`"}
+_COLOURS = {TIGON: "#d9480f", "eager": "#adb5bd", "compile": "#1971c2", "Liger": "#2f9e44"}
+
+
+@dataclasses.dataclass
+class Line:
+    """One workload, and each rival's row for it."""
+
+    label: str
+    is_step: bool
+    rows: dict[str, Row]
+
+
+def generate(root: Path, path: Path) -> dict[Path, str]:
+    """What each page that has a region, and the chart, should hold. Every op of the result must be in some table."""
+    result, files, shown = load(path), {}, set()
+    for page in pages(root):
+        text = page.read_text(encoding="utf-8")
+        regions = list(_REGION.finditer(text))
+        if len(regions) != len(_OPENING.findall(text)):
+            raise ResultsError(f"{page}: a region needs a line `<!-- generated: KIND -->` and a line `<!-- end -->`")
+        for region in reversed(regions):
+            kind, *names = region[2].split()
+            if kind == "source":
+                body = _source(result, _link(path, page))
+            elif kind == "table":
+                ops = _ops(result, names, page)
+                shown.update(ops)
+                body = _table(_lines(result, ops))
+            elif kind == "chart" and root / CHART not in files:
+                files[root / CHART] = _chart(_lines(result, _ops(result, names, page)))
+                body = f"![Time and peak memory of Tigon and its peers]({_link(root / CHART, page)})"
+            else:
+                raise ResultsError(f"{page}: a region's kind is {kind!r}; expected source, table, or chart once")
+            files[page] = text = f"{text[: region.start(3)]}\n{body}\n\n{text[region.end(3) :]}"
+    if hidden := sorted({row.op for row in result.rows} - shown):
+        raise ResultsError(f"no table shows {', '.join(hidden)}; name each in a `<!-- generated: table NAME -->`")
+    if not any(_sources(page, text) for page, text in files.items()):
+        raise ResultsError("no page says which result it shows; add a `<!-- generated: source -->` region")
+    return files
+
+
+def pages(root: Path) -> list[Path]:
+    return [root / "README.md", *sorted((root / "docs").glob("*.md"))]
+
+
+def has_regions(root: Path) -> bool:
+    return any(_OPENING.search(page.read_text(encoding="utf-8")) for page in pages(root))
+
+
+def shown_result(root: Path) -> Path:
+    """The result that the docs link to. A newer one in the same folder changes nothing until it is named."""
+    for page in pages(root):
+        for path in _sources(page, page.read_text(encoding="utf-8")):
+            return path
+    raise ResultsError("the docs name no result yet; give one")
+
+
+def _sources(page: Path, text: str) -> list[Path]:
+    bodies = "".join(region[3] for region in _REGION.finditer(text) if region[2] == "source")
+    return [(page.parent / unquote(link)).resolve() for link in re.findall(r"\]\((\S+\.csv)\)", bodies)]
+
+
+def _link(target: Path, page: Path) -> str:
+    return quote(Path(os.path.relpath(target.resolve(), page.parent.resolve())).as_posix())
+
+
+def _plain(text: str) -> str:
+    """Escapes what Markdown would take for markup. An underscore inside a word is none."""
+    return re.sub(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split()))
+
+
+def _source(result: Result, link: str) -> str:
+    versions = _plain(", ".join(f"{name} {version}" for name, version in result.versions.items()))
+    return f"Measured at [{result.label}]({link}) on one {_plain(result.device)}{versions and ', with '}{versions}."
+
+
+def _ops(result: Result, names: list[str], page: Path) -> list[str]:
+    """`steps` stands for all scenarios and `ops` for all the rest. `-NAME` takes one out again."""
+    known = list(dict.fromkeys(row.op for row in result.rows))
+    groups = {op: [op] for op in known}
+    groups |= {"steps": [op for op in known if op in SCENARIOS], "ops": [op for op in known if op not in SCENARIOS]}
+    chosen: list[str] = []
+    for name in names:
+        if (group := groups.get(name.removeprefix("-"))) is None:
+            raise ResultsError(f"{page}: {result.path.name} has no rows for {name.removeprefix('-')!r}")
+        rest = [op for op in chosen if op not in group]
+        chosen = rest if name.startswith("-") else rest + group
+    if not chosen:
+        raise ResultsError(f"{page}: {result.path.name} has no rows for {' '.join(names)!r}")
+    return chosen
+
+
+def _lines(result: Result, ops: list[str]) -> list[Line]:
+    """Forward plus backward, or the one pass that a workload has."""
+    workloads: dict[tuple[str, str, str], list[Row]] = {}
+    for row in sorted((row for row in result.rows if row.op in ops), key=lambda row: ops.index(row.op)):
+        workloads.setdefault((row.op, row.workload, row.dtype), []).append(row)
+    lines = []
+    for (op, workload, dtype), rows in workloads.items():
+        pass_ = Pass.BOTH if any(row.pass_ is Pass.BOTH for row in rows) else rows[0].pass_
+        is_step = op in SCENARIOS
+        name = str(SCENARIOS[op]) if is_step and SCENARIOS[op].architecture not in workload else workload
+        parts = {op: len(ops) > 1 and not is_step, name: True, dtype: dtype != "bf16", pass_: pass_ is not Pass.BOTH}
+        label = ", ".join(part for part, wanted in parts.items() if wanted)
+        lines.append(Line(label, is_step, {row.rival: row for row in rows if row.pass_ is pass_}))
+    return lines
+
+
+def _rivals(lines: list[Line]) -> list[str]:
+    present = dict.fromkeys(rival for line in lines for rival in line.rows)
+    return [rival for rival in _COLOURS | present if rival in present]
+
+
+def _table(lines: list[Line]) -> str:
+    """A rival that few lines have goes into a last column, so that none is left out and the table stays narrow."""
+    counts = Counter(rival for line in lines for rival in line.rows)
+    columns = [rival for rival in _rivals(lines) if rival in _COLOURS or 3 * counts[rival] > len(lines)]
+    grid = [["", "Floor, ms", *map(_title, columns), "Others"]]
+    for line in lines:
+        floor = next((row.floor_ms for row in line.rows.values() if row.floor_ms), None)
+        cells = _cells(line)
+        others = "; ".join(f"{_title(rival)}: {cell}" for rival, cell in cells.items() if rival not in columns)
+        grid.append([_plain(line.label), _number(floor), *(cells.get(rival, "") for rival in columns), others])
+    kept = [at for at in range(len(grid[0])) if any(cells[at] for cells in grid[1:])]
+    head, *body = ("|" + "|".join(f" {cells[at]} " if cells[at] else " " for at in kept) + "|" for cells in grid)
+    return "\n".join([head, "|---" * len(kept) + "|", *body])
+
+
+def _cells(line: Line) -> dict[str, str]:
+    """A step's ms / GB, or an op's time over the floor / MB. The least of each, as printed, is bold."""
+    ok = {rival: row for rival, row in line.rows.items() if row.status is Status.OK}
+    peaks = {rival: row.peak_bytes for rival, row in ok.items() if row.peak_bytes is not None}
+    if line.is_step:
+        times = {rival: (row.gpu_ms, f"{row.gpu_ms:.1f}") for rival, row in ok.items()}
+    elif all(row.ratio for row in ok.values()):
+        times = {rival: (row.ratio, f"{row.ratio:.2f}") for rival, row in ok.items()}
+    else:
+        times = {rival: (row.gpu_ms, f"{_number(row.gpu_ms)} ms") for rival, row in ok.items()}
+    sizes = {
+        rival: (peak, f"{peak / 1e9:.1f}" if line.is_step else f"{peak / 1e6:.0f}") for rival, peak in peaks.items()
+    }
+
+    def marked(figures: dict, rival: str) -> str:
+        text = figures[rival][1]
+        return f"**{text}**" if len(figures) > 1 and text == min(figures.values())[1] else text
+
+    return {
+        rival: " / ".join(marked(figures, rival) for figures in (times, sizes) if rival in figures) or row.status
+        for rival, row in line.rows.items()
+    }
+
+
+def _title(rival: str) -> str:
+    return _TITLES.get(rival) or _plain(rival)
+
+
+def _number(value: float | None) -> str:
+    return "" if value is None else f"{value:.0f}" if value >= 99.95 else f"{value:#.3g}"
+
+
+def _chart(lines: list[Line]) -> str:
+    import matplotlib
+    from matplotlib.figure import Figure
+    from matplotlib.patches import Patch
+
+    rivals = _rivals(lines)
+    spare = iter(matplotlib.color_sequences["tab10"][4:] * len(rivals))
+    colours = {rival: _COLOURS.get(rival) or next(spare) for rival in rivals}
+    bars, middles = [], []  # one unit down for each bar, and one between lines
+    for number, line in enumerate(lines):
+        middles.append(len(bars) + number + (len(line.rows) - 1) / 2)
+        rows = [line.rows[rival] for rival in rivals if rival in line.rows]
+        bars += enumerate(rows, len(bars) + number)
+    panels = {
+        "Step time, ms": (lambda row: row.gpu_ms, "{:.0f}"),
+        "Peak memory, GB": (lambda row: row.peak_bytes and row.peak_bytes / 1e9, "{:.1f}"),
+    }
+    # Text stays text, and a rerun changes nothing.
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "tigon", "text.parse_math": False}):
+        figure = Figure(figsize=(9, 0.8 + 0.19 * (len(bars) + len(lines))), layout="constrained")
+        for axes, (title, (value_of, form)) in zip(figure.subplots(1, 2, sharey=True), panels.items(), strict=True):
+            for place, row in bars:
+                value = value_of(row) if row.status is Status.OK else None
+                label = form.format(value) if value else "" if row.status is Status.OK else row.status.value
+                axes.bar_label(axes.barh(place, value or 0, 1, color=colours[row.rival]), [label], padding=3, size=9)
+            axes.set(title=title, xticks=[])
+            axes.margins(x=0.1, y=0.02)
+            axes.spines[["top", "right", "bottom"]].set_visible(False)
+        figure.axes[0].set_yticks(middles, [line.label.replace(", ", ",\n") for line in lines])
+        figure.axes[0].invert_yaxis()
+        keys = [Patch(color=colours[rival], label=_TITLES.get(rival, rival).strip("`")) for rival in rivals]
+        figure.legend(handles=keys, loc="outside lower center", ncols=min(len(keys), 5), frameon=False)
+        figure.savefig(svg := io.StringIO(), format="svg", metadata={"Date": None, "Creator": None})
+    return svg.getvalue()
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("result", nargs="?", type=Path, help="by default, the one that the docs show now")
+    try:
+        for file, content in generate(ROOT, parser.parse_args().result or shown_result(ROOT)).items():
+            file.write_text(content, encoding="utf-8", newline="\n")
+    except ResultsError as error:
+        parser.exit(2, f"{error}\n")

@@ -1,0 +1,115 @@
+"""The docs' tables and chart come from a stored result."""
+
+import re
+import runpy
+from pathlib import Path
+from types import SimpleNamespace
+from xml.etree import ElementTree
+
+import pytest
+from made_up_results import commit, row, store
+
+from tigon.bench.results import ResultsError
+
+pytest.importorskip("matplotlib")
+
+ROOT = Path(__file__).parents[2]
+figures = SimpleNamespace(**runpy.run_path(str(ROOT / "docs" / "figures.py")))
+
+
+def labels(svg):
+    """A chart's words and numbers. The rest of it changes with matplotlib's release."""
+    return [text.text for text in ElementTree.fromstring(svg).findall(".//{*}text")]
+
+
+def region(marker):
+    return f"<!-- generated: {marker} -->\nstale\n<!-- end -->\n"
+
+
+@pytest.fixture
+def result(tmp_path):
+    (tmp_path / "docs").mkdir()
+    (tmp_path / "README.md").write_text("# Read me\n")
+    step = {"op": "Qwen3-0.6B", "workload": "4 x 2048 tokens", "floor": 50.0, "torch_version": "2.11.0"}
+    return store(
+        tmp_path / "results",
+        row(100.0, peak_bytes=10 * 10**9, **step),
+        row(80.0, peak_bytes=20 * 10**9, rival="compile", **step),
+        row(rival="Liger", rival_version="0.8.7", status="out of memory", **step),
+        row(9.0, pass_="forward"),
+        row(1.101, peak_bytes=8 * 10**6),
+        row(1.104, peak_bytes=4 * 10**6, rival="Liger"),
+        row(1.5, op="rope", workload="a|b <i> *"),
+        row(1.25, op="rope", workload="a|b <i> *", rival="unfused"),
+        row(0.0125, None, op="skinny_linear", dtype="fp8", pass_="forward"),
+    )
+
+
+def test_the_docs_match_the_result_that_they_name():
+    if not figures.has_regions(ROOT):
+        pytest.skip("the docs have no generated region")
+    for path, content in figures.generate(ROOT, figures.shown_result(ROOT)).items():
+        view = labels if path.suffix == ".svg" else str
+        assert view(path.read_text(encoding="utf-8")) == view(content), f"{path} is stale: run docs/figures.py"
+
+
+def test_tables_show_every_peer_and_who_wins(tmp_path, result):
+    page = tmp_path / "docs" / "speed.md"
+    page.write_text(f"Before\n{region('source')}{region('table steps')}Between\n{region('table ops')}After\n")
+    expected = f"""Before
+<!-- generated: source -->
+
+Measured at [{commit(0)[:12]}](../results/{result.name}) on one Made-up GPU, with torch 2.11.0, Liger 0.8.7.
+
+<!-- end -->
+<!-- generated: table steps -->
+
+| | Floor, ms | Tigon | `torch.compile` | Liger |
+|---|---|---|---|---|
+| Qwen3-0.6B, 4 x 2048 tokens | 50.0 | 100.0 / **10.0** | **80.0** / 20.0 | out of memory |
+
+<!-- end -->
+Between
+<!-- generated: table ops -->
+
+| | Floor, ms | Tigon | Liger | Others |
+|---|---|---|---|---|
+| rms_norm, 1024 x 64 | 1.00 | **1.10** / 8 | **1.10** / **4** | |
+| rope, a\\|b \\<i\\> \\* | 1.00 | 1.50 | | unfused: **1.25** |
+| skinny_linear, 1024 x 64, fp8, forward | | 0.0125 ms | | |
+
+<!-- end -->
+After
+"""
+    assert figures.generate(tmp_path, result) == {page: expected}
+    page.write_text(expected)
+    assert figures.has_regions(tmp_path)
+    assert figures.generate(tmp_path, figures.shown_result(tmp_path)) == {page: expected}
+
+
+def test_the_chart(tmp_path, result):
+    (tmp_path / "README.md").write_text(region("source") + region("table steps ops") + region("chart Qwen3-0.6B"))
+    files = figures.generate(tmp_path, result)
+    assert "](docs/steps.svg)" in files[tmp_path / "README.md"]
+    assert labels(files[tmp_path / "docs" / "steps.svg"]) == [
+        *("Qwen3-0.6B,", "4 x 2048 tokens"),
+        *("100", "80", "out of memory", "Step time, ms"),
+        *("10.0", "20.0", "out of memory", "Peak memory, GB"),
+        *("Tigon", "torch.compile", "Liger"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (region("source") + region("table steps ops -rope"), "no table shows rope"),
+        (region("table steps ops"), "no page says which result"),
+        (region("table moe"), "has no rows for 'moe'"),
+        (region("tabel ops"), "kind is 'tabel'"),
+        ("<!-- generated: source -->\nProse that must not be lost.\n" + region("table ops"), "<!-- end -->"),
+    ],
+)
+def test_a_faulty_page_is_refused(tmp_path, result, text, message):
+    (tmp_path / "README.md").write_text(text)
+    with pytest.raises(ResultsError, match=re.escape(message)):
+        figures.generate(tmp_path, result)
