@@ -5,6 +5,7 @@ import dataclasses
 import io
 import os
 import re
+import textwrap
 from collections import Counter
 from pathlib import Path
 from urllib.parse import quote, unquote
@@ -120,8 +121,12 @@ def _lines(result: Result, ops: list[str]) -> list[Line]:
     for (op, workload, dtype), rows in workloads.items():
         pass_ = Pass.BOTH if any(row.pass_ is Pass.BOTH for row in rows) else rows[0].pass_
         is_step = op in SCENARIOS
-        name = str(SCENARIOS[op]) if is_step and SCENARIOS[op].architecture not in workload else workload
-        parts = {op: len(ops) > 1 and not is_step, name: True, dtype: dtype != "bf16", pass_: pass_ is not Pass.BOTH}
+        parts = {
+            op: len(ops) > 1 and not is_step,
+            workload: True,
+            dtype: dtype != "bf16",
+            pass_: pass_ is not Pass.BOTH,
+        }
         label = ", ".join(part for part, wanted in parts.items() if wanted)
         lines.append(Line(label, is_step, {row.rival: row for row in rows if row.pass_ is pass_}))
     return lines
@@ -207,7 +212,7 @@ def _chart(lines: list[Line]) -> str:
             axes.set(title=title, xticks=[])
             axes.margins(x=0.1, y=0.02)
             axes.spines[["top", "right", "bottom"]].set_visible(False)
-        figure.axes[0].set_yticks(middles, [line.label.replace(", ", ",\n") for line in lines])
+        figure.axes[0].set_yticks(middles, [textwrap.fill(line.label, 26) for line in lines])
         figure.axes[0].invert_yaxis()
         keys = [Patch(color=colours[rival], label=_TITLES.get(rival, rival).strip("`")) for rival in rivals]
         figure.legend(handles=keys, loc="outside lower center", ncols=min(len(keys), 5), frameon=False)

@@ -10,7 +10,7 @@ on:
         type: string
         default: ""
       overwrite:
-        description: Replace the result if there is one.
+        description: Measure again what is already stored. Otherwise only what is missing is measured.
         type: boolean
         default: false
 
@@ -51,7 +51,7 @@ jobs:
         run: |
           options=()
           if [ -n "$COMMIT" ]; then options+=("--commit=$COMMIT"); fi
-          if [ "$OVERWRITE" = true ]; then options+=(--overwrite); fi
+          if [ "$OVERWRITE" = true ]; then options+=(--overwrite); else options+=(--resume); fi
           tigon bench "${options[@]}"
       - id: stored
         name: Find the result

@@ -129,7 +129,7 @@ def test_what_cannot_be_compared_is_refused(judge):
 
 def test_text_stays_text_in_the_terminal(judge):
     result = judge([{}], [{"status": "failed", "note": "[red]\x1b[2J\n::error::"}])
-    assert r"([red]\x1b[2J\n::error::)" in result.output
+    assert r"([red]\x1b[2J ::error::)" in result.output
 
 
 def test_commits_are_found_in_the_folder(tmp_path):

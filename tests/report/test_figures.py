@@ -30,7 +30,7 @@ def region(marker):
 def result(tmp_path):
     (tmp_path / "docs").mkdir()
     (tmp_path / "README.md").write_text("# Read me\n")
-    step = {"op": "Qwen3-0.6B", "workload": "4 x 2048 tokens", "floor": 50.0, "torch_version": "2.11.0"}
+    step = {"op": "Qwen3-0.6B", "workload": "Qwen3-0.6B, 512 tokens", "floor": 50.0, "torch_version": "2.11.0"}
     return store(
         tmp_path / "results",
         row(100.0, peak_bytes=10 * 10**9, **step),
@@ -66,7 +66,7 @@ Measured at [{commit(0)[:12]}](../results/{result.name}) on one Made-up GPU, wit
 
 | | Floor, ms | Tigon | `torch.compile` | Liger |
 |---|---|---|---|---|
-| Qwen3-0.6B, 4 x 2048 tokens | 50.0 | 100.0 / **10.0** | **80.0** / 20.0 | out of memory |
+| Qwen3-0.6B, 512 tokens | 50.0 | 100.0 / **10.0** | **80.0** / 20.0 | out of memory |
 
 <!-- end -->
 Between
@@ -92,7 +92,7 @@ def test_the_chart(tmp_path, result):
     files = figures.generate(tmp_path, result)
     assert "](docs/steps.svg)" in files[tmp_path / "README.md"]
     assert labels(files[tmp_path / "docs" / "steps.svg"]) == [
-        *("Qwen3-0.6B,", "4 x 2048 tokens"),
+        "Qwen3-0.6B, 512 tokens",
         *("100", "80", "out of memory", "Step time, ms"),
         *("10.0", "20.0", "out of memory", "Peak memory, GB"),
         *("Tigon", "torch.compile", "Liger"),

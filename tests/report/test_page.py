@@ -99,7 +99,7 @@ def check_charts(page):
     assert memory == [[[1024, 4096], [1024, 4096]], [[1024, 4096], [512, None]]]
     assert history == [[[0, 1, 2], [3, 2, 1.5]]] * 2
     charts = page.locator(".chart")
-    assert charts.nth(2).locator(".xtick").all_text_contents() == [commit(number)[:7] for number in range(3)]
+    assert charts.nth(2).locator(".xtick text").all_text_contents() == [commit(number)[:7] for number in range(3)]
     assert page.get_by_text("eager: out of memory at 4096 x 64").is_visible()
     assert charts.first.locator("path.point").count() == 3
     page.get_by_role("button", name="eager").click()

@@ -38,7 +38,7 @@ def test_no_expression_is_pasted_into_a_script():
 
 
 def test_inputs_arrive_as_they_were_typed(tmp_path):
-    assert run_step("bench", tmp_path, COMMIT="", OVERWRITE="").stdout.splitlines() == ["bench"]
+    assert run_step("bench", tmp_path, COMMIT="", OVERWRITE="").stdout.splitlines() == ["bench", "--resume"]
     typed = 'a b"; $(echo c) *'
     by_hand = run_step("bench", tmp_path, COMMIT=typed, OVERWRITE="true")
     assert by_hand.stdout.splitlines() == ["bench", f"--commit={typed}", "--overwrite"]
