@@ -115,16 +115,17 @@ def _ops(result: Result, names: list[str], page: Path) -> list[str]:
 def _lines(result: Result, ops: list[str]) -> list[Line]:
     """Forward plus backward, or the one pass that a workload has."""
     workloads: dict[tuple[str, str, str], list[Row]] = {}
-    for row in sorted((row for row in result.rows if row.op in ops), key=lambda row: ops.index(row.op)):
+    for row in sorted((row for row in result.by_series() if row.op in ops), key=lambda row: ops.index(row.op)):
         workloads.setdefault((row.op, row.workload, row.dtype), []).append(row)
     lines = []
     for (op, workload, dtype), rows in workloads.items():
         pass_ = Pass.BOTH if any(row.pass_ is Pass.BOTH for row in rows) else rows[0].pass_
         is_step = op in SCENARIOS
+        other_dtype = dtype != "bf16" and not workload.endswith(dtype)
         parts = {
             op: len(ops) > 1 and not is_step,
             workload: True,
-            dtype: dtype != "bf16",
+            dtype: other_dtype,
             pass_: pass_ is not Pass.BOTH,
         }
         label = ", ".join(part for part, wanted in parts.items() if wanted)

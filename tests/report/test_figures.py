@@ -36,11 +36,11 @@ def result(tmp_path):
         row(100.0, peak_bytes=10 * 10**9, **step),
         row(80.0, peak_bytes=20 * 10**9, rival="compile", **step),
         row(rival="Liger", rival_version="0.8.7", status="out of memory", **step),
-        row(9.0, pass_="forward"),
+        row(9.0, pass_="forward", rival_version="0.1.0"),
         row(1.101, peak_bytes=8 * 10**6),
         row(1.104, peak_bytes=4 * 10**6, rival="Liger"),
         row(1.5, op="rope", workload="a|b <i> *"),
-        row(1.25, op="rope", workload="a|b <i> *", rival="unfused"),
+        row(1.25, op="rope", workload="a|b <i> *", rival="unfused", rival_version="0.1.0"),
         row(0.0125, None, op="skinny_linear", dtype="fp8", pass_="forward"),
     )
 

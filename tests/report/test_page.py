@@ -85,8 +85,8 @@ def cells(page):
 def check_overview(page):
     factor = "{}\N{MULTIPLICATION SIGN}".format
     assert cells(page) == [
-        ["rms_norm", "4096 x 64, bf16", "6.00", "1.50", "", "", "4,096", "", ""],
-        ["", "1024 x 64, bf16", "1.50", "1.50", "eager", factor("5.33"), "1,024", "eager", factor("0.50")],
+        ["rms_norm", "1024 x 64, bf16", "1.50", "1.50", "eager", factor("5.33"), "1,024", "eager", factor("0.50")],
+        ["", "4096 x 64, bf16", "6.00", "1.50", "", "", "4,096", "", ""],
         ["retired", "1024 x 64, bf16, forward", "0.500", "", "", "", "", "", ""],
     ]
     assert page.locator("td.fault").all_text_contents() == [factor("0.50")]

@@ -3,9 +3,10 @@
 "use strict";
 
 const DATA = JSON.parse(document.getElementById("data").textContent);
+const withDtype = (name, dtype) => (name.endsWith(dtype) ? name : `${name}, ${dtype}`);
 const SUBJECTS = DATA.subjects.map(([op, workload, dtype, rival, pass, series, size, unit]) => {
   const ours = rival.split(",")[0] === "Tigon";
-  return { op, workload, dtype, rival, pass, series, size, unit, ours, name: `${workload}, ${dtype}` };
+  return { op, workload, dtype, rival, pass, series, size, unit, ours, name: withDtype(workload, dtype) };
 });
 const PASSES = new Map([["both", "forward and backward"], ["forward", "forward"], ["backward", "backward"]]);
 const USUAL = new Map([["Tigon", "#e8590c"], ["eager", "#868e96"], ["compile", "#1c7ed6"], ["Liger", "#2f9e44"]]);
@@ -155,7 +156,7 @@ function opView(view, op, result, history, wantedPass, time) {
   view.append(element("h1", {}, op), element("p", {}, describe(result)), element("h2", {}, `Speed and memory, ${PASSES.get(pass)}`));
   view.append(element("p", {}, "Lower is better. Whiskers span the 20th to the 80th percentile. Click a name to hide it."));
 
-  const inSeries = grouped(rows.filter((row) => row.series && row.size !== null), (row) => `${row.series}, ${row.dtype}`);
+  const inSeries = grouped(rows.filter((row) => row.series && row.size !== null), (row) => withDtype(row.series, row.dtype));
   const drawn = new Set();
   for (const [title, some] of inSeries) {
     if (unique(some, (row) => row.size).length < 2) continue;

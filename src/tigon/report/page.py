@@ -42,7 +42,7 @@ def _pack(history: Sequence[Result]) -> dict[str, Any]:
             "versions": list(result.versions.items()),
             "figures": [
                 [numbers.setdefault((row.key, row.series, row.size, row.size_unit), len(numbers)), *_figures(row)]
-                for row in result.rows
+                for row in result.by_series()
             ],
         }
         for result in history

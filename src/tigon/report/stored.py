@@ -17,6 +17,17 @@ class Result:
     path: Path
     rows: list[Row]
 
+    def by_series(self) -> list[Row]:
+        """Each op's rows together, and within them each series in order of size. The rest keep their order."""
+        places: dict[tuple[str, ...], int] = {}
+
+        def place(*name: str) -> int:
+            return places.setdefault(name, len(places))
+
+        return sorted(
+            self.rows, key=lambda row: (place(row.op), place(row.op, row.series or row.workload), row.size or 0)
+        )
+
     @property
     def device(self) -> str:
         return self.rows[0].device
@@ -33,10 +44,11 @@ class Result:
     def versions(self) -> dict[str, str]:
         """Of the driver and each library. A run that was resumed after an upgrade has several."""
         found: dict[str, dict[str, None]] = {"driver": {}, "torch": {}, "Triton": {}, "transformers": {}}
+        ours = {row.rival_version for row in self.rows if row.is_tigon}
         for row in self.rows:
             found["driver"][row.driver] = found["torch"][row.torch_version] = None
             found["Triton"][row.triton_version] = found["transformers"][row.transformers_version] = None
-            if not row.is_tigon and row.rival_version != row.torch_version:
+            if row.rival_version not in (*ours, row.torch_version, row.transformers_version):  # a library of its own
                 found.setdefault(row.rival.partition(",")[0], {})[row.rival_version] = None
         return {name: " and ".join(filter(None, versions)) for name, versions in found.items() if any(versions)}
 
