@@ -10,6 +10,7 @@ from triton.compiler.code_generator import CodeGenerator, ContainsReturnChecker
 
 def bridge() -> None:
     make_range, assign, combine = tl.range.__init__, CodeGenerator.visit_Assign, CodeGenerator.visit_BoolOp
+    broadcast = tl.semantic.broadcast_impl_shape
 
     def field(self: Any, name: str) -> Any:
         """Of a named tuple that is a constant."""
@@ -24,6 +25,12 @@ def bridge() -> None:
         first, *rest = node.values
         second = rest[0] if len(rest) == 1 else ast.copy_location(ast.BoolOp(node.op, rest), node)
         return combine(self, ast.BoolOp(node.op, [first, second]))
+
+    def broadcast_from_fewer_axes(value: Any, shape: Any, builder: Any) -> Any:
+        """As a mask may have, beside its pointers."""
+        while value.type.is_block() and len(value.shape) < len(shape):
+            value = tl.semantic.expand_dims(value, 0, builder)
+        return broadcast(value, shape, builder)
 
     def assign_whole_tuples(self: Any, node: Any) -> None:
         """Left alone, it would give a name only the first member of a tuple, or refuse it."""
@@ -48,7 +55,7 @@ def bridge() -> None:
     tl.extra.cuda = getattr(tl.extra, "cuda", SimpleNamespace())
     tl.extra.cuda.gdc_wait = tl.extra.cuda.gdc_launch_dependents = None
     tl.constexpr.__getattr__, tl.range.__init__ = field, unflattened_range
-    CodeGenerator.visit_BoolOp = combine_in_pairs
+    CodeGenerator.visit_BoolOp, tl.semantic.broadcast_impl_shape = combine_in_pairs, broadcast_from_fewer_axes
     if not hasattr(tl, "tuple"):
         CodeGenerator.visit_Assign = assign_whole_tuples
         # It takes a callee's `return` for the caller's, and then branches in a way that Ascend cannot lower.
