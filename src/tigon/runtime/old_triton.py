@@ -1,6 +1,7 @@
 """Teaches Triton 3.2 and 3.3, on which Huawei's and Intel's packages are built, the later syntax that kernels use."""
 
 import ast
+import sys
 from types import SimpleNamespace
 from typing import Any
 
@@ -55,7 +56,10 @@ def bridge() -> None:
     tl.extra.cuda = getattr(tl.extra, "cuda", SimpleNamespace())
     tl.extra.cuda.gdc_wait = tl.extra.cuda.gdc_launch_dependents = None
     tl.constexpr.__getattr__, tl.range.__init__ = field, unflattened_range
-    CodeGenerator.visit_BoolOp, tl.semantic.broadcast_impl_shape = combine_in_pairs, broadcast_from_fewer_axes
+    CodeGenerator.visit_BoolOp = combine_in_pairs
+    for name, module in sys.modules.items():  # Ascend's has a second such module, over the first
+        if name.startswith("triton") and vars(module).get("broadcast_impl_shape") is broadcast:
+            vars(module)["broadcast_impl_shape"] = broadcast_from_fewer_axes
     if not hasattr(tl, "tuple"):
         CodeGenerator.visit_Assign = assign_whole_tuples
         # It takes a callee's `return` for the caller's, and then branches in a way that Ascend cannot lower.
