@@ -58,6 +58,57 @@ def policy_loss(
     number a sequence or one a token. Tokens count where `mask` is not 0, and any value may stand elsewhere. Only
     `logprobs` gets a gradient. `max_completion_length` defaults to T.
     """
+    if num_items_in_batch is not None and not isinstance(num_items_in_batch, Tensor):
+        check_number("num_items_in_batch", num_items_in_batch, least=0)
+    if max_completion_length is not None:
+        check_positive("max_completion_length", max_completion_length)
+    terms, kl, clipped = policy_terms(
+        logprobs, advantages, mask, kind=kind, old_logprobs=old_logprobs, ref_logprobs=ref_logprobs, beta=beta,
+        epsilon=epsilon, epsilon_high=epsilon_high, delta=delta, importance_sampling_level=importance_sampling_level,
+        use_bias_correction_kl=use_bias_correction_kl, bias_correction_level=bias_correction_level,
+        inference_ratio=inference_ratio, sapo_temperature_pos=sapo_temperature_pos,
+        sapo_temperature_neg=sapo_temperature_neg, vespo_k_pos=vespo_k_pos, vespo_lambda_pos=vespo_lambda_pos,
+        vespo_k_neg=vespo_k_neg, vespo_lambda_neg=vespo_lambda_neg,
+    )  # fmt: skip
+    lengths, tokens = mask.bool().sum(-1, keepdim=True).clamp(min=1), mask.bool().sum().clamp(min=1)
+    if kind in ("grpo", "sapo"):  # 2402.03300: sequences weigh the same
+        loss = mean(terms.sum(-1, keepdim=True) / lengths)
+    elif kind == "luspo":  # 2602.05261: a sequence weighs its length
+        loss = mean(terms.sum(-1))
+    elif kind == "dr_grpo":  # 2503.20783: the divisor is a constant
+        loss = mean(terms) if max_completion_length is None else mean(terms.sum(-1)) / max_completion_length
+    elif kind == "bnpo" or num_items_in_batch is None:
+        loss = terms.sum() / tokens
+    else:  # DAPO, 2503.14476: tokens weigh the same throughout the whole batch
+        items = scalar("num_items_in_batch", num_items_in_batch, terms)
+        loss = terms.sum() / items.masked_fill(items == 0, 1)  # a process's share of the tokens may be below 1
+    return PolicyLoss(loss, None if kl is None else kl.sum() / tokens, clipped.sum(dtype=loss.dtype) / tokens)
+
+
+def policy_terms(
+    logprobs: Tensor,
+    advantages: Tensor,
+    mask: Tensor,
+    *,
+    kind: PolicyKind = "dapo",
+    old_logprobs: Tensor | None = None,
+    ref_logprobs: Tensor | None = None,
+    beta: float = 0.0,
+    epsilon: float = 0.2,
+    epsilon_high: float | None = None,
+    delta: float | None = None,
+    importance_sampling_level: Level = "token",
+    use_bias_correction_kl: bool = True,
+    bias_correction_level: Level = "token",
+    inference_ratio: Tensor | None = None,
+    sapo_temperature_pos: float = 1.0,
+    sapo_temperature_neg: float = 1.05,
+    vespo_k_pos: float = 2.0,
+    vespo_lambda_pos: float = 3.0,
+    vespo_k_neg: float = 3.0,
+    vespo_lambda_neg: float = 2.0,
+) -> tuple[Tensor, Tensor | None, Tensor]:
+    """Each token's loss, its estimate of the KL, and whether it is clipped. All are 0 where it is masked."""
     check_floats("logprobs", logprobs, min_axes=1)
     check_choice("kind", kind, KINDS)
     check_choice("importance_sampling_level", importance_sampling_level, _LEVELS)
@@ -72,10 +123,6 @@ def policy_loss(
     check_number("epsilon_high", epsilon_high, least=0)
     if delta is not None:
         check_positive("delta", delta)
-    if num_items_in_batch is not None and not isinstance(num_items_in_batch, Tensor):
-        check_number("num_items_in_batch", num_items_in_batch, least=0)
-    if max_completion_length is not None:
-        check_positive("max_completion_length", max_completion_length)
 
     # Each input is masked before any product or exponential, so a masked token's terms and slopes are exactly 0.
     mask = counts("mask", mask, logprobs, _PER_TOKEN).bool()
@@ -84,7 +131,7 @@ def policy_loss(
     old = logprobs.detach() if old_logprobs is None else constant("old_logprobs", old_logprobs, logprobs, _PER_TOKEN)
     if inference_ratio is not None:
         inference_ratio = _per_token("inference_ratio", inference_ratio, logprobs)
-    lengths, tokens = mask.sum(-1, keepdim=True).clamp(min=1), mask.sum().clamp(min=1)
+    lengths = mask.sum(-1, keepdim=True).clamp(min=1)
     token_log_ratio = (logprobs - old).where(mask, 0)
 
     def log_ratio_at(level: Level) -> Tensor:  # GSPO, 2507.18071: a sequence's ratio is the geometric mean
@@ -117,20 +164,8 @@ def policy_loss(
         else:
             estimates = _k3(gap) * log_ratio_at("sequence").clamp(max=_LARGEST_EXPONENT).exp()
         terms = terms + beta * estimates if beta else terms
-        kl = estimates.detach().sum() / tokens
-
-    if kind in ("grpo", "sapo"):  # 2402.03300: sequences weigh the same
-        loss = mean(terms.sum(-1, keepdim=True) / lengths)
-    elif kind == "luspo":  # 2602.05261: a sequence weighs its length
-        loss = mean(terms.sum(-1))
-    elif kind == "dr_grpo":  # 2503.20783: the divisor is a constant
-        loss = mean(terms) if max_completion_length is None else mean(terms.sum(-1)) / max_completion_length
-    elif kind == "bnpo" or num_items_in_batch is None:
-        loss = terms.sum() / tokens
-    else:  # DAPO, 2503.14476: tokens weigh the same throughout the whole batch
-        items = scalar("num_items_in_batch", num_items_in_batch, logprobs)
-        loss = terms.sum() / items.masked_fill(items == 0, 1)  # a process's share of the tokens may be below 1
-    return PolicyLoss(loss, kl, loss.new_zeros(()) if clipped is None else clipped.sum(dtype=loss.dtype) / tokens)
+        kl = estimates.detach()
+    return terms, kl, torch.zeros_like(mask) if clipped is None else clipped
 
 
 def _clipped_ratio(
