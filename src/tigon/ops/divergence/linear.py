@@ -12,7 +12,7 @@ from tigon.ops.divergence import schedule
 from tigon.ops.divergence.objective import Objective, check_constant, scored_targets
 from tigon.ops.divergence.schedule import Head, Task
 from tigon.ops.linear_loss.bet import tokens_to_keep
-from tigon.ops.linear_loss.posing import pose
+from tigon.ops.linear_loss.posing import check_head, pose
 from tigon.ops.linear_loss.problem import TENSORS, Cache, Gradients, Problem
 from tigon.runtime.checks import check_choice, check_floats, check_number, check_positive, check_shape
 from tigon.runtime.operator import Operator, Values, is_traced, refuse_second_order, schema
@@ -66,6 +66,30 @@ def compute(
     if reduction == "none":
         loss = (loss if kept is None else loss.new_zeros(shape.numel()).index_copy(0, kept, loss)).view(shape)
     return loss, sums
+
+
+def to_probabilities(
+    hidden: Tensor, weight: Tensor, probabilities: Tensor, mask: Tensor | None, temperature: float
+) -> Tensor:
+    """Each token's sum(p * log(p / q)), for given p and the tempered softmax q of a head. A row of p may have any mass.
+
+    The schedules see p over its mass m, whose KL is this sum over m, less log(m).
+    """
+    check_head(hidden, weight, None, 1.0, None)
+    check_floats("probabilities", probabilities, hidden)
+    check_shape("probabilities", probabilities, (*hidden.shape[:-1], weight.shape[0]), "one a token and class")
+    check_constant(probabilities=probabilities)
+    check_positive("temperature", temperature)
+    refuse_dtensors(hidden=hidden, weight=weight, probabilities=probabilities, mask=mask)
+    mass = probabilities.sum(-1, dtype=torch.promote_types(hidden.dtype, torch.float32))
+    scored = mass != 0 if mask is None else (mass != 0) & (mask != 0)
+    indices, mass = scored_targets(hidden, weight.shape[0], scored, None, 0), mass.where(scored, 0)
+    parameter, problem = pose(hidden, weight, indices, None, 1 / temperature, None, 1.0, None)
+    given = probabilities.reshape(indices.shape[0], weight.shape[0])
+    fields = *problem._replace(raw=True), *Head(given, given.new_empty(0, 0), None, 1.0, None)
+    run = _operator.registered if is_traced(hidden, weight, given) or hidden.is_meta else _Eager.apply
+    losses = run(parameter, *fields, *Objective.checked("forward_kl", 0.0, 1.0, 1.0, 0.0, None))[0]
+    return mass * losses.view(mass.shape) + mass.xlogy(mass)
 
 
 def _check(student: Head, teacher: Head, reduction: str, memory_budget: int | None) -> None:

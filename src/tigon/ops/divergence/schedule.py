@@ -31,20 +31,25 @@ class Head(NamedTuple):
 
 class Task(NamedTuple):
     student: Problem
-    teacher: Head  # laid out as a problem's tensors are
+    teacher: Head  # laid out as a problem's tensors are; with no rows in its weight, `hidden` holds probabilities
     objective: Objective
+
+    @property
+    def teacher_bytes(self) -> int:
+        """Of one score in the teacher's tile."""
+        return (self.teacher.hidden if len(self.teacher.weight) else self.student.coefficients).element_size()
 
     @property
     def forms_gradients(self) -> bool:
         """Whether forward does. The token count plays no part."""
         if self.student.hidden.dtype == torch.float16 and self.objective.kind in UNBOUNDED:
             return False  # no gain is known to fit the slopes into fp16, so they wait for the loss scale
-        return self.student.kernels and plan.longest_chunk(self.student, self.teacher.hidden.element_size()) > 0
+        return self.student.kernels and plan.longest_chunk(self.student, self.teacher_bytes) > 0
 
     @property
     def plan(self) -> plan.Plan:
         choose = plan.choose_without_keeping if self.forms_gradients else plan.choose_to_recompute
-        return choose(self.student, self.teacher.hidden.element_size())
+        return choose(self.student, self.teacher_bytes)
 
     def new_sums(self) -> Tensor:
         return self.student.coefficients.new_empty(self.student.target.shape[0], SUMS)
@@ -58,7 +63,7 @@ def forward(task: Task) -> tuple[Tensor, Cache]:
         return reader.sums, engine.forward(student, chosen, _no_sums(student), reader)
     chunk = max(_PLAIN_LOGITS // classes.stop, 1)
     if student.launches_kernels:
-        chunk = plan.whole_rows(student, task.teacher.hidden.element_size())
+        chunk = plan.whole_rows(student, task.teacher_bytes)
     with on_device_of(student.hidden):
         for rows in split(0, len(student.hidden), chunk):
             reader.read(rows, classes, _scores(student.rows(rows), classes))
@@ -92,8 +97,10 @@ class _Reader:
         self.teacher_scores = None
 
     def _pair(self, rows: slice, classes: slice, scores: Tensor) -> Pair:
-        if self.teacher_scores is None:
+        if self.teacher_scores is None and len(self.teacher.weight):
             self.teacher_scores = _scores(self.teacher.rows(rows), classes)
+        elif self.teacher_scores is None:
+            self.teacher_scores = _logs(self.teacher.hidden[rows, classes], scores, self.sums.dtype)
         return Pair(_padded(scores), _padded(self.teacher_scores), *self.squashings, self.student.target[rows])
 
     def _passes(self) -> ModuleType:
@@ -118,6 +125,12 @@ def _scores(problem: Problem, classes: slice) -> Tensor:
     for block in split(0, len(weight), _PLAIN_CLASSES):
         torch.mm(hidden, weight[block].to(hidden.dtype).T, out=scores[:, block])  # autocast leaves `out=` alone
     return scores if problem.bias is None else scores.add_(problem.bias[classes])
+
+
+def _logs(probabilities: Tensor, like: Tensor, dtype: torch.dtype) -> Tensor:
+    """A tile of scores from probabilities, with its rows padded as those of `like` are."""
+    tile = like.new_empty(len(like), like.stride(0), dtype=dtype)
+    return tile[:, : like.shape[1]].copy_(probabilities).log_()
 
 
 def _no_sums(problem: Problem) -> Running:
