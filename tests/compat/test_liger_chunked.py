@@ -184,6 +184,15 @@ def test_distillation(name, options, teacher_classes):
     assert_same(distilled(name, options, teacher_classes, biased=bool(options)), ours, peer)
 
 
+def test_labels_that_only_mask_need_not_be_classes():
+    def program(library, inputs):
+        student, teacher = [inputs.leaf(6, 4), inputs.leaf(9, 4)], [inputs.normal(6, 4), inputs.normal(9, 4)]
+        loss = library.LigerFusedLinearJSDLoss(weight_hard_loss=0.0, compiled=False)
+        return loss(*student, *teacher, inputs.ids(1000, 6, ignored=-100))
+
+    assert_same(program, ours, peer)
+
+
 ONE_OF_EACH = {
     "DPO": paired("DPO", {"compute_nll_loss": True}),
     "ORPO": paired("ORPO", {}, "other tokens"),

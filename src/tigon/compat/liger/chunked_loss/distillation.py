@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn.functional import pad
 
-from tigon.compat.liger.losses.base import Loss, constant
+from tigon.compat.liger.losses.base import Loss, constant, keeps_options
 from tigon.ops.divergence import linear
 from tigon.ops.divergence.objective import Objective, hard_losses
 from tigon.ops.divergence.schedule import Head
@@ -41,12 +41,13 @@ def liger_fused_linear_cosine(
 class _Distillation(Loss):
     _function: Any
 
+    @keeps_options
     def __init__(
         self, weight_hard_loss: float = 0.5, weight_soft_loss: float = 0.5, beta: float = 0.5,
         ignore_index: int = -100, temperature: float = 1.0, compiled: bool = True, chunk_size: int = 1024,
         return_soft_hard_loss: bool = False,
     ) -> None:  # fmt: skip
-        super().__init__(locals())
+        pass
 
     def forward(
         self, student_input: Tensor, student_weight: Tensor, teacher_input: Tensor, teacher_weight: Tensor,
@@ -78,11 +79,12 @@ def _distil(
         weight, bias = pad(weight, (0, 0, 0, extra)), None if bias is None else pad(bias, (0, extra))
         objective = objective._replace(hard_weight=0.0, hard=False)
     student_head = Head(hidden, weight, bias, 1.0, None)
-    loss, sums = linear.compute(student_head, teacher_head, objective, None, target, ignore_index, "mean", None)
+    scored, labels = target != ignore_index, target if objective.hard else None  # else they need not be classes
+    loss, sums = linear.compute(student_head, teacher_head, objective, scored, labels, ignore_index, "mean", None)
     if hard is not None and hard_weight:
         loss = loss + hard_weight * hard
     if not with_parts:
         return loss
-    tokens = (target != ignore_index).sum().clamp(min=1)
+    tokens = scored.sum().clamp(min=1)
     soft = soft_factor * sums[:, 0].sum() / tokens
     return loss, soft, hard_losses(sums).sum() / tokens if hard is None else hard.detach()

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from tigon.compat.liger.chunked_loss.preference import Result, reference_logprobs
-from tigon.compat.liger.losses.base import Loss
+from tigon.compat.liger.losses.base import Loss, keeps_options
 from tigon.compat.liger.losses.grpo import check_kind, items_a_process, targets
 from tigon.losses.policy import Level, PolicyKind, policy_loss
 from tigon.ops.linear_loss.op import linear_logprobs
@@ -47,6 +47,7 @@ def liger_fused_linear_grpo(
 
 
 class LigerFusedLinearGRPOLoss(Loss):
+    @keeps_options
     def __init__(
         self, beta: float = 0.04, compiled: bool = True, use_ref_model: bool = True, chunk_size: int = 1,
         epsilon_low: float = 0.2, epsilon_high: float = 0.2, loss_type: str = "dapo",
@@ -55,7 +56,6 @@ class LigerFusedLinearGRPOLoss(Loss):
         delta: float | None = None, use_bias_correction_kl: bool = False, vespo_k_pos: float = 2.0,
         vespo_lambda_pos: float = 3.0, vespo_k_neg: float = 3.0, vespo_lambda_neg: float = 2.0,
     ) -> None:  # fmt: skip
-        super().__init__(locals())
         check_kind(loss_type, importance_sampling_level)
 
     def forward(

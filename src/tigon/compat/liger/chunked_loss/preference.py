@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tigon import losses
-from tigon.compat.liger.losses.base import Loss
+from tigon.compat.liger.losses.base import Loss, keeps_options
 from tigon.losses.preference import KINDS, DPOKind
 from tigon.ops.linear_loss.op import linear_logprobs
 from tigon.ops.token_stats.op import linear_token_stats
@@ -123,12 +123,12 @@ def liger_fused_linear_kto(
 
 
 class LigerFusedLinearDPOLoss(Loss):
+    @keeps_options
     def __init__(
         self, ignore_index: int = -100, beta: float = 0.1, alpha: float = 1.0, compute_nll_loss: bool = False,
         compiled: bool = True, use_ref_model: bool = True, average_log_prob: bool = False, chunk_size: int = 1,
         loss_type: str = "sigmoid", label_smoothing: float = 0.0, discopop_tau: float = 0.05,
     ) -> None:  # fmt: skip
-        super().__init__(locals())
         check_choice("loss_type", loss_type, KINDS)
 
     def forward(
@@ -140,33 +140,36 @@ class LigerFusedLinearDPOLoss(Loss):
 
 
 class LigerFusedLinearCPOLoss(Loss):
+    @keeps_options
     def __init__(
         self, ignore_index: int = -100, beta: float = 0.1, alpha: float = 1.0, label_smoothing: float = 0.0,
         compute_nll_loss: bool = True, compiled: bool = True, average_log_prob: bool = False, chunk_size: int = 1,
     ) -> None:  # fmt: skip
-        super().__init__(locals())
+        pass
 
     def forward(self, lin_weight: Tensor, _input: Tensor, target: Tensor, bias: Tensor | None = None) -> Result:
         return liger_fused_linear_cpo(_input, lin_weight, target, bias, **self._options())
 
 
 class LigerFusedLinearSimPOLoss(Loss):
+    @keeps_options
     def __init__(
         self, ignore_index: int = -100, beta: float = 0.1, alpha: float = 1.0, label_smoothing: float = 0.0,
         compute_nll_loss: bool = True, compiled: bool = True, gamma: float = 0.5, chunk_size: int = 1,
     ) -> None:  # fmt: skip
-        super().__init__(locals())
+        pass
 
     def forward(self, lin_weight: Tensor, _input: Tensor, target: Tensor, bias: Tensor | None = None) -> Result:
         return liger_fused_linear_simpo(_input, lin_weight, target, bias, **self._options())
 
 
 class LigerFusedLinearORPOLoss(Loss):
+    @keeps_options
     def __init__(
         self, ignore_index: int = -100, beta: float = 0.1, compute_nll_loss: bool = True, compiled: bool = True,
         chunk_size: int = 1,
     ) -> None:  # fmt: skip
-        super().__init__(locals())
+        pass
 
     def forward(
         self, lin_weight: Tensor, _input: Tensor, target: Tensor, bias: Tensor | None = None,
@@ -176,11 +179,12 @@ class LigerFusedLinearORPOLoss(Loss):
 
 
 class LigerFusedLinearKTOLoss(Loss):
+    @keeps_options
     def __init__(
         self, ignore_index: int = -100, beta: float = 0.1, compiled: bool = True, use_ref_model: bool = False,
         average_log_prob: bool = False, chunk_size: int = 1,
     ) -> None:  # fmt: skip
-        super().__init__(locals())
+        pass
 
     def forward(
         self, _input: Tensor, lin_weight: Tensor, target: Tensor, bias: Tensor | None = None,

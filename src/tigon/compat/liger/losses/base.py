@@ -1,6 +1,7 @@
 """What the loss adapters share."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -23,18 +24,29 @@ _CHECKS: dict[str, Callable[[str, Any], None]] = {
 
 
 class Loss(nn.Module):
-    """Keeps a constructor's arguments as attributes, which a caller may change between calls, as a schedule does."""
+    """Its options are attributes, which a caller may change between calls, as a schedule does."""
 
-    def __init__(self, arguments: dict[str, Any]) -> None:
-        super().__init__()
-        self._option_names = tuple(name for name in arguments if name not in ("self", "__class__"))
-        for name in self._option_names:
-            if name in _CHECKS and arguments[name] is not None:
-                _CHECKS[name](name, arguments[name])
-            setattr(self, name, arguments[name])
+    _option_names: tuple[str, ...]
 
     def _options(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self._option_names}
+
+
+def keeps_options(declared: Callable[..., None]) -> Callable[..., None]:
+    """Completes a `Loss`'s constructor, which need only declare the options and make any checks of its own."""
+    defaults = {name: option.default for name, option in list(inspect.signature(declared).parameters.items())[1:]}
+
+    @functools.wraps(declared)
+    def construct(self: Loss, *args: Any, **kwargs: Any) -> None:
+        declared(self, *args, **kwargs)
+        super(Loss, self).__init__()  # the form that Dynamo traces
+        self._option_names = tuple(defaults)
+        for name, value in {**defaults, **dict(zip(defaults, args, strict=False)), **kwargs}.items():
+            if name in _CHECKS and value is not None:
+                _CHECKS[name](name, value)
+            setattr(self, name, value)
+
+    return construct
 
 
 def constant(x: Any) -> Any:

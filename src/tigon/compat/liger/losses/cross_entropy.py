@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tigon.compat.liger.adapting import function_class
-from tigon.compat.liger.losses.base import Loss, constant
+from tigon.compat.liger.losses.base import Loss, constant, keeps_options
 from tigon.ops.cross_entropy.op import Reduction, cross_entropy, cross_entropy_stats
 from tigon.ops.cross_entropy.reference import CrossEntropyStats
 from tigon.ops.linear_loss.op import linear_cross_entropy, linear_cross_entropy_stats
@@ -113,13 +113,13 @@ def liger_fused_linear_cross_entropy(
 
 
 class LigerCrossEntropyLoss(Loss):
+    @keeps_options
     def __init__(
         self, weight: Tensor | None = None, ignore_index: int = -100, lse_square_scale: float = 0.0,
         label_smoothing: float = 0.0, reduction: Reduction = "mean", softcap: float | None = None,
         return_z_loss: bool = False, return_token_accuracy: bool = False, return_predicted_tokens: bool = False,
         loss_dtype: torch.dtype | None = None, in_place: bool = False,
     ) -> None:  # fmt: skip
-        super().__init__(locals())
         check_choice("reduction", reduction, ("mean", "sum", "none"))
         _check_loss_dtype(loss_dtype)
 
@@ -128,13 +128,13 @@ class LigerCrossEntropyLoss(Loss):
 
 
 class LigerFusedLinearCrossEntropyLoss(Loss):
+    @keeps_options
     def __init__(
         self, ce_weight: Tensor | None = None, ignore_index: int = -100, lse_square_scale: float = 0.0,
         label_smoothing: float = 0.0, reduction: Reduction = "mean", softcap: float | None = None,
         return_z_loss: bool = False, accum_dtype: torch.dtype | None = None, use_token_scaling: bool = False,
         return_token_accuracy: bool = False, return_predicted_tokens: bool = False,
     ) -> None:  # fmt: skip
-        super().__init__(locals())
         check_choice("reduction", reduction, ("mean", "sum", "none"))
 
     def forward(

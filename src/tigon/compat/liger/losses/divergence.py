@@ -5,10 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tigon.compat.liger.adapting import NotProvidedError, function_class
+from tigon.compat.liger.adapting import function_class
 from tigon.compat.liger.losses import reference
-from tigon.compat.liger.losses.base import Loss, constant
+from tigon.compat.liger.losses.base import Loss, constant, keeps_options
 from tigon.ops.cross_entropy.op import check_logits, cross_entropy
+from tigon.ops.divergence.linear import to_probabilities
 from tigon.ops.divergence.op import divergence, linear_divergence
 from tigon.runtime.checks import check_choice, check_floats, check_number, check_shape
 
@@ -55,7 +56,14 @@ def liger_fused_linear_kl_div(
     accum_dtype: torch.dtype | None = None,
 ) -> Tensor:  # fmt: skip
     """The KL divergence of a linear head's softmax from the probabilities in `target`."""
-    raise NotProvidedError("the fused linear KL divergence")
+    check_choice("reduction", reduction, _REDUCTIONS[:-1])
+    check_number("eps", eps, least=0)
+    scored = _scored(shift_labels, ignore_index, student_input)
+    losses = to_probabilities(student_input, student_weight, constant(target), scored, temperature)
+    if eps:
+        raised = reference.raised_by_floor(target, eps)
+        losses = losses + (raised if scored is None else raised.where(scored, 0))
+    return _reduced(losses, target.shape, scored, reduction)
 
 
 def _tvd(
@@ -117,19 +125,21 @@ def liger_tvd(
 
 
 class LigerJSD(Loss):
+    @keeps_options
     def __init__(self, beta: float = 0.5, ignore_index: int = -100) -> None:
-        super().__init__(locals())
+        pass
 
     def forward(self, log_q: Tensor, log_p: Tensor, shift_labels: Tensor | None = None) -> Tensor:
         return _jsd(log_q, log_p, shift_labels, **self._options())
 
 
 class LigerFusedLinearJSD(Loss):
+    @keeps_options
     def __init__(
         self, jsd_beta: float = 0.5, ignore_index: int = -100, temperature: float = 1.0,
         accum_dtype: torch.dtype | None = None,
     ) -> None:  # fmt: skip
-        super().__init__(locals())
+        pass
 
     def forward(
         self, student_input: Tensor, student_weight: Tensor, teacher_input: Tensor, teacher_weight: Tensor,
@@ -149,11 +159,12 @@ class LigerKLDIVLoss(nn.KLDivLoss):
 
 
 class LigerFusedLinearKLDivLoss(Loss):
+    @keeps_options
     def __init__(
         self, reduction: str = "batchmean", ignore_index: int = -100, temperature: float = 1.0, eps: float = 1e-10,
         accum_dtype: torch.dtype | None = None,
     ) -> None:  # fmt: skip
-        super().__init__(locals())
+        pass
 
     def forward(
         self, student_input: Tensor, student_weight: Tensor, target: Tensor, shift_labels: Tensor | None = None
@@ -162,16 +173,18 @@ class LigerFusedLinearKLDivLoss(Loss):
 
 
 class LigerTVDLoss(Loss):
+    @keeps_options
     def __init__(self, reduction: str = "batchmean", ignore_index: int = -100) -> None:
-        super().__init__(locals())
+        pass
 
     def forward(self, p: Tensor, q: Tensor, shift_labels: Tensor | None = None) -> Tensor:
         return _tvd(p, q, shift_labels, **self._options())
 
 
 class LigerFusedCETVDLoss(Loss):
+    @keeps_options
     def __init__(self, ignore_index: int = -100) -> None:
-        super().__init__(locals())
+        pass
 
     def forward(self, student_logits: Tensor, teacher_logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         return _cross_entropy_and_tvd(student_logits, teacher_logits, target, **self._options())

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from tigon.compat.liger.adapting import NotProvidedError, function_class
+from tigon.compat.liger.adapting import function_class
 from tigon.losses import policy
 from tigon.ops.token_stats.op import token_stats
 from tigon.runtime.checks import check_choice, check_integers, check_shape
@@ -108,9 +108,7 @@ def _compute(
     options |= {"importance_sampling_level": level, "bias_correction_level": level}
     if reduce:
         options |= {"max_completion_length": max_length, "num_items_in_batch": items_a_process(kind, items, mask)}
-    if not reduce:
-        raise NotProvidedError("reduce=False")
-    formula: Any = policy.policy_loss
+    formula: Any = policy.policy_loss if reduce else policy.policy_terms
     penalty = {"old_logprobs": old, "ref_logprobs": ref if beta else None, "beta": beta}
     if vespo_weights is None:
         loss, kl, clipped = formula(logprobs, advantages, mask, inference_ratio=inference_ratio, **penalty, **options)

@@ -6,8 +6,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from tigon.compat.liger.adapting import NotProvidedError, function_class
-from tigon.compat.liger.losses.base import Loss
+from tigon.compat.liger.adapting import function_class
+from tigon.compat.liger.losses.base import Loss, keeps_options
 from tigon.compat.liger.losses.cross_entropy import scaled_cross_entropy
 from tigon.ops.cross_entropy.op import check_logits, cross_entropy
 from tigon.ops.linear_loss.op import linear_logprobs
@@ -56,7 +56,10 @@ def _scaled(
     head = _sharded(weight, dist.group.WORLD if tp_group is None else tp_group, 0)
     if not return_entropy:
         return 0.0 - linear_logprobs(_input, head, target, ignore_index=ignore_index, temperature=temperature)
-    raise NotProvidedError("return_entropy on several ranks")
+    from tigon.ops.token_stats.sharded import logprobs_and_entropy
+
+    logprobs, entropy = logprobs_and_entropy(_input, head, target, ignore_index, temperature)
+    return 0.0 - logprobs, entropy
 
 
 LigerVocabParallelCEFunction = function_class("LigerVocabParallelCEFunction", _vocab_parallel)
@@ -64,11 +67,11 @@ LigerFusedLinearScaledCrossEntropyTPFunction = function_class("LigerFusedLinearS
 
 
 class LigerVocabParallelCrossEntropy(Loss):
+    @keeps_options
     def __init__(
         self, ignore_index: int = -100, label_smoothing: float = 0.0, reduction: str = "none",
         label_smoothing_formula: str = "pytorch", label_smoothing_mode: str = "global",
     ) -> None:  # fmt: skip
-        super().__init__(locals())
         check_choice("reduction", reduction, ("none",))
         _check_smoothing(label_smoothing, label_smoothing_formula, label_smoothing_mode)
 
