@@ -54,10 +54,10 @@ def _on_head(
 ) -> Results:  # fmt: skip
     """`tigon.linear_cross_entropy`. The loss is fp32, and the z-loss has the dtype of `_input`."""
     wanted = return_z_loss, return_token_accuracy, return_predicted_tokens
-    scaling: dict[str, Any] = {"scale_by_probability": True} if use_token_scaling else {}
     found = (linear_cross_entropy_stats if any(wanted) else linear_cross_entropy)(
         _input, weight, target, linear_bias=bias, weight=constant(ce_weight), ignore_index=ignore_index,
-        reduction=reduction, label_smoothing=label_smoothing, z_loss=lse_square_scale, softcap=softcap, **scaling,
+        reduction=reduction, label_smoothing=label_smoothing, z_loss=lse_square_scale, softcap=softcap,
+        scale_by_probability=bool(use_token_scaling),
     )  # fmt: skip
     return _results(found, target, _input.dtype, *wanted)
 
