@@ -20,8 +20,8 @@ TOKENS, DEPTH, CLASSES = 12, 16, 48  # one shape throughout, since each costs Li
 
 
 @pytest.fixture(autouse=True)
-def interpretable_peer(monkeypatch, device):
-    """Liger's kernels need two things that the interpreter lacks: `tanh`, and a scalar comparison beside a block's."""
+def interpretable_peer(runnable_liger, monkeypatch, device):
+    """Liger's kernels join a comparison of scalars to a block's, and the interpreter would make it a float."""
     if device.type != "cpu":
         return
     from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
@@ -30,7 +30,6 @@ def interpretable_peer(monkeypatch, device):
         return splat(self, block_type, TensorHandle(x.data, tl.int1) if x.data.dtype == bool else x)
 
     monkeypatch.setattr(InterpreterBuilder, "create_splat", keep_flags)
-    monkeypatch.setattr("liger_kernel.ops.cross_entropy.tanh", lambda x: 1 - 2 / (tl.exp(2 * x) + 1))
 
 
 def test_every_loss_is_there():
