@@ -26,6 +26,19 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    from tigon.runtime.checks import MissingDtype
+    from tigon.runtime.device import default_device, limits
+
+    try:
+        return (yield)
+    except MissingDtype:
+        if limits(default_device()).fp8 is None:  # such as an A100
+            pytest.skip("needs fp8")
+        raise
+
+
 @pytest.fixture
 def device():
     """Where tensors must be for the kernels to run."""

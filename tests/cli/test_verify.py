@@ -16,6 +16,7 @@ from typer.testing import CliRunner
 from tigon.cli import app
 from tigon.ops.spec import Case, Spec
 from tigon.runtime import gate
+from tigon.runtime.device import force_limits
 from tigon.runtime.environment import describe_environment
 
 
@@ -144,6 +145,14 @@ def test_bad_usage_is_refused_before_any_work(words, message, tmp_path, monkeypa
     assert run.exit_code == 2
     assert message in " ".join(run.stderr.replace("│", "").split())
     assert "Checking" not in run.stdout
+
+
+def test_says_when_the_device_has_no_fp8(monkeypatch):
+    monkeypatch.setitem(SPECS, "tanh", dataclasses.replace(SPECS["tanh"], cases=(Case("narrow", build, fp8=True),)))
+    with force_limits(fp8=None):
+        run = tigon("verify", "tanh")
+    assert run.exit_code == 2
+    assert "these cases need fp8, which this device lacks" in run.stderr
 
 
 def test_says_when_triton_is_missing(monkeypatch):

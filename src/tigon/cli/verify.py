@@ -139,7 +139,6 @@ def _choose(
         Trial(spec, spec_case, case_dtype, seed, device)
         for spec in _specs(ops)
         for spec_case in spec.cases
-        if limits(device).fp8 or not spec_case.fp8
         for case_dtype, seed in itertools.product(spec_case.dtypes, seeds)
     ]
     if case is not None:
@@ -148,6 +147,8 @@ def _choose(
     if dtype is not None:
         _require_known("--dtype", dtype, (trial.dtype_name for trial in trials))
         trials = [trial for trial in trials if trial.dtype_name == dtype]
+    if not (trials := [trial for trial in trials if limits(device).fp8 or not trial.case.fp8]):
+        raise typer.BadParameter("nothing to check: these cases need fp8, which this device lacks")
     return [trial for trial in trials if trial.case.quick or not quick]
 
 
