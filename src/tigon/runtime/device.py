@@ -15,6 +15,7 @@ from tigon.runtime.hardware import ACCELERATORS, DEVICES, Limits
 CRAMPED: dict[str, Any] = {
     "processors": 2,
     "max_block": 64,
+    "bare_block": 64,
     "product_tile": (16, 32, 16),
     "logit_tile": (64, 128),
     "many_classes": 64,

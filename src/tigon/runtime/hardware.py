@@ -25,6 +25,7 @@ class Limits:
     fp8: torch.dtype | None = None  # the e4m3 type of its matrix units
     exact_product: str = "ieee"  # the fastest `input_precision` of `tl.dot` that is as accurate as fp32
     max_block: int = 16384  # elements of a row that one program holds at a time
+    bare_block: int = 16384  # the same, for a program that holds nothing but the row, in 4 bytes an element
     tile_growth: int = 1  # for tests on large inputs: the interpreter pays for each program, and little for its size
     product_tile: tuple[int, int, int] = (128, 128, 64)  # rows, columns and depth of one 16-bit matrix step
     logit_tile: tuple[int, int] = (8192, 8192)  # tokens and classes of the least block worth a matrix product
@@ -33,9 +34,10 @@ class Limits:
 
 
 _KIB, _E4M3 = 1024, torch.float8_e4m3fn
-_nvidia = partial(Limits, exact_product="tf32x3")
+_nvidia = partial(Limits, exact_product="tf32x3", bare_block=32768)
 _roomy_nvidia = partial(_nvidia, shared_memory=227 * _KIB, descriptors=True, fp8=_E4M3)
 _amd = partial(Limits, warp_size=64, max_programs=(2**32 - 1) // 1024)  # HIP counts a launch's threads in 32 bits
+_small_blocks = partial(Limits, max_block=4096, bare_block=4096)
 
 # Each row is the card named beside it. A real device reports its own processors, and what else it can.
 DEVICES: dict[str, Limits] = {
@@ -46,10 +48,10 @@ DEVICES: dict[str, Limits] = {
     "sm100": _roomy_nvidia(148),
     "gfx942": _amd(304, fp8=torch.float8_e4m3fnuz),  # MI300X
     "gfx950": _amd(256, shared_memory=160 * _KIB, fp8=_E4M3),  # MI355X
-    "xpu": Limits(64, max_block=4096),  # Max 1550, one stack
+    "xpu": _small_blocks(64),  # Max 1550, one stack
     # 910B. One buffer holds every tile of a program, where a GPU also has registers.
-    "ascend": Limits(
-        40, max_programs=65535, shared_memory=192 * _KIB, zero_strides=False, max_block=4096, product_tile=(64, 64, 64)
+    "ascend": _small_blocks(
+        40, max_programs=65535, shared_memory=192 * _KIB, zero_strides=False, product_tile=(64, 64, 64)
     ),
 }
 

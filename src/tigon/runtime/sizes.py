@@ -28,3 +28,8 @@ def row_tile(width: int, elements: int, widest: int) -> tuple[int, int]:
 def warps_for(elements: int, per_thread: int, limits: Limits) -> int:
     threads = min(elements // per_thread, limits.max_threads)
     return max(threads // limits.warp_size, 1)
+
+
+def warps_to_reduce(elements: int, limits: Limits) -> int:
+    """For a tile that is loaded, reduced and stored once. Threads of a large one hold more, and so exchange less."""
+    return warps_for(elements, 16 if elements <= 2048 else 32, limits)

@@ -19,7 +19,7 @@ from tigon.runtime.device import Limits, limits
 from tigon.runtime.launch import kernel
 from tigon.runtime.layout import dense_vector, zero
 from tigon.runtime.pieces import span
-from tigon.runtime.sizes import ceil_div, power_of_two_above, warps_for
+from tigon.runtime.sizes import ceil_div, power_of_two_above, warps_to_reduce
 
 MOST_PARTS = tl.constexpr(256)
 
@@ -30,6 +30,7 @@ class Cut(NamedTuple):
     rows: int
     channels: int
     positions: int
+    stages: int  # tiles in flight
     tiles: int  # of a group
     share: int  # tiles of one program
     warps: int
@@ -39,14 +40,16 @@ class Cut(NamedTuple):
         return ceil_div(self.tiles, self.share)
 
 
-def cut_groups(channels: int, positions: int, device: Limits) -> Cut:
+def cut_groups(channels: int, positions: int, bytes_read: int, device: Limits) -> Cut:
+    """`bytes_read` is for one element of every input together."""
     whole = power_of_two_above(channels) * power_of_two_above(positions)
-    elements = max(whole, device.max_block // 8) if whole <= device.max_block else device.max_block // 4
+    elements = max(whole, device.max_block // 8) if whole <= device.max_block else device.max_block // 2
     across = min(power_of_two_above(positions), elements)
     down = min(power_of_two_above(channels), elements // across)
     tiles = ceil_div(channels, down) * ceil_div(positions, across)
     share = tiles if tiles <= 16 else max(4, ceil_div(tiles, MOST_PARTS.value))
-    return Cut(max(elements // whole, 1), down, across, tiles, share, warps_for(elements, 16, device))
+    stages = 1 if tiles == 1 else min(1 + device.shared_memory // (elements * bytes_read + 16384), 3)
+    return Cut(max(elements // whole, 1), down, across, stages, tiles, share, warps_to_reduce(elements, device))
 
 
 def forward(
@@ -56,12 +59,12 @@ def forward(
     if x.numel() == 0:
         zero(statistics)
         return
-    cut, grid, sizes = _plan(x, groups)
+    cut, grid, sizes = _plan(x, groups, x.element_size())
     moments = statistics.new_empty((sizes[0], cut.parts, 3)) if cut.parts > 1 else None
     for step in _steps(cut):
         _forward[grid](
             x.contiguous(), dense_vector(weight), dense_vector(bias), y, statistics, moments, eps, *sizes,
-            *step, cut.tiles == 1, *cut[:3], num_warps=cut.warps,
+            *step, cut.tiles == 1, *cut[:4], num_warps=cut.warps,
         )  # fmt: skip
 
 
@@ -73,7 +76,7 @@ def backward(
     if x.numel() == 0:
         zero(d_weight, d_bias)
         return
-    cut, grid, sizes = _plan(x, statistics.shape[1])
+    cut, grid, sizes = _plan(x, statistics.shape[1], x.element_size() + d_y.element_size())
     shape = (x.shape[0] * ceil_div(sizes[3], cut.positions), x.shape[1])  # each tile sums its own positions
     weight_sums, bias_sums = (None if wanted is None else statistics.new_empty(shape) for wanted in (d_weight, d_bias))
     overlaps = statistics.new_empty((sizes[0], cut.parts, 2)) if cut.parts > 1 else None
@@ -81,14 +84,14 @@ def backward(
     for step in _steps(cut) if d_x is not None else [(True, False)]:
         _backward[grid](
             d_y, x, dense_vector(weight), statistics, d_x, weight_sums, bias_sums, overlaps, *sizes,
-            *step, cut.tiles == 1, *cut[:3], num_warps=cut.warps,
+            *step, cut.tiles == 1, *cut[:4], num_warps=cut.warps,
         )  # fmt: skip
     add_up(weight_sums, d_weight, bias_sums, d_bias, *shape, limits(x.device))
 
 
-def _plan(x: Tensor, groups: int) -> tuple[Cut, tuple[int], tuple[int, ...]]:
+def _plan(x: Tensor, groups: int, bytes_read: int) -> tuple[Cut, tuple[int], tuple[int, ...]]:
     rows, channels, positions = x.shape[0] * groups, x.shape[1] // groups, math.prod(x.shape[2:])
-    cut = cut_groups(channels, positions, limits(x.device))
+    cut = cut_groups(channels, positions, bytes_read, limits(x.device))
     return cut, (ceil_div(rows, cut.rows) * cut.parts,), (rows, groups, channels, positions, cut.tiles, cut.share)
 
 
@@ -143,7 +146,7 @@ def _load_parameter(parameter, column, live, absent):
 def _forward(
     x, weight, bias, y, statistics, moments, eps, rows, groups, channels, positions, tiles, share,
     SUM: tl.constexpr, WRITE: tl.constexpr, ONE_TILE: tl.constexpr,
-    ROWS: tl.constexpr, CHANNELS: tl.constexpr, POSITIONS: tl.constexpr,
+    ROWS: tl.constexpr, CHANNELS: tl.constexpr, POSITIONS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     row, part, first, stop = _own_tiles(1 if ONE_TILE else tiles, 1 if ONE_TILE else share, SUM, ROWS)
     parts, own = tl.cdiv(tiles, share), row[:, None, None]
@@ -155,7 +158,7 @@ def _forward(
         deviations = tl.where(mask, values - mean, 0.0)
         squares = deviations * deviations
         if not ONE_TILE:
-            for index in tl.range(first + 1, stop, num_stages=3):
+            for index in tl.range(first + 1, stop, num_stages=STAGES):
                 at, mask, column, live, more = _tile(index, row, rows, groups, channels, positions, CHANNELS, POSITIONS)
                 further = tl.where(mask, tl.load(x + at, mask, 0.0).to(tl.float32) - mean, 0.0)
                 deviations, squares, count = deviations + further, squares + further * further, count + more
@@ -173,7 +176,7 @@ def _forward(
         inverse = tl.rsqrt(variance + tl.cast(eps, tl.float32))
         tl.store(statistics + own * 2, mean, (own < rows) & (part == 0))
         tl.store(statistics + own * 2 + 1, inverse, (own < rows) & (part == 0))
-        for step in tl.range(1 if ONE_TILE else stop - first, num_stages=1 if ONE_TILE else 3):
+        for step in tl.range(1 if ONE_TILE else stop - first, num_stages=STAGES):
             if not ONE_TILE:
                 index = stop - 1 - step
                 at, mask, column, live, more = _tile(index, row, rows, groups, channels, positions, CHANNELS, POSITIONS)
@@ -196,7 +199,7 @@ def _load_terms(d_y, x, at, mask, mean, inverse):
 def _backward(
     d_y, x, weight, statistics, d_x, weight_sums, bias_sums, overlaps, rows, groups, channels, positions, tiles, share,
     SUM: tl.constexpr, WRITE: tl.constexpr, ONE_TILE: tl.constexpr,
-    ROWS: tl.constexpr, CHANNELS: tl.constexpr, POSITIONS: tl.constexpr,
+    ROWS: tl.constexpr, CHANNELS: tl.constexpr, POSITIONS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     row, part, first, stop = _own_tiles(1 if ONE_TILE else tiles, 1 if ONE_TILE else share, SUM, ROWS)
     parts, own, across = tl.cdiv(tiles, share), row[:, None, None], tl.cdiv(positions, POSITIONS)
@@ -205,7 +208,7 @@ def _backward(
         products, sums = tl.zeros((ROWS, CHANNELS, 1), tl.float32), tl.zeros((ROWS, CHANNELS, 1), tl.float32)
         upstream = tl.zeros((ROWS, CHANNELS, POSITIONS), tl.float32)
         normed = upstream
-        for step in tl.range(1 if ONE_TILE else stop - first, num_stages=1 if ONE_TILE else 3):
+        for step in tl.range(1 if ONE_TILE else stop - first, num_stages=STAGES):
             at, mask, column, live, _ = _tile(first + step, row, rows, groups, channels, positions, CHANNELS, POSITIONS)
             upstream, normed = _load_terms(d_y, x, at, mask, mean, inverse)
             d_weight, d_bias = tl.sum(upstream * normed, 2, keep_dims=True), tl.sum(upstream, 2, keep_dims=True)
@@ -222,7 +225,7 @@ def _backward(
     if WRITE:
         count = tl.cast(channels, tl.float32) * positions
         along, level = _total(products) / count, _total(sums) / count
-        for step in tl.range(1 if ONE_TILE else stop - first, num_stages=1 if ONE_TILE else 3):
+        for step in tl.range(1 if ONE_TILE else stop - first, num_stages=STAGES):
             index = stop - 1 - step
             at, mask, column, live, _ = _tile(index, row, rows, groups, channels, positions, CHANNELS, POSITIONS)
             if not ONE_TILE:

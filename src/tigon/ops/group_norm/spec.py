@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from tigon.ops.group_norm import op, reference
 from tigon.ops.spec import HALVES, Arguments, Case, Draw, Spec, Workload
@@ -35,8 +36,8 @@ def _liger() -> Callable[..., Any]:
     return lambda x, num_groups, weight, bias: liger_group_norm(x, weight, bias, x.shape[1], num_groups, 1e-5)
 
 
-def _native() -> Callable[..., Any]:
-    return lambda x, num_groups, weight, bias: F.group_norm(x, num_groups, weight, bias)
+def _native(x: Tensor, num_groups: int, weight: Tensor, bias: Tensor) -> Tensor:
+    return F.group_norm(x, num_groups, weight, bias)
 
 
 def _workload(*shape: int, groups: int) -> Workload:
@@ -57,7 +58,7 @@ SPECS = (
             Case("loss-scale", _inputs(2, 8, 32, groups=2), dtypes=(torch.float16,), loss_scale=256.0),
             Case("a-few-tiles", _inputs(2, 6, 21, groups=2, mean=30.0), quick=True, limits=CRAMPED),
             Case("many-channels", _inputs(2, 19, 3, groups=1), limits=CRAMPED),
-            Case("shared-groups", _inputs(1, 6, 85, groups=2, mean=30.0), quick=True, limits=CRAMPED),
+            Case("shared-groups", _inputs(1, 6, 170, groups=2, mean=30.0), quick=True, limits=CRAMPED),
             Case("model-sized", _inputs(4, 320, 64, 64, groups=32), large=True),
             Case("model-sized-small-groups", _inputs(16, 512, 14, 14, groups=32), large=True),
             Case("image-sized", _inputs(1, 128, 256, 250, groups=32, mean=30.0), large=True),
@@ -76,6 +77,6 @@ SPECS = (
             _workload(64, 320, 64, 64, groups=32),
             _workload(4, 128, 512, 512, groups=32),
         ),
-        peers={"native": _native, "Liger": _liger},
+        peers={"native": lambda: _native, "compile, native": lambda: torch.compile(_native), "Liger": _liger},
     ),
 )

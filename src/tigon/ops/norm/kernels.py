@@ -46,7 +46,9 @@ def backward_settings(width: int, bytes_read: int, join: str, device: Limits) ->
     elements = device.max_block // 2
     # A gate before the norm adds itself and its slope. Only a row that needs the whole block then spills registers.
     tile = row_tile(width, elements // 2 if join == "gate_before" else elements, elements)
-    return walker_settings(*tile, elements, bytes_read, device)
+    found = walker_settings(*tile, elements, bytes_read, device)
+    # A modulation spills unless each thread has twice the registers.
+    return found._replace(warps=max(found.warps // 2, 1)) if join == "modulate" else found
 
 
 def walker_settings(rows: int, columns: int, elements: int, bytes_read: int, device: Limits) -> Settings:

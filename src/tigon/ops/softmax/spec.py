@@ -26,7 +26,13 @@ def _workload(*shape: int) -> Workload:
 
 
 _WORKLOADS = {
-    "softmax": (_workload(16384, 16384), _workload(262144, 512), _workload(2048, 128256)),
+    "softmax": (
+        _workload(16384, 16384),
+        _workload(262144, 512),
+        _workload(8192, 32000),
+        _workload(4096, 50304),
+        _workload(2048, 128256),
+    ),
     "sparsemax": (_workload(32768, 4096),),
 }
 
@@ -42,11 +48,11 @@ SPECS = tuple(
             Case("autocast", _inputs(8, 128), dtypes=HALVES, autocast=True),
             Case("loss-scale", _inputs(8, 128), dtypes=(torch.float16,), loss_scale=1024.0),
             Case("no-axes", _inputs()),
-            Case("walked", _inputs(7, 60, scale=0.3), limits=CRAMPED),
-            Case("several-blocks", _inputs(3, 75, scale=0.3), quick=True, limits=CRAMPED),
+            Case("several-blocks", _inputs(3, 200, scale=0.3), quick=True, limits=CRAMPED),
             Case("several-blocks-first-axis", _inputs(9, 40, dim=0), limits=CRAMPED),
             Case("masked", _masked, limits=CRAMPED),
             Case("model-sized", _inputs(1024, 16384), large=True),
+            Case("widest-block", _inputs(256, 32000, scale=0.1), large=True),
             Case("vocabulary-sized", _inputs(64, 128256, scale=0.1), large=True),
         ),
         sample=lambda draw, tokens: _inputs(tokens, 144)(draw),
