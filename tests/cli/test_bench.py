@@ -1,34 +1,88 @@
-"""`tigon bench`. Nothing here judges a speed."""
+"""`tigon bench` from the command line to the file. Nothing here judges a speed."""
 
 import dataclasses
-import functools
-import os
-from unittest import mock
+import importlib.metadata
+import sys
 
 import pytest
 import torch
-from rich.console import Console
-from tiny_models import tiny_batch, tiny_model
-from torch.overrides import TorchFunctionMode
+from cli.bench_rig import COMMIT
 from typer.testing import CliRunner
 
-from tigon.bench import longest, step
-from tigon.bench.measure import FLOOR, TIGON, Figure, Meter
-from tigon.bench.ops import rivals_of, time_workload
-from tigon.bench.rivals import RIVALS, as_it_is
-from tigon.bench.scenarios import SCENARIOS
+from tigon.bench import ops, recording
+from tigon.bench.contest import Contest
+from tigon.bench.jobs import choose_jobs, known_names
+from tigon.bench.meter import Meter
+from tigon.bench.results import TIGON, Pass, Status
 from tigon.cli import app
-from tigon.cli.bench import Confirmation, print_longest, table
-from tigon.ops.spec import Workload, all_specs
+from tigon.ops.spec import all_specs
 from tigon.runtime import gate
-from tigon.runtime.graphs import Graph
 
-CPU = torch.device("cpu")
+# Triton's interpreter lacks functions that Liger's other kernels call, and cannot tune CCE's.
+LIGER_RUNS = {
+    "cross_entropy",
+    "cross_entropy_stats",
+    "linear_divergence",
+    "linear_policy_loss",
+    *(f"linear_{kind}_loss" for kind in ("dpo", "orpo", "cpo", "simpo", "kto")),
+}
 
 
-def test_an_unknown_name_lists_the_known_ones():
-    result = CliRunner().invoke(app, ["bench", "rmsnorm"], env={"COLUMNS": "300"})
-    assert result.exit_code == 2 and "rms_norm" in result.output and "step" in result.output
+@pytest.mark.parametrize("name", all_specs())
+def test_every_workload_is_checked_and_timed(name, rig):
+    importlib.import_module("tigon.runtime.pieces")  # readies the interpreter, for the peers too
+    on_cpu = gate.INTERPRETED  # beside a GPU, peers' kernels do not take CPU tensors
+    absent = ["cce", *["liger"] * (name not in LIGER_RUNS or not on_cpu), *["trl"] * (not on_cpu)]
+    rig.bench(name, *(word for peer in absent for word in ("--without", peer)))
+    assert {row.workload for row in rig.rows(rival=TIGON, status=Status.OK)} == {
+        w.name for w in rig.specs[name].workloads
+    }
+    assert [(row.rival, row.note) for row in rig.rows() if row.status not in (Status.OK, Status.UNSUPPORTED)] == []
+    whole = Pass.BOTH if rig.specs[name].differentiable else Pass.FORWARD
+    assert all(row.ratio and row.host_ms and 0 < row.error < 0.05 for row in rig.rows(pass_=whole, status=Status.OK))
+
+
+def test_names_stand_alone_and_every_op_has_a_series():
+    jobs = choose_jobs(known_names())
+    for name, spec in all_specs().items():
+        assert len({workload.name for workload in spec.workloads}) == len(spec.workloads)
+        assert len({job.size for job in jobs if (job.op, job.series) == (name, spec.workloads[0].series)}) >= 3
+
+
+def test_a_row_says_where_it_came_from_and_floors_follow_the_bytes(rig):
+    rig.bench("rms_norm", "cross_entropy", "--size", 64, "--peer", "eager")
+    forward, backward, both = rig.rows(op="rms_norm", rival=TIGON)
+    assert (both.commit, both.dirty, both.commit_date.isoformat()) == (COMMIT, False, "2026-01-31T08:30:00+00:00")
+    assert (both.workload, both.series, both.size, both.torch_version) == ("64 x 16", "N x 16", 64, torch.__version__)
+    assert [row.floor_ms / both.floor_ms for row in (forward, backward)] == pytest.approx([0.4, 0.6], rel=1e-4)
+    assert both.gpu_ms == pytest.approx(forward.gpu_ms + backward.gpu_ms, rel=1e-4)
+    assert [row.floor_ms is None for row in rig.rows(op="cross_entropy", rival=TIGON)] == [True, True, False]
+
+
+def test_workloads_are_chosen_by_name_and_size(rig):
+    listed = rig.bench("linear_cross_entropy", "lora", "--shape", "Frozen", "--size", 3, "--size", 5, "--list")
+    assert listed.splitlines() == [f"linear_cross_entropy: {n} x 16 x 32, frozen head" for n in (3, 5)]
+    assert rig.bench("swiglu", "--series", "--list").splitlines() == [f"swiglu: {n} x 32" for n in (32, 8, 2)]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["rmsnorm"], "rms_norm"),
+        (["--peer", "unsloth"], "liger"),
+        (["--without", "tigon"], "eager"),
+        (["swiglu", "--shape", "7 x 7"], "--list"),
+        (["--size", 0], "--size"),
+        (["--resume", "--overwrite"], "--overwrite"),
+        (["--confirm", "whole"], "longest"),
+        (["--commit", "HEAD"], "already says"),
+        (["--stated-commit", "0123abc"], "whole hash"),
+        (["--stated-date", "yesterday"], "not a time"),
+        (["swiglu", "--output", __file__], "cannot be written"),
+    ],
+)
+def test_bad_arguments_are_named_before_any_work(words, message, rig):
+    assert message in rig.bench(*words, code=2) and not rig.output.exists()
 
 
 def test_it_refuses_to_time_the_interpreter(monkeypatch):
@@ -37,156 +91,125 @@ def test_it_refuses_to_time_the_interpreter(monkeypatch):
     assert result.exit_code == 2 and "needs a GPU" in result.output
 
 
-def test_the_table_gives_ratios_to_the_floor_and_names_a_rival_that_did_not_fit():
-    console = Console(width=100, record=True)
-    console.print(table("title", {FLOOR: Figure(2.0), TIGON: Figure(2.5, 7_000_000), "eager": Figure(None)}))
-    rows = [line.split() for line in console.export_text().splitlines()]
-    assert [TIGON, "2.500", "1.250", "7"] in rows and ["eager", "out", "of", "memory"] in rows
+def raising(error):
+    def run(*_, **__):
+        raise error
+
+    return run
 
 
-@pytest.fixture
-def tiny(monkeypatch):
-    """Makes any scenario small."""
-    monkeypatch.setattr(
-        step, "build_model", lambda name, device, dtype: tiny_model("qwen3", use_cache=False).to(device, dtype)
+def test_each_way_of_failing_is_recorded_and_the_run_goes_on(rig, monkeypatch):
+    monkeypatch.setitem(sys.modules, "cut_cross_entropy", None)
+    peers = {
+        "greedy": lambda: raising(torch.OutOfMemoryError("no room")),
+        "broken": lambda: raising(KeyError("[bold]")),
+        "Liger": lambda: __import__("its_own_dependency"),
+        "CCE": lambda: __import__("cut_cross_entropy"),
+        "partial": lambda: raising(NotImplementedError("it has no such thing")),
+    }
+    huge = dataclasses.replace(rig.specs["swiglu"].workloads[0], label="huge", inputs=raising(torch.OutOfMemoryError()))
+    rig.change("swiglu", peers=peers, workloads=(huge, *rig.specs["swiglu"].workloads))
+    assert "broken: failed (KeyError: '[bold]')" in rig.bench("swiglu", "--without", "compile")
+    assert {row.rival: row.status for row in rig.rows(workload="32 x 32")} == {
+        TIGON: Status.OK,
+        "eager": Status.OK,
+        "greedy": Status.OUT_OF_MEMORY,
+        "broken": Status.FAILED,
+        "Liger": Status.FAILED,
+        "partial": Status.UNSUPPORTED,
+    }
+    first = rig.rows(workload="huge", rival=TIGON)[0]
+    assert first.status is Status.OUT_OF_MEMORY and "building the inputs" in first.note
+
+
+def test_nobody_gets_a_figure_without_a_reference(rig):
+    rig.change("swiglu", reference=raising(torch.OutOfMemoryError()))
+    rig.bench("swiglu", "--peer", "eager")
+    assert {(row.status, row.gpu_ms) for row in rig.rows()} == {(Status.OUT_OF_MEMORY, None)}
+
+
+def test_a_rival_that_runs_out_of_memory_in_the_rounds_drops_out(rig):
+    reference, allowed = rig.specs["swiglu"].reference, iter(range(3))
+
+    def tiring(gate, up):
+        if next(allowed, None) is None:
+            raise torch.OutOfMemoryError
+        return reference(gate, up)
+
+    rig.change("swiglu", peers={"tiring": lambda: tiring})
+    rig.bench("swiglu", "--peer", "tiring", "--rounds", 3)
+    assert {(r.rival, r.status, r.rounds) for r in rig.rows()} == {
+        (TIGON, Status.OK, 3),
+        ("tiring", Status.OUT_OF_MEMORY, None),
+    }
+
+
+def test_a_peer_that_takes_the_device_with_it_is_named_and_then_passed_over(rig):
+    def reckless(gate, up):
+        rig.meter.lost = True
+        return gate * up
+
+    rig.change("swiglu", peers={"reckless": lambda: reckless})
+    assert "reckless left the device unusable" in rig.bench("swiglu", "geglu", "--peer", "reckless", code=1)
+    rig.meter.lost = False
+    rig.bench("swiglu", "geglu", "--peer", "reckless", "--resume")
+    assert {(row.op, row.rival, row.gpu_ms is None) for row in rig.rows()} == {
+        ("swiglu", "reckless", True),
+        ("geglu", TIGON, False),
+    }
+
+
+def test_an_interrupted_run_keeps_its_rows_and_can_be_resumed(rig):
+    words = "swiglu", "geglu", "--without", "liger"
+    rig.change("geglu", peers={"impatient": lambda: raising(KeyboardInterrupt())})
+    assert "--resume" in rig.bench(*words, code=130)
+    kept = rig.rows()
+    assert {row.op for row in kept} == {"swiglu"}
+
+    rig.change("geglu", peers={})
+    assert "already has results for 1 of these 2" in rig.bench(*words, code=2) and rig.rows() == kept
+    rig.bench(*words, "--resume")
+    assert rig.rows(op="swiglu") == kept and len(rig.rows(op="geglu")) == 9
+
+
+def test_overwriting_one_op_keeps_the_others(rig):
+    rig.bench("swiglu", "--without", "liger")
+    rig.bench("geglu", "--without", "liger")
+    kept = rig.rows(op="geglu")
+    rig.bench("swiglu", "--peer", "eager", "--rounds", 2, "--overwrite")
+    assert rig.rows(op="geglu") == kept
+    assert {(row.rival, row.rounds) for row in rig.rows(op="swiglu")} == {(TIGON, 2), ("eager", 2)}
+
+
+def test_a_damaged_file_is_named_and_left_alone(rig):
+    rig.bench("swiglu", "--peer", "eager")
+    (file,) = rig.output.iterdir()
+    file.write_text("notes")
+    assert file.name in rig.bench("swiglu", "--overwrite", code=2) and file.read_text() == "notes"
+
+
+def test_warming_up_runs_each_rival_once_and_stores_nothing(rig):
+    calls, reference = [], rig.specs["swiglu"].reference
+    rig.change("swiglu", reference=lambda gate, up: calls.append(gate.dtype) or reference(gate, up))
+    rig.bench("swiglu", "short", "--without", "liger", "--warm-up")
+    assert calls == [torch.bfloat16] * 2
+    assert TIGON in rig.bench("swiglu", "--peer", "eager", "--no-save") and not rig.output.exists()
+
+
+def test_a_peers_version_is_that_of_its_library():
+    pytest.importorskip("liger_kernel")
+    assert recording._version_of("Liger, in place", {}) == importlib.metadata.version("liger-kernel")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["swiglu", "skinny_linear"])
+def test_the_real_meter_gives_times_and_the_peak_above_the_inputs(name, device):
+    spec, contest = all_specs()[name], Contest(Meter(device), 2, without=("compile", "liger"))
+    workload = dataclasses.replace(
+        spec.workloads[0], shape={"swiglu": (64, 144), "skinny_linear": (4, 4096, 4096)}[name]
     )
-    return lambda name: dataclasses.replace(SCENARIOS[name], batch=(2, 8))
-
-
-def plain_steps(scenario, device, without=("compile", "liger")):
-    model, optimizer = step.prepare(scenario, device)
-    optimizer.param_groups[0]["lr"] = 0.01
-    return model, optimizer, step.rival_steps(model, optimizer, scenario, RIVALS, without)
-
-
-@pytest.mark.parametrize("name", ["short", "checkpointing", "lora"])
-def test_rivals_train_the_same_weights_and_leave_the_model_plain(name, tiny, pytorch_path):
-    model, _, steps = plain_steps(tiny(name), CPU)
-    inputs = step.draw_inputs(model, tiny(name))
-    losses = [steps[rival](**inputs) for rival in (TIGON, "eager", TIGON)]
-    assert losses[0] > losses[1] > losses[2]
-    assert model(**inputs).logits is not None
-
-
-def test_lora_trains_fp32_adapters_on_every_projection_under_autocast(tiny, pytorch_path):
-    model, optimizer = step.prepare(tiny("lora"), CPU)
-    trained = optimizer.param_groups[0]["params"]
-    assert len(trained) == 2 * 7 * 2 and all(x.dtype == torch.float32 and 16 in x.shape for x in trained)
-    seen = []
-    model.base_model.model.lm_head.register_forward_hook(lambda *_: seen.append(torch.is_autocast_enabled("cpu")))
-    step.rival_steps(model, optimizer, tiny("lora"), {"eager": as_it_is})["eager"](**tiny_batch())
-    assert seen == [True]
-
-
-def test_checkpointing_repeats_each_forward_within_the_rivals_scope_and_updates_once(tiny):
-    model, optimizer = step.prepare(tiny("checkpointing"), CPU)
-    scoped = []
-    model.model.layers[0].self_attn.register_forward_pre_hook(lambda *_: scoped.append(os.environ.get("SCOPED")))
-    rivals = {"scoped": lambda model: lambda: mock.patch.dict(os.environ, SCOPED="yes")}
-    step.rival_steps(model, optimizer, tiny("checkpointing"), rivals)["scoped"](**tiny_batch())
-    assert scoped == ["yes"] * 8
-    assert {state["step"].item() for state in optimizer.state.values()} == {1}
-
-
-class Watch(TorchFunctionMode):
-    def __init__(self):
-        super().__init__()
-        self.calls = {}
-
-    def __torch_function__(self, func, types, args=(), kwargs=None):
-        self.calls[func.__name__] = kwargs
-        return func(*args, **(kwargs or {}))
-
-
-def test_a_graphs_inputs_need_no_answer_from_the_device_and_no_dense_mask(tiny):
-    reads = {}
-    for name in ("short", "graph"):
-        model, _ = step.prepare(tiny(name), CPU)
-        inputs = step.draw_inputs(model, tiny(name))
-        with Watch() as watch:
-            model(**inputs)
-        reads[name] = {"__bool__", "item", "tolist"} & set(watch.calls)
-    assert reads["short"] and not reads["graph"]
-    attention = watch.calls["scaled_dot_product_attention"]
-    assert attention["is_causal"] and attention["attn_mask"] is None
-
-
-def test_a_folded_sequence_saves_as_much_as_a_whole_one(monkeypatch):
-    monkeypatch.setattr(longest, "ROW", 16)
-    model, saved = tiny_model(use_cache=False), {True: [], False: []}
-    for folded, sizes in saved.items():
-        with torch.autograd.graph.saved_tensors_hooks(lambda x, sizes=sizes: sizes.append(x.nbytes), lambda _: None):
-            model(**longest.long_inputs(model, 64, folded))
-    assert saved[True] == saved[False] != []
-
-
-class MadeUpSteps:
-    """Memory has a plateau and then grows. The allocator loses a tenth."""
-
-    capacity = 80_000_000_000
-
-    def __init__(self):
-        self.steps = {"eager": 1_800_000, TIGON: 140_000}
-        self.runs = []
-
-    def peak(self, rival, tokens, folded=True):
-        self.runs.append((rival, tokens, folded))
-        peak = max(12e9, 8e9 + self.steps[rival] * tokens)
-        return peak if peak <= 0.9 * self.capacity else None
-
-
-def test_the_longest_sequence_is_estimated_from_short_steps_and_confirmed_by_long_ones():
-    console, steps = Console(width=100, record=True), MadeUpSteps()
-    print_longest(console, steps, None)
-    rows = [line.split() for line in console.export_text().splitlines()]
-    assert ["eager", "39936", "1800", "16384"] in rows and [TIGON, "514048", "140", "262144"] in rows
-    assert max(tokens for _, tokens, _ in steps.runs) == 262144
-
-    print_longest(console, steps, Confirmation.WHOLE)
-    assert [run for run in steps.runs if not run[2]] == [(TIGON, 452608, False)]
-    assert "Tigon on 452608 tokens in one sequence: trained, in 71.4 GB" in console.export_text()
-
-
-def test_a_small_device_is_not_estimated_from_the_plateau():
-    reach = longest.estimate(lambda tokens: max(12e9 + tokens, 8e9 + 140_000 * tokens), capacity=24e9)
-    assert reach == longest.Reach(113664, pytest.approx(140_000), 65536)
-
-
-def test_each_rival_trains_on_a_folded_sequence(tiny, monkeypatch, pytorch_path):
-    monkeypatch.setattr(longest, "ROW", 8)
-    model, optimizer = step.prepare(tiny("checkpointing"), CPU)
-    optimizer.param_groups[0]["lr"] = 0.01
-    steps = step.rival_steps(model, optimizer, tiny("checkpointing"), longest._RIVALS, without=("liger",))
-    inputs = longest.long_inputs(model, 32)
-    losses = [run(**inputs) for run in steps.values()]
-    assert losses[0] > losses[1] > losses[2]
-
-
-@pytest.mark.parametrize("fitting", [0, 1024])
-def test_a_device_too_small_for_two_lengths_gives_the_one_that_fits(fitting):
-    assert longest.estimate(lambda tokens: 10 if tokens <= fitting else None, 11) == longest.Reach(fitting)
-
-
-@pytest.mark.gpu
-def test_a_graph_trains_and_its_pool_counts_as_its_memory(tiny, device):
-    model, _, steps = plain_steps(tiny("graph"), device)
-    graph = Graph(functools.partial(steps[TIGON], **step.draw_inputs(model, tiny("graph"))), device)
-    losses = [graph().item() for _ in range(3)]
-    assert losses[0] > losses[1] > losses[2]
-    assert graph.pool_bytes >= sum(weight.nbytes for weight in model.parameters())  # their gradients
-
-
-@pytest.mark.gpu
-def test_memory_is_the_peak_above_the_inputs(device):
-    spec = all_specs()["swiglu"]
-    workload = Workload("small", lambda draw: spec.sample(draw, 64), bytes_moved=lambda given: 1)
-    figures = time_workload(Meter(device, rounds=2), workload, rivals_of(spec, without=("compile", "liger")))
-    assert list(figures) == [FLOOR, TIGON, "eager"]
-    assert figures[TIGON].peak_bytes == 3 * 64 * 144 * 2  # the output and two gradients
-
-
-@pytest.mark.gpu
-def test_a_rival_that_runs_out_of_memory_does_not_stop_the_others(device):
-    rivals = {size: lambda size=size: torch.empty(size, device=device) for size in (2**50, 128)}
-    figures = Meter(device, rounds=2).compare(rivals)
-    assert figures[2**50] == Figure(None) and figures[128].peak_bytes == 512
+    ops.measure_op(contest, spec, workload, lambda: spec.op)
+    assert all(figures.status is Status.OK and figures.gpu for figures in contest.figures.values()), contest.figures
+    assert Pass.BOTH in contest.floors
+    if name == "swiglu":  # the output, and then two gradients
+        assert contest.figures[TIGON].peak_bytes == dict(zip(Pass, (n * 64 * 144 * 2 for n in (1, 3, 3)), strict=True))

@@ -8,15 +8,16 @@ and attention looks no further than its row.
 import dataclasses
 import functools
 import gc
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from tigon.bench.measure import TIGON
+from tigon.bench.contest import Contest
+from tigon.bench.results import TIGON
 from tigon.bench.rivals import RIVALS, SetUp, with_tigon
 from tigon.bench.scenarios import Scenario
-from tigon.bench.step import prepare, rival_steps
+from tigon.bench.step import Step, prepare
 
 ARCHITECTURE = "Llama-3.2-1B"
 ROW = 1024
@@ -46,10 +47,11 @@ class Reach:
 class LongSteps:
     """Runs each rival's step at any length."""
 
-    def __init__(self, device: torch.device, without: Collection[str] = ()) -> None:
-        scenario = Scenario(ARCHITECTURE, checkpointing=True)
+    def __init__(self, contest: Contest) -> None:
+        scenario, device = Scenario(ARCHITECTURE, checkpointing=True), contest.meter.device
         self._model, optimizer = prepare(scenario, device)
-        self.steps = rival_steps(self._model, optimizer, scenario, _RIVALS, without)
+        step = functools.partial(Step, self._model, optimizer, scenario)
+        self.steps = contest.enter({name: functools.partial(step, r) for name, r in contest.admit(_RIVALS).items()})
         self.steps[TIGON](**long_inputs(self._model, ROW))  # makes the optimizer's state
         torch.accelerator.empty_cache()
         free, _ = torch.get_device_module(device).mem_get_info(device)

@@ -1,84 +1,139 @@
 """Times rivals in turns. A card throttles as it warms, so only times taken side by side can be compared."""
 
-import contextlib
-import dataclasses
-import gc
+import collections
+import itertools
 import random
 import statistics
-from collections.abc import Callable, Iterator, Mapping
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
 
-import torch
+import numpy as np
 
-Run = Callable[[], object]
+from tigon.bench.contest import Contest, Figures, Spread
+from tigon.bench.meter import Meter
+from tigon.bench.results import Pass
+
+# A run calls this as each of its parts ends, and lastly at its own end. None is a part that is neither pass.
+Mark = Callable[[Pass | None], None]
+Run = Callable[[Mark], object]
 
 FLOOR = "floor"
-TIGON = "Tigon"
+FEWEST_TURNS = 3
+_TURNS_TO_AN_IDLE_CALL = 4
+_TICK = 1e-6  # milliseconds, for two moments that a clock cannot tell apart
 
 
-@contextlib.contextmanager
-def if_installed() -> Iterator[None]:
-    """Passes over a peer that is absent, but not over one that is broken."""
-    try:
-        yield
-    except ModuleNotFoundError as error:
-        if error.name != "liger_kernel":
-            raise
+def unmarked(part: Pass | None) -> None:
+    """For a run that nobody times."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Figure:
-    """One rival's median time and peak memory. Both are None if it ran out of memory."""
+def in_one_piece(call: Callable[[], object]) -> Run:
+    def run(mark: Mark) -> None:
+        call()
+        mark(None)
 
-    milliseconds: float | None
-    peak_bytes: int | None = None
+    return run
 
 
-class Meter:
-    """Measures calls on one accelerator."""
+class Lap:
+    """Follows `calls` calls of a run: the device's time, the host's time, and if asked the peak memory, by pass."""
 
-    def __init__(self, device: torch.device, rounds: int) -> None:
-        self.device, self.rounds = device, rounds
+    def __init__(self, meter: Meter, run: Run, calls: int = 1, memory: bool = False) -> None:
+        self._meter, self._calls, self._memory = meter, calls, memory
+        self.host_ms: dict[Pass, float] = collections.defaultdict(float)
+        self.peak_bytes: dict[Pass, int] = collections.defaultdict(int)
+        if memory:
+            meter.take_peak()
+        self._stamps: list[tuple[Pass | None, Any]] = [(None, meter.stamp())]
+        self._resumed = time.perf_counter()
+        for _ in range(calls):
+            run(self._mark)
 
-    def compare(
-        self, rivals: Mapping[str, Run], *, calls: int = 1, before: Run | None = None, count_resident: bool = False
-    ) -> dict[str, Figure]:
-        """Each round gives each rival `calls` calls in a row, in a new order. `before` precedes each turn, untimed.
+    def _mark(self, part: Pass | None) -> None:
+        spent = 1000 * (time.perf_counter() - self._resumed) / self._calls
+        self._stamps.append((part, self._meter.stamp()))
+        peak = self._meter.take_peak() if self._memory else 0
+        for counted in _counted_in(part):
+            self.host_ms[counted] += spent
+            self.peak_bytes[counted] = max(self.peak_bytes[counted], peak)
+        self._resumed = time.perf_counter()
 
-        Memory is the peak above what was allocated beforehand, or with `count_resident` the whole peak.
-        """
-        peaks = {name: self._peak(run, count_resident) for name, run in rivals.items()}
-        fitting = {name: run for name, run in rivals.items() if peaks[name] is not None}
-        medians = self.time(fitting, calls=calls, before=before)
-        return {name: Figure(medians.get(name), peak) for name, peak in peaks.items()}
+    def gpu_ms(self) -> dict[Pass, float]:
+        """Known once the device has finished."""
+        found: dict[Pass, float] = collections.defaultdict(float)
+        for (_, start), (part, stop) in itertools.pairwise(self._stamps):
+            for counted in _counted_in(part):
+                found[counted] += max(self._meter.milliseconds(start, stop), _TICK) / self._calls
+        return found
 
-    def time(self, rivals: Mapping[str, Run], *, calls: int = 1, before: Run | None = None) -> dict[str, float]:
-        """The median milliseconds of a call, for rivals that have run before."""
-        order, shuffle = list(rivals), random.Random(0).shuffle
-        turns = []
-        for _ in range(self.rounds):
-            shuffle(order)
-            for name in order:
-                start, stop = (torch.Event(self.device, enable_timing=True) for _ in range(2))
-                if before is not None:
-                    before()
-                start.record()
-                for _ in range(calls):
-                    rivals[name]()
-                stop.record()
-                turns.append((name, start, stop))
-        torch.accelerator.synchronize()
-        return {
-            name: statistics.median(start.elapsed_time(stop) / calls for who, start, stop in turns if who == name)
-            for name in order
-        }
 
-    def _peak(self, run: Run, count_resident: bool) -> int | None:
-        try:
-            run()  # compiles, and allocates what stays: workspaces, optimizer state
-            gc.collect()  # a compiler's garbage may hold tensors
-            resident = torch.accelerator.memory_allocated()
-            torch.accelerator.reset_peak_memory_stats()
-            run()
-        except torch.OutOfMemoryError:
-            return None
-        return torch.accelerator.max_memory_allocated() - (0 if count_resident else resident)
+def _counted_in(part: Pass | None) -> tuple[Pass, ...]:
+    return (Pass.BOTH,) if part is None else (part, Pass.BOTH)
+
+
+def time_rivals(
+    contest: Contest,
+    runs: Mapping[str, Run],
+    *,
+    turn_ms: float,
+    calls: int = 1,
+    restore: Callable[[str], object] = lambda name: None,
+    lead_in: Callable[[], object] = lambda: None,
+    count_resident: bool = False,
+) -> None:
+    """Fills in the figures of rivals that have run before. Each round has a new order, and a turn is `calls` calls.
+
+    A rival whose turn takes over `turn_ms` sits out rounds in proportion. `restore` precedes every call from the
+    device's idle state and every turn, and `lead_in` every turn; neither is timed. The host's time comes from those
+    single calls, since in a turn a rival that waits for the device would also wait for `lead_in`. Memory is the peak
+    above what was allocated beforehand, or with `count_resident` the whole peak.
+    """
+    meter = contest.meter
+
+    def from_idle(name: str, run: Run, memory: bool = False) -> Lap:
+        restore(name)
+        meter.wait()
+        return Lap(meter, run, memory=memory)
+
+    def probe(name: str, run: Run) -> Lap:
+        resident = 0 if count_resident else meter.allocated()
+        lap = from_idle(name, run, memory=True)
+        contest.figures.setdefault(name, Figures()).peak_bytes = {p: n - resident for p, n in lap.peak_bytes.items()}
+        return lap
+
+    def turn(name: str, run: Run) -> Lap:
+        restore(name)
+        lead_in()
+        return Lap(meter, run, calls)
+
+    probes = contest.each(runs, probe)
+    counts = {name: turns_for(calls * lap.gpu_ms()[Pass.BOTH], turn_ms, contest.rounds) for name, lap in probes.items()}
+    idle, turns = {name: [lap] for name, lap in probes.items()}, {name: list[Lap]() for name in probes}
+    for name, count in counts.items():
+        for _ in range(count // _TURNS_TO_AN_IDLE_CALL):
+            idle[name] += contest.each({name: runs[name]}, from_idle).values()
+    for name in schedule(counts, contest.rounds):
+        turns[name] += contest.each({name: runs[name]}, turn).values()
+    for name in filter(contest.is_in, probes):
+        figures, times = contest.figures[name], [lap.gpu_ms() for lap in turns[name]]
+        figures.turns = len(times)
+        for part in times[0]:
+            figures.gpu[part] = Spread(*np.percentile([found[part] for found in times], (20, 50, 80)).tolist())
+            figures.host_ms[part] = statistics.median(lap.host_ms[part] for lap in idle[name])
+
+
+def turns_for(milliseconds: float, turn_ms: float, rounds: int) -> int:
+    return min(rounds, max(FEWEST_TURNS, round(rounds * turn_ms / milliseconds)))
+
+
+def schedule(counts: Mapping[str, int], rounds: int) -> list[str]:
+    """Whose turn it is. Few turns are spread evenly over the rounds, so that they meet the same card as many do."""
+    playing: list[list[str]] = [[] for _ in range(rounds)]
+    for name, count in counts.items():
+        for index in range(count):
+            playing[(2 * index + 1) * rounds // (2 * count)].append(name)
+    shuffle = random.Random(0).shuffle
+    for names in playing:
+        shuffle(names)
+    return list(itertools.chain.from_iterable(playing))

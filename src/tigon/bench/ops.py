@@ -1,71 +1,126 @@
-"""Times an op's forward plus backward beside its floor, PyTorch and its peers."""
+"""Checks and times an op on one workload, beside its floor, PyTorch and its peers."""
 
-from collections.abc import Callable, Collection
+import contextlib
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
-from tigon.bench.measure import FLOOR, TIGON, Figure, Meter, Run, if_installed
+from tigon.bench.calls import DTYPE, RivalCall, Upstream
+from tigon.bench.contest import Contest, Spread
+from tigon.bench.judging import Judge, check_rivals
+from tigon.bench.measure import FLOOR, Run, in_one_piece, time_rivals, unmarked
+from tigon.bench.oracle import judge_for
+from tigon.bench.results import TIGON, Pass
 from tigon.ops.spec import Arguments, Draw, Spec, Workload
+from tigon.testing.memory import poisoned_allocations, replica
 
-_COPY_BYTES = 2**30
+Op = Callable[..., Any]
+
+_TURN_MS = 40  # a little over a model-sized linear loss
 
 
-def rivals_of(spec: Spec, without: Collection[str] = ()) -> dict[str, Callable[..., Any]]:
-    """The op, and every other form of it that is installed. A peer's variants are named "peer, setting"."""
+def makers_of(spec: Spec, workload: Workload, ours: Callable[[], Op]) -> dict[str, Callable[[], Op]]:
+    plain = {"eager": lambda: spec.reference, "compile": lambda: torch.compile(spec.reference)}
+    return {name: make for name, make in {TIGON: ours, **plain, **spec.peers}.items() if name not in workload.without}
+
+
+def measure_op(contest: Contest, spec: Spec, workload: Workload, ours: Callable[[], Op], warm_up: bool = False) -> None:
+    """With `warm_up`, each rival only runs once, which fills the compilers' caches."""
     torch.compiler.reset()  # each workload gets code specialised to its shapes
-    makers = {"eager": lambda: spec.reference, "compile": lambda: torch.compile(spec.reference), **spec.peers}
-    rivals = {TIGON: spec.op}
-    for name, make in makers.items():
-        if name.partition(",")[0].lower() not in without:
-            with if_installed():
-                rivals[name] = make()
-    return rivals
+    ops = contest.enter(contest.admit(makers_of(spec, workload, ours)))
+    if contest.pointless:
+        return
+    if (trial := contest.for_all("building the inputs", lambda: _Trial(contest, workload, ops))) is None:
+        return
+    if warm_up:
+        contest.each(trial.calls, lambda name, _: len(trial.first(name)))
+        return
+    check_rivals(contest, lambda: trial.judge(spec.reference), trial.first)
+    if any(map(contest.is_in, ops)) and not contest.pointless:
+        contest.for_all("preparing the rounds", trial.time)
 
 
-def time_workload(meter: Meter, workload: Workload, rivals: dict[str, Callable[..., Any]]) -> dict[str, Figure]:
-    given = workload.build(Draw(torch.bfloat16, meter.device))
-    runs = {name: forward_and_backward(op, _copy_of(given), workload.autocast) for name, op in rivals.items()}
-    source = torch.randn(_COPY_BYTES // 4, device=meter.device)
-    destination = torch.empty_like(source)
+class _Trial:
+    """The rivals share one copy of the inputs. Some write over it, so it is restored before every call."""
 
-    def copy() -> None:
-        destination.copy_(source)
+    def __init__(self, contest: Contest, workload: Workload, ops: Mapping[str, Op]) -> None:
+        self._contest, self._workload, self._ops, self._device = contest, workload, ops, contest.meter.device
+        self._given = workload.build(Draw(DTYPE, self._device))
+        self._copy: Arguments = {name: replica(x) if isinstance(x, Tensor) else x for name, x in self._given.items()}
+        self._upstream = Upstream(self._device)
+        autocast_on = self._device if workload.autocast else None
+        self.calls = {name: RivalCall(op, self._copy, self._upstream, autocast_on) for name, op in ops.items()}
 
-    def keep_busy() -> None:
-        """Empties the cache, and lets the host queue the call meanwhile, so that the figure is the device's time."""
-        for _ in range(3):
-            copy()
+    def first(self, name: str) -> dict[str, Tensor]:
+        self._restore(name)
+        # What a kernel fails to write might else still hold the reference's result.
+        with poisoned_allocations() if name == TIGON else contextlib.nullcontext():
+            return self.calls[name].first()
 
-    floor = copy if workload.products is None else workload.products(given)
-    figures = meter.compare({FLOOR: floor, **runs}, before=keep_busy)
-    milliseconds = figures[FLOOR].milliseconds
-    if milliseconds is not None and workload.bytes_moved is not None:
-        milliseconds *= workload.bytes_moved(given) / (2 * _COPY_BYTES)
-    return {**figures, FLOOR: Figure(milliseconds)}
+    def judge(self, reference: Op) -> Judge:
+        return judge_for(reference, self._workload, self._given, self._upstream, self._device)
 
+    def time(self) -> None:
+        contest, meter = self._contest, self._contest.meter
+        source = torch.randn(meter.beyond_cache // 4, device=self._device)
+        copy = functools.partial(torch.empty_like(source).copy_, source)
 
-def forward_and_backward(op: Callable[..., Any], given: Arguments, autocast: bool) -> Run:
-    """A call that returns the gradients. Its random upstream gradient is made once, so it counts as an input."""
-    inputs = [value for value in given.values() if isinstance(value, Tensor) and value.requires_grad]
-    upstream: list[Tensor] = []
+        def keep_busy() -> None:
+            """Empties the cache, and lets the host queue the call meanwhile, so that only the device's time counts."""
+            for _ in range(3):
+                copy()
 
-    def run() -> tuple[Tensor, ...]:
-        with torch.autocast(inputs[0].device.type, torch.bfloat16, enabled=autocast):
-            result = op(**given)
-        outputs = [y for y in tree_leaves(result) if y is not None and y.requires_grad]
-        if not upstream:
-            upstream.extend(torch.randn_like(y) if y.ndim else torch.ones_like(y) for y in outputs)
-        return torch.autograd.grad(outputs, inputs, upstream)
+        timer = functools.partial(time_rivals, contest, turn_ms=_TURN_MS, restore=self._restore, lead_in=keep_busy)
+        floor_run = contest.attempt([], lambda: self._floor(copy))  # its buffers may not fit
+        runs: dict[str, Run] = {**self.calls} if floor_run is None else {FLOOR: floor_run, **self.calls}
+        timer(runs)
+        if self._workload.rotated is not None:
+            self._time_in_graphs(timer, runs, self._workload.rotated)
+        if (floor := contest.figures.pop(FLOOR, None)) and floor.gpu:
+            contest.floors = self._floors(floor.gpu[Pass.BOTH])
 
-    return run
+    def _floor(self, copy: Callable[[], object]) -> Run:
+        run = in_one_piece(copy if self._workload.products is None else self._workload.products(self._given))
+        run(unmarked)
+        return run
 
+    def _floors(self, measured: Spread) -> dict[Pass, Spread]:
+        """A loss may form its gradients in forward, so its floor holds only for both passes together."""
+        if self._workload.bytes_moved is None:
+            return {Pass.BOTH: measured}
+        moved = self._workload.bytes_moved(self._given)
+        if isinstance(moved, tuple):
+            sizes = {Pass.FORWARD: moved[0], Pass.BACKWARD: moved[1], Pass.BOTH: sum(moved)}
+        else:
+            sizes = {Pass.BOTH: moved}
+        return {part: measured.scaled(size / (2 * self._contest.meter.beyond_cache)) for part, size in sizes.items()}
 
-def _copy_of(given: Arguments) -> Arguments:
-    """Some peers overwrite their inputs."""
-    return {
-        name: value.detach().clone().requires_grad_(value.requires_grad) if isinstance(value, Tensor) else value
-        for name, value in given.items()
-    }
+    def _time_in_graphs(self, timer: Callable[..., None], runs: dict[str, Run], rotated: str) -> None:
+        """Replaces the device's time with that of one call among many in a graph, none of which finds a cache warm."""
+        contest, weight = self._contest, self._given[rotated]
+        weights = [weight.clone() for _ in range(1 + contest.meter.beyond_cache // weight.nbytes)]
+
+        def capture(name: str, op: Op) -> Run:
+            def run() -> None:
+                for weight in weights:
+                    op(**self._copy | {rotated: weight})
+
+            return in_one_piece(contest.meter.graph(run))
+
+        graphs = contest.each(self._ops, capture)
+        single = {name: (dict(contest.figures[name].host_ms), contest.figures[name].peak_bytes) for name in graphs}
+        timer({name: run for name, run in runs.items() if name == FLOOR} | graphs)
+        for name in filter(contest.is_in, graphs):
+            figures = contest.figures[name]
+            figures.gpu = {Pass.BOTH: figures.gpu[Pass.BOTH].scaled(1 / len(weights))}
+            figures.host_ms, figures.peak_bytes = single[name]
+
+    def _restore(self, name: str) -> None:
+        if name in self.calls:
+            for argument, x in self._given.items():
+                if isinstance(x, Tensor):
+                    self._copy[argument].detach().copy_(x.detach())
+            self.calls[name].restore_upstream()

@@ -9,7 +9,7 @@ from unittest import mock
 import torch
 from torch import nn
 
-from tigon.bench.measure import TIGON
+from tigon.bench.results import TIGON
 from tigon.patching import patch
 
 Scope = Callable[[], contextlib.AbstractContextManager[Any]]
@@ -20,7 +20,7 @@ def as_it_is(model: nn.Module) -> Scope:
     return contextlib.nullcontext
 
 
-def with_tigon(model: nn.Module, **options: Any) -> Scope:
+def with_tigon(model: nn.Module, patch: Callable[..., object] = patch, **options: Any) -> Scope:
     patch(model, **options)
     return contextlib.nullcontext
 
@@ -34,7 +34,7 @@ def compiled(model: nn.Module) -> Scope:
     return contextlib.nullcontext
 
 
-def with_tigon_compiled(model: nn.Module) -> Scope:
+def with_tigon_compiled(model: nn.Module, patch: Callable[..., object] = patch) -> Scope:
     patch(model)
     model.compile(fullgraph=True)
     return contextlib.nullcontext

@@ -13,6 +13,17 @@ class Scenario:
     graph: bool = False
     compiled: bool = False  # the only rival is the patched model under `torch.compile(fullgraph=True)`
 
+    @property
+    def size(self) -> int:
+        return self.batch[1]
+
+    @property
+    def series(self) -> str:
+        return str(self).replace(f" x {self.size} tokens", " x N tokens")
+
+    def resized(self, size: int) -> "Scenario":
+        return dataclasses.replace(self, batch=(self.batch[0], size))
+
     def __str__(self) -> str:
         parts = {
             f"{self.architecture}, {self.batch[0]} x {self.batch[1]} tokens": True,

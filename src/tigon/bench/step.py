@@ -1,43 +1,119 @@
-"""Times a whole training step: forward, backward and fused AdamW, in bf16 with SDPA attention."""
+"""Checks and times a whole training step: forward, backward and fused AdamW, in bf16 with SDPA attention."""
 
 import copy
 import functools
 import gc
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from tigon.bench.architectures import build_model
-from tigon.bench.measure import FLOOR, TIGON, Figure, Meter, Run, if_installed
-from tigon.bench.rivals import RIVALS, Scope, SetUp, with_tigon_compiled
+from tigon.bench.contest import Contest, Spread
+from tigon.bench.judging import check_rivals
+from tigon.bench.measure import Mark, in_one_piece, time_rivals, unmarked
+from tigon.bench.results import TIGON, Pass
+from tigon.bench.rivals import RIVALS, SetUp, with_tigon, with_tigon_compiled
 from tigon.bench.scenarios import Scenario
-from tigon.runtime.graphs import Graph
+from tigon.bench.step_oracle import LOSS, judge_for, judged_weights
 
 # Batches in a turn. More than one lets the host run ahead of the device, as it does in training.
 _BATCHES = 3
-_FLOOR_OPS = ("aten::mm", "aten::addmm", "aten::bmm", "aten::_grouped_mm", "aten::_fused_adamw_")
+_TURN_MS = 200  # so a model of a billion weights gets about half the rounds
 # Liger's loss waits for the device, which a graph forbids. Eager stays out because all pools are held at once.
-_NOT_IN_GRAPHS = ("eager", "liger")
-
-Step = Callable[..., Tensor]
+_NOT_IN_GRAPHS = ("eager", "Liger")
 
 
-def time_step(meter: Meter, scenario: Scenario, without: Collection[str] = ()) -> dict[str, Figure]:
-    model, optimizer = prepare(scenario, meter.device)
+class Step:
+    """One rival's step. Rivals share the weights and the optimizer, or they would not fit side by side."""
+
+    def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer, scenario: Scenario, set_up: SetUp) -> None:
+        self._optimizer, self._scenario, self._judged = optimizer, scenario, judged_weights(model)
+        twin: Any = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
+        self._device_type = next(model.parameters()).device.type
+        if scenario.checkpointing:
+            twin.gradient_checkpointing_enable()
+        self._model, self._scope = twin, set_up(twin)
+
+    def __call__(self, mark: Mark = unmarked, /, **inputs: Any) -> Tensor:
+        try:
+            loss = self._passes(mark, inputs)
+            self._optimizer.step()
+        finally:  # a rival that runs out of memory must leave the next one no gradients
+            self._optimizer.zero_grad()
+        mark(None)
+        return loss
+
+    def results(self, **inputs: Any) -> dict[str, Tensor]:
+        """The loss and the gradients that are judged. The weights stay as they are."""
+        try:
+            loss = self._passes(unmarked, inputs)
+            return {LOSS: loss} | {name: x.grad for name, x in self._judged.items() if x.grad is not None}
+        finally:
+            self._optimizer.zero_grad()
+
+    def _passes(self, mark: Mark, inputs: dict[str, Any]) -> Tensor:
+        batches = self._scenario.accumulation
+        with self._scope():  # backward too, since checkpointing runs forward again there
+            for _ in range(batches):
+                with torch.autocast(self._device_type, torch.bfloat16, enabled=self._scenario.lora_rank > 0):
+                    loss = self._model(**inputs).loss
+                mark(Pass.FORWARD)
+                (loss / batches if batches > 1 else loss).backward()
+                mark(Pass.BACKWARD)
+        return loss.detach()
+
+
+def rivals_in(scenario: Scenario, patch: Callable[..., object]) -> dict[str, SetUp]:
+    ours = {TIGON: functools.partial(with_tigon, patch=patch)}
+    if scenario.compiled:
+        return {**ours, f"{TIGON}, compiled": functools.partial(with_tigon_compiled, patch=patch)}
+    return {name: rival for name, rival in (RIVALS | ours).items() if not (scenario.graph and name in _NOT_IN_GRAPHS)}
+
+
+def measure_step(contest: Contest, scenario: Scenario, patch: Callable[..., object], warm_up: bool = False) -> None:
+    """With `warm_up`, each rival only runs once, which fills the compilers' caches."""
+    rivals = contest.admit(rivals_in(scenario, patch))
+    if (prepared := contest.for_all("building the model", lambda: prepare(scenario, contest.meter.device))) is None:
+        return
+    model, optimizer = prepared
     inputs = draw_inputs(model, scenario)
-    left_out = [*without, *(_NOT_IN_GRAPHS if scenario.graph else ())]
-    rivals = {TIGON: RIVALS[TIGON], f"{TIGON}, compiled": with_tigon_compiled} if scenario.compiled else RIVALS
-    steps = rival_steps(model, optimizer, scenario, rivals, left_out)
-    runs: dict[str, Run] = {name: functools.partial(step, **inputs) for name, step in steps.items()}
+    steps = contest.enter({n: functools.partial(Step, model, optimizer, scenario, r) for n, r in rivals.items()})
+    if contest.pointless:
+        return
+
+    def results(name: str) -> Any:
+        run = functools.partial(steps[name].results, **inputs)
+        return (contest.meter.graph(run) if scenario.graph else run)()
+
+    if warm_up:
+        contest.each(steps, lambda name, _: len(results(name)))
+        return
+    check_rivals(contest, lambda: judge_for(model, inputs, scenario.lora_rank > 0), results)
+    runs = {name: functools.partial(step, **inputs) for name, step in steps.items()}
     if scenario.graph:
-        return _time_graphs(meter, runs)
-    calls = max(1, _BATCHES // scenario.accumulation)
-    figures = meter.compare(runs, calls=calls, before=torch.accelerator.synchronize, count_resident=True)
-    if "eager" not in runs or figures["eager"].milliseconds is None:
-        return figures
-    return {FLOOR: Figure(_floor(runs["eager"])), **figures}
+        _time_graphs(contest, runs)
+    else:
+        _time_steps(contest, runs, calls=max(1, _BATCHES // scenario.accumulation))
+
+
+def _time_steps(contest: Contest, runs: Mapping[str, Callable[..., object]], calls: int) -> None:
+    contest.each(runs, lambda name, run: run())  # allocates what stays: workspaces, the optimizer's state
+    time_rivals(contest, runs, turn_ms=_TURN_MS, calls=calls, count_resident=True)
+    if "eager" not in runs or not contest.is_in("eager"):
+        return
+    if floor := contest.attempt([], lambda: contest.meter.unavoidable_milliseconds(runs["eager"])):
+        contest.floors = {Pass.BOTH: Spread(floor, floor, floor)}
+
+
+def _time_graphs(contest: Contest, runs: Mapping[str, Callable[..., object]]) -> None:
+    """A rival's memory is what all share, the weights and the optimizer's state, and its own graph's pool."""
+    graphs = contest.each(runs, lambda name, run: contest.meter.graph(run))
+    shared = contest.meter.allocated()
+    time_rivals(contest, {name: in_one_piece(g) for name, g in graphs.items()}, turn_ms=_TURN_MS, calls=_BATCHES)
+    for name in filter(contest.is_in, graphs):
+        contest.figures[name].peak_bytes = {Pass.BOTH: shared + graphs[name].pool_bytes}
 
 
 def prepare(scenario: Scenario, device: torch.device) -> tuple[Any, torch.optim.Optimizer]:
@@ -68,63 +144,3 @@ def _drop_masks(model: Any) -> None:
 
     AttentionInterface.register("unmasked", AttentionInterface()["sdpa"])
     model.set_attn_implementation("unmasked")
-
-
-def rival_steps(
-    model: nn.Module,
-    optimizer: torch.optim.Optimizer,
-    scenario: Scenario,
-    rivals: Mapping[str, SetUp],
-    without: Collection[str] = (),
-) -> dict[str, Step]:
-    """A step for each rival. They share the weights and the optimizer, or they would not fit side by side."""
-    steps = {}
-    for name, set_up in rivals.items():
-        if name.lower() not in without:
-            twin: Any = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
-            if scenario.checkpointing:
-                twin.gradient_checkpointing_enable()
-            with if_installed():
-                steps[name] = _step(twin, set_up(twin), optimizer, scenario)
-    return steps
-
-
-def _step(model: Any, scope: Scope, optimizer: torch.optim.Optimizer, scenario: Scenario) -> Step:
-    device_type = model.device.type
-
-    def step(**inputs: Any) -> Tensor:
-        try:
-            with scope():  # backward too, since checkpointing runs forward again there
-                for _ in range(scenario.accumulation):
-                    with torch.autocast(device_type, torch.bfloat16, enabled=scenario.lora_rank > 0):
-                        loss = model(**inputs).loss
-                    (loss / scenario.accumulation if scenario.accumulation > 1 else loss).backward()
-            optimizer.step()
-        finally:  # a rival that runs out of memory must leave the next one no gradients
-            optimizer.zero_grad()
-        return loss.detach()
-
-    return step
-
-
-def _time_graphs(meter: Meter, runs: dict[str, Run]) -> dict[str, Figure]:
-    """A rival's memory is what all share, the weights and the optimizer's state, and its own graph's pool."""
-    graphs = {name: Graph(run, meter.device) for name, run in runs.items()}
-    shared = torch.accelerator.memory_allocated()
-    figures = meter.compare(graphs, calls=_BATCHES, before=torch.accelerator.synchronize)
-    return {name: Figure(figures[name].milliseconds, shared + graph.pool_bytes) for name, graph in graphs.items()}
-
-
-def _floor(eager_step: Run) -> float:
-    """The eager step's device time in products, attention and the optimizer."""
-    with torch.profiler.profile() as profile:
-        eager_step()
-        torch.accelerator.synchronize()
-    events = profile.key_averages()
-    counted = [
-        event
-        for event in events
-        if event.key in _FLOOR_OPS or (event.key.startswith("aten::") and "attention" in event.key)
-    ]
-    # Self time, because the profiler's notices of a full queue nest inside ops and repeat their kernels.
-    return sum(event.self_device_time_total for event in counted) / 1000

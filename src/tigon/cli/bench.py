@@ -1,161 +1,209 @@
 """`tigon bench`: each op and a whole training step, beside the floor and the rivals."""
 
-import enum
-import functools
+import contextlib
 import importlib.util
-import statistics
-from typing import Annotated
+import re
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Annotated, NoReturn
 
-import torch
 import typer
-from rich import box
 from rich.console import Console
-from rich.table import Column, Table
+from rich.text import Text
 
-from tigon.bench import longest, skinny
-from tigon.bench.measure import FLOOR, Figure, Meter
-from tigon.bench.ops import rivals_of, time_workload
+from tigon.bench import longest
+from tigon.bench.contest import Contest, DeviceLost
+from tigon.bench.jobs import STEP, Job, choose_jobs, known_names, known_peers
+from tigon.bench.kernels import Kernels, kernels_of
+from tigon.bench.meter import Meter
+from tigon.bench.recording import Record
+from tigon.bench.results import FOLDER, ResultsError, Row, Status
+from tigon.bench.revisions import GitError, Revision, resolve, running_revision
+from tigon.bench.running import Runner
 from tigon.bench.scenarios import SCENARIOS
-from tigon.bench.step import time_step
-from tigon.ops.spec import all_specs
+from tigon.cli.bench_longest import Confirmation, print_longest
+from tigon.cli.bench_tables import heading, speed_summaries, workload_table
 from tigon.runtime import gate
 from tigon.runtime.device import default_device
 from tigon.runtime.environment import describe_environment
 
+LONGEST = "longest"
 
-class Rival(enum.StrEnum):
-    EAGER = "eager"
-    COMPILE = "compile"
-    LIGER = "liger"
-
-
-class Confirmation(enum.StrEnum):
-    FOLDED = "folded"
-    WHOLE = "whole"
-
-
-_NAMES_HELP = (
-    f"Only these: ops; {', '.join(SCENARIOS)}, or 'step' for all of those; 'longest' for the longest sequence."
-)
-_CONFIRM_HELP = "Run each longest sequence: folded into rows, or also the longest of all in one piece (minutes)."
+_HELP = {
+    "names": f"Only these: ops; {', '.join(SCENARIOS)}, or '{STEP}' for all of those; '{LONGEST}' runs only if named.",
+    "shape": "Only workloads whose names hold this text.",
+    "size": "Run each workload at this size in place of its own. Mostly that is tokens.",
+    "series": "Also run each op's first workload at a quarter and a sixteenth of its size.",
+    "peer": "Only this rival beside Tigon.",
+    "without": "Leave this rival out.",
+    "rounds": "Turns for each rival. Slow ones get fewer.",
+    "list": "Print the chosen workloads, and run nothing.",
+    "warm_up": "Only run each rival once, to fill the compilers' caches. Several such runs can share a GPU.",
+    "output": "The folder of results.",
+    "save": "Store the results.",
+    "resume": "Pass over the workloads that have results.",
+    "overwrite": "Replace the results of the chosen workloads.",
+    "commit": "Measure this commit's kernels, from the repository that you are in.",
+    "stated_commit": "For a tree with no .git: the whole hash that it came from, with '+dirty' if it has changed.",
+    "stated_date": "That commit's date, as `git log -1 --format=%cI` gives it.",
+    "confirm": "Run each longest sequence: folded into rows, or also the longest of all in one piece (minutes).",
+}
 
 
 def bench(
-    names: Annotated[list[str] | None, typer.Argument(metavar="NAME", help=_NAMES_HELP)] = None,
-    without: Annotated[list[Rival] | None, typer.Option(help="Leave this rival out.", case_sensitive=False)] = None,
-    rounds: Annotated[int, typer.Option(min=1, metavar="N", help="Turns for each rival.")] = 15,
-    confirm: Annotated[Confirmation | None, typer.Option(help=_CONFIRM_HELP)] = None,
+    names: Annotated[list[str] | None, typer.Argument(metavar="NAME", help=_HELP["names"])] = None,
+    shape: Annotated[list[str] | None, typer.Option(metavar="TEXT", help=_HELP["shape"])] = None,
+    size: Annotated[list[int] | None, typer.Option(min=1, max=2**31, metavar="N", help=_HELP["size"])] = None,
+    series: Annotated[bool, typer.Option(help=_HELP["series"])] = True,
+    peer: Annotated[list[str] | None, typer.Option(metavar="RIVAL", help=_HELP["peer"])] = None,
+    without: Annotated[list[str] | None, typer.Option(metavar="RIVAL", help=_HELP["without"])] = None,
+    rounds: Annotated[int, typer.Option(min=1, metavar="N", help=_HELP["rounds"])] = 15,
+    only_list: Annotated[bool, typer.Option("--list", help=_HELP["list"])] = False,
+    warm_up: Annotated[bool, typer.Option("--warm-up", help=_HELP["warm_up"])] = False,
+    output: Annotated[Path, typer.Option(metavar="DIR", help=_HELP["output"])] = FOLDER,
+    save: Annotated[bool, typer.Option(help=_HELP["save"])] = True,
+    resume: Annotated[bool, typer.Option("--resume", help=_HELP["resume"])] = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help=_HELP["overwrite"])] = False,
+    commit: Annotated[str | None, typer.Option(metavar="REF", help=_HELP["commit"])] = None,
+    stated_commit: Annotated[str | None, typer.Option(metavar="HASH", help=_HELP["stated_commit"])] = None,
+    stated_date: Annotated[str | None, typer.Option(metavar="DATE", help=_HELP["stated_date"])] = None,
+    confirm: Annotated[Confirmation | None, typer.Option(help=_HELP["confirm"])] = None,
 ) -> None:
-    """Time forward plus backward in bf16, beside PyTorch eager, torch.compile and Liger if it is installed."""
-    specs = {name: spec for name, spec in all_specs().items() if spec.workloads}
-    known = [*specs, skinny.NAME, "step", *SCENARIOS, "longest"]
-    for name in names or ():
-        if name not in known:
-            raise typer.BadParameter(f"{name!r} is not one of {', '.join(known)}", param_hint="NAME")
-    chosen = names or known
-    if confirm and "longest" not in chosen:
-        raise typer.BadParameter("it applies only to 'longest'", param_hint="--confirm")
+    """Check and time forward and backward in bf16, beside PyTorch and the peers that are installed.
+
+    Exits with 1 if Tigon failed or was inaccurate on a workload.
+    """
+    names, left_out = names or [], _left_out(peer or [], without or [])
+    _check_choices("NAME", names, [*known_names(), LONGEST])
+    _refuse(confirm and LONGEST not in names, "--confirm", f"it applies only to '{LONGEST}'")
+    _refuse(resume and overwrite, "--resume", "it keeps what --overwrite replaces")
+    _refuse(commit is not None and stated_commit is not None, "--stated-commit", "--commit already says which it is")
+    _refuse(LONGEST in names and (commit is not None or warm_up), "NAME", f"'{LONGEST}' takes no --commit or --warm-up")
+    stated = _stated_revision(stated_commit, stated_date)
+    jobs = choose_jobs(names or known_names(), shape or (), size or (), series)
+    _refuse(not jobs and LONGEST not in names, "--shape", "no chosen workload's name holds it; --list shows them")
+    if only_list:
+        typer.echo("\n".join(map(str, jobs)))
+        return
+
+    meter, environment = open_meter(), describe_environment()
+    jobs = _runnable(jobs, names)
+    console = Console(markup=False, highlight=False, emoji=False)
+    try:
+        revision = stated or (running_revision(output) if commit is None else resolve(Path.cwd(), commit))
+        record = Record(output, revision, environment["device"]) if save and jobs and not warm_up else None
+        if record is not None and not overwrite:
+            jobs = _not_yet_done(jobs, record, resume)
+        with (
+            contextlib.nullcontext(Kernels()) if commit is None else kernels_of(Path.cwd(), revision.commit) as kernels
+        ):
+            console.print(heading(environment), soft_wrap=True)
+            runner = Runner(meter, rounds, left_out, kernels, revision, environment, record)
+            rows = _run(console, runner, jobs, warm_up)
+    except (GitError, ResultsError) as error:
+        _fail(str(error))
+    if LONGEST in names:
+        print_longest(console, longest.LongSteps(Contest(meter, rounds, left_out)), confirm)
+    faults = {f"{r.op}: {r.workload}" for r in rows if r.is_tigon and r.status in (Status.FAILED, Status.INACCURATE)}
+    if faults:
+        _fail(f"Tigon failed or was inaccurate on {'; '.join(sorted(faults))}.", code=1)
+
+
+def open_meter() -> Meter:
     device = default_device()
     if device.type not in ("cuda", "xpu") or not gate.HAS_TRITON or gate.INTERPRETED:
         _fail("tigon bench times the kernels, so it needs a GPU and Triton, with TRITON_INTERPRET unset.")
-    steps = []
-    for name in (skinny.NAME, *SCENARIOS, "longest"):
-        if name in chosen or (name in SCENARIOS and "step" in chosen):
-            if (lacking := _lacking(name, device)) is None:
-                steps.append(name)
-            elif names and (name in names or lacking == "transformers"):
+    return Meter(device)
+
+
+def _run(console: Console, runner: Runner, jobs: list[Job], warm_up: bool) -> list[Row]:
+    rows: list[Row] = []
+    for number, job in enumerate(jobs, 1):
+        title = f"[{number}/{len(jobs)}] {job}"
+        try:
+            with console.status(Text(title)):
+                if warm_up:
+                    console.print(
+                        title, *(f"\n {n}: {fault}" for n, fault in runner.warm_up(job).items()), soft_wrap=True
+                    )
+                else:
+                    rows += (found := runner.measure(job))
+                    console.print("", workload_table(title, found))
+        except DeviceLost as lost:
+            culprit = ", ".join(lost.rivals) or "The floor"
+            _fail(f"{culprit} left the device unusable on {job} ({lost}). --resume goes on in a new process.", code=1)
+        except KeyboardInterrupt:
+            kept = (
+                "" if runner.record is None else f" Finished workloads are in {runner.record.path}; --resume goes on."
+            )
+            _fail(f"Interrupted at {job}.{kept}", code=130)
+    for line in speed_summaries(rows):
+        console.print(line, soft_wrap=True)
+    if runner.record is not None:
+        console.print(f"The results are in {runner.record.path}.", soft_wrap=True)
+    return rows
+
+
+def _left_out(peers: list[str], without: list[str]) -> set[str]:
+    known, peers, without = known_peers(), [name.lower() for name in peers], [name.lower() for name in without]
+    _check_choices("--peer", peers, known)
+    _check_choices("--without", without, known)
+    return {name for name in known if name in without or (peers and name not in peers)}
+
+
+def _stated_revision(commit: str | None, date: str | None) -> Revision | None:
+    if commit is None and date is None:
+        return None
+    _refuse(commit is None or date is None, "--stated-commit", "it and --stated-date go together")
+    found = re.fullmatch(r"([0-9a-f]{40}|[0-9a-f]{64})(\+dirty)?", commit or "")
+    if found is None:
+        raise typer.BadParameter(
+            f"{commit!r} is not a whole hash; `git rev-parse HEAD` gives it", param_hint="--stated-commit"
+        )
+    try:
+        moment = datetime.fromisoformat(date or "")
+    except ValueError:
+        raise typer.BadParameter(
+            f"{date!r} is not a time such as 2026-01-31T09:30:00Z", param_hint="--stated-date"
+        ) from None
+    return Revision(found[1], moment if moment.tzinfo else moment.replace(tzinfo=UTC), dirty=bool(found[2]))
+
+
+def _runnable(jobs: list[Job], names: list[str]) -> list[Job]:
+    """Leaves out the steps whose libraries are absent, unless they were asked for."""
+    needs = {name: ["transformers", *["peft"] * bool(scenario.lora_rank)] for name, scenario in SCENARIOS.items()}
+    for name in dict.fromkeys([*(job.op for job in jobs), *names]):
+        libraries = ["transformers"] if name == LONGEST else needs.get(name, [])
+        if lacking := next((library for library in libraries if importlib.util.find_spec(library) is None), None):
+            if name in names or (STEP in names and lacking == "transformers"):
                 _fail(f"{name} needs {lacking}, which this machine lacks.")
-            else:
-                typer.echo(f"Leaving out {name}: it needs {lacking}.", err=True)
-
-    console, meter = Console(markup=False, highlight=False), Meter(device, rounds)
-    console.print(heading(describe_environment()), soft_wrap=True)
-    for spec in (spec for name, spec in specs.items() if name in chosen):
-        for workload in spec.workloads:
-            title = f"{spec.name}: {workload.name}"
-            with console.status(title):
-                figures = time_workload(meter, workload, rivals_of(spec, without or ()))
-            console.print("", table(title, figures))
-    if skinny.NAME in steps:
-        with console.status(skinny.NAME):
-            timings = list(skinny.time_products(meter))
-        console.print("", skinny_table(timings))
-    for scenario in (SCENARIOS[name] for name in steps if name in SCENARIOS):
-        title = f"training step: {scenario}"
-        with console.status(title):
-            figures = time_step(meter, scenario, without or ())
-        console.print("", table(title, figures))
-    if "longest" in steps:
-        print_longest(console, longest.LongSteps(device, without or ()), confirm)
+            typer.echo(f"Leaving out {name}: it needs {lacking}.", err=True)
+            jobs = [job for job in jobs if job.op != name]
+    return jobs
 
 
-def _lacking(name: str, device: torch.device) -> str | None:
-    if name == skinny.NAME:
-        return "CUDA" if device.type != "cuda" else None
-    scenario = SCENARIOS.get(name)
-    if importlib.util.find_spec("transformers") is None:
-        return "transformers"
-    if scenario and scenario.lora_rank and importlib.util.find_spec("peft") is None:
-        return "peft"
-    return "CUDA" if scenario and scenario.graph and device.type != "cuda" else None
+def _not_yet_done(jobs: list[Job], record: Record, resume: bool) -> list[Job]:
+    done = [job for job in jobs if record.has(job)]
+    if done and not resume:
+        _fail(
+            f"{record.path} already has results for {len(done)} of these {len(jobs)} workloads, such as {done[0]}. "
+            "--resume runs the rest, --overwrite replaces them, and --no-save only prints."
+        )
+    if done:
+        typer.echo(f"Passing over {len(done)} of {len(jobs)} workloads, which have results.", err=True)
+    return [job for job in jobs if not record.has(job)]
 
 
-def print_longest(console: Console, long_steps: longest.LongSteps, confirm: Confirmation | None) -> None:
-    title = f"longest sequence: {longest.ARCHITECTURE}, checkpointing, in {long_steps.capacity / 1e9:.1f} GB"
-    peaks = {rival: functools.partial(long_steps.peak, rival) for rival in long_steps.steps}
-    with console.status(title):
-        reaches = {rival: longest.estimate(peak_at, long_steps.capacity) for rival, peak_at in peaks.items()}
-    estimates = _table(title, "tokens, estimated", "KB a token", "measured to")
-    for rival, reach in reaches.items():
-        growth = f"{reach.bytes_per_token / 1e3:.0f}" if reach.bytes_per_token else ""
-        estimates.add_row(rival, str(reach.tokens), growth, str(reach.measured_to or ""))
-    console.print("", estimates)
-    if not confirm:
-        return
-    lengths = {}
-    for rival, reach in reaches.items():  # a line at a time, because each takes long
-        lengths[rival] = longest.confirm(peaks[rival], reach.tokens)
-        console.print(f"{rival} trained on {lengths[rival]} tokens, folded into rows of {longest.ROW}.")
-    if confirm is Confirmation.WHOLE:
-        rival = max(lengths, key=lengths.__getitem__)
-        peak = long_steps.peak(rival, lengths[rival], folded=False)
-        outcome = "out of memory" if peak is None else f"trained, in {peak / 1e9:.1f} GB"
-        console.print(f"{rival} on {lengths[rival]} tokens in one sequence: {outcome}.")
+def _check_choices(hint: str, names: list[str], known: list[str]) -> None:
+    for name in names:
+        _refuse(name not in known, hint, f"{name!r} is not one of {', '.join(known)}")
 
 
-def heading(environment: dict[str, object]) -> str:
-    return "{device}; torch {torch}, Triton {triton}, transformers {transformers}; bf16".format_map(environment)
+def _refuse(wrong: object, hint: str, message: str) -> None:
+    if wrong:
+        raise typer.BadParameter(message, param_hint=hint)
 
 
-def table(title: str, figures: dict[str, Figure]) -> Table:
-    result = _table(title, "ms", "over the floor", "peak MB")
-    floor = figures.get(FLOOR, Figure(None)).milliseconds
-    for name, figure in figures.items():
-        if figure.milliseconds is None:
-            result.add_row(name, "out of memory")
-            continue
-        ratio = f"{figure.milliseconds / floor:.3f}" if floor else ""
-        peak = "" if figure.peak_bytes is None else f"{figure.peak_bytes / 1e6:.0f}"
-        result.add_row(name, f"{figure.milliseconds:.3f}", ratio, peak)
-    return result
-
-
-def skinny_table(timings: list[skinny.Timing]) -> Table:
-    result = _table(f"{skinny.NAME}: forward, by graph replay", "dtype", "rows", "µs", "library's µs", "speed")
-    for timing in timings:
-        times = f"{timing.microseconds:.1f}", f"{timing.library_microseconds:.1f}"
-        result.add_row("{} x {}".format(*timing.shape), timing.dtype, str(timing.rows), *times, f"{timing.speed:.3f}")
-    speeds = [timing.speed for timing in timings]
-    for name, summary in (("geometric mean", statistics.geometric_mean(speeds)), ("least", min(speeds))):
-        result.add_row(name, "", "", "", "", f"{summary:.3f}")
-    return result
-
-
-def _table(title: str, *numbers: str) -> Table:
-    columns = Column("", min_width=24), *(Column(name, justify="right") for name in numbers)
-    return Table(*columns, title=title, title_justify="left", box=box.SIMPLE_HEAD, show_edge=False)
-
-
-def _fail(message: str) -> None:
+def _fail(message: str, code: int = 2) -> NoReturn:
     typer.echo(message, err=True)
-    raise typer.Exit(2)
+    raise typer.Exit(code)

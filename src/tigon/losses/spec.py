@@ -19,6 +19,16 @@ Extra = Callable[[Draw, Arguments, Tensor], Arguments]
 _HEAD: dict[str, Any] = {"bias": True, "logit_scale": 0.7, "softcap": 8.0, "temperature": 0.9}
 _MODEL = (8, 1024, 4096, 128256)
 _ON_A_GPU = (8, 256, 512, 32000)
+_BY_SEQUENCE = (
+    "hidden",
+    "target",
+    "ref_hidden",
+    "advantages",
+    "old_logprobs",
+    "desirable",
+    "token_ids",
+    "teacher_logprobs",
+)
 
 
 def _inputs(
@@ -125,18 +135,32 @@ def _liger_dpo() -> Callable[..., Tensor]:
     )[0]
 
 
-def _liger_orpo() -> Callable[..., Tensor]:
-    from liger_kernel.chunked_loss import LigerFusedLinearORPOLoss
+def _liger_pairs(kind: str, **settings: Any) -> Callable[..., Tensor]:
+    from liger_kernel import chunked_loss
 
-    return lambda hidden, linear_weight, target: LigerFusedLinearORPOLoss()(linear_weight, hidden, target)[0]
+    loss = getattr(chunked_loss, f"LigerFusedLinear{kind}Loss")(**settings)
+    return lambda hidden, linear_weight, target: loss(linear_weight, hidden, target)[0]
 
 
-def _workload(name: str, shape: tuple[int, int, int, int], *extras: Extra, **options: Any) -> Workload:
+def _liger_kto() -> Callable[..., Tensor]:
+    from liger_kernel.chunked_loss import LigerFusedLinearKTOLoss
+
+    loss = LigerFusedLinearKTOLoss(use_ref_model=True)
+    return lambda hidden, linear_weight, target, ref_hidden, ref_weight, desirable: loss(
+        hidden, linear_weight, target, preference_labels=desirable, ref_input=ref_hidden, ref_weight=ref_weight
+    )[0]
+
+
+def _workload(note: str, *extras: Extra, shape: tuple[int, ...] = _MODEL, **options: Any) -> Workload:
     """Every token is scored, as in the floor."""
     return Workload(
-        name,
-        _inputs(shape, *extras, masked=False, **options),
+        "{} x {} x {} x {}" + (note and f", {note}"),
+        lambda *numbers: _inputs(numbers, *extras, masked=False, **options),
+        shape,
         products=lambda given: bare_products({**given, "hidden": given["hidden"].flatten(0, 1)}),
+        varies=1,
+        unit="tokens a sequence",
+        by_row=_BY_SEQUENCE,
     )
 
 
@@ -170,9 +194,9 @@ SPECS = (
         ),
         sample=_sample(*_ROLLOUT, _stored_reference, beta=0.04, num_items_in_batch=50),
         workloads=(
-            _grpo("GRPO, 8 x 1024 x 4096 x 128256", _MODEL, *_ROLLOUT),
-            _grpo("the same, with the entropy's value (Liger without)", _MODEL, *_ROLLOUT, with_entropy=True),
-            _grpo("GRPO, 32 x 1024 x 4096 x 128256", (32, *_MODEL[1:]), *_ROLLOUT),
+            _grpo("GRPO", *_ROLLOUT),
+            _grpo("GRPO, with the entropy's value (Liger without)", *_ROLLOUT, with_entropy=True),
+            _grpo("GRPO", *_ROLLOUT, shape=(32, *_MODEL[1:])),
         ),
         peers={"Liger": _liger_policy},
     ),
@@ -185,7 +209,7 @@ SPECS = (
             Case("model-sized", _inputs(_ON_A_GPU, _reference_head), large=True),
         ),
         sample=_sample(_stored_reference, nll_weight=0.3),
-        workloads=(_workload("8 x 1024 x 4096 x 128256, reference head", _MODEL, _reference_head),),
+        workloads=(_workload("reference head", _reference_head),),
         peers={"Liger": _liger_dpo},
     ),
     Spec(
@@ -193,20 +217,24 @@ SPECS = (
         reference.orpo_loss,
         cases=(_case("every-option", quick=True, beta=0.5, **_HEAD),),
         sample=_sample(),
-        workloads=(_workload("8 x 1024 x 4096 x 128256", _MODEL),),
-        peers={"Liger": _liger_orpo},
+        workloads=(_workload(""),),
+        peers={"Liger": partial(_liger_pairs, "ORPO")},
     ),
     Spec(
         linear.linear_cpo_loss,
         reference.cpo_loss,
         cases=(_case("every-option", _one_empty, quick=True, label_smoothing=0.1, nll_weight=0.5, **_HEAD),),
         sample=_sample(),
+        workloads=(_workload(""),),
+        peers={"Liger": partial(_liger_pairs, "CPO")},
     ),
     Spec(
         linear.linear_simpo_loss,
         reference.simpo_loss,
         cases=(_case("every-option", _one_empty, quick=True, beta=2.0, gamma=1.0, label_smoothing=0.1, **_HEAD),),
         sample=_sample(),
+        workloads=(_workload(""),),
+        peers={"Liger": partial(_liger_pairs, "SimPO", compute_nll_loss=False)},
     ),
     Spec(
         linear.linear_kto_loss,
@@ -218,6 +246,8 @@ SPECS = (
             ),
         ),
         sample=_sample(_stored_reference, _labels, kl=0.4),
+        workloads=(_workload("reference head", _reference_head, _labels),),
+        peers={"Liger": _liger_kto},
     ),
     Spec(
         linear.linear_top_k_divergence,
@@ -227,5 +257,6 @@ SPECS = (
             _case("renormalised", _stored_teacher, kind="forward_kl", add_tail=False),
         ),
         sample=_sample(_stored_teacher, temperature=2.0),
+        workloads=(_workload("top 5", _stored_teacher),),
     ),
 )  # fmt: skip

@@ -54,13 +54,51 @@ class Case:
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
-    """One input on which an op is timed, forward plus backward. It gives one of the two floors."""
+    """One input on which an op is timed. It gives one of the two floors. Stored results know it by its name."""
 
-    name: str
-    build: Callable[[Draw], Arguments]
-    bytes_moved: Callable[[Arguments], int] | None = None  # the fewest bytes, to divide by the copy rate
+    label: str  # has a {} for each number of `shape`
+    inputs: Callable[..., Callable[[Draw], Arguments]]  # takes those numbers
+    shape: tuple[int, ...]
+    # The fewest bytes, to divide by the copy rate: forward's and backward's, or their sum if work can move across.
+    bytes_moved: Callable[[Arguments], int | tuple[int, int]] | None = None
     products: Callable[[Arguments], Callable[[], object]] | None = None  # makes a call that runs the bare products
     autocast: bool = False
+    varies: int = 0  # which number of `shape` is its size
+    unit: str = "tokens"  # what that number counts
+    # Arguments whose first axes run over independent examples, so that the float64 reference can take a few at a time.
+    # An output has that axis too, or is a mean over the scored tokens.
+    by_row: tuple[str, ...] = ()
+    rotated: str | None = None  # timed as decoding runs it: from a graph, over many copies of this argument
+    without: tuple[str, ...] = ()  # rivals that say nothing here
+
+    @property
+    def name(self) -> str:
+        return self.label.format(*self.shape)
+
+    @property
+    def size(self) -> int:
+        return self.shape[self.varies]
+
+    @property
+    def series(self) -> str:
+        """The name that it shares with its other sizes."""
+        return self.label.format(*self.shape[: self.varies], "N", *self.shape[self.varies + 1 :])
+
+    def resized(self, size: int) -> "Workload":
+        return dataclasses.replace(self, shape=(*self.shape[: self.varies], size, *self.shape[self.varies + 1 :]))
+
+    def build(self, draw: Draw) -> Arguments:
+        return self.inputs(*self.shape)(draw)
+
+
+def passes(forward: int, backward: int, *names: str) -> Callable[[Arguments], tuple[int, int]]:
+    """The `bytes_moved` of an op that must read or write so many tensors the size of these arguments."""
+
+    def bytes_moved(given: Arguments) -> tuple[int, int]:
+        size = sum(given[name].nbytes for name in names)
+        return forward * size, backward * size
+
+    return bytes_moved
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,7 +112,8 @@ class Spec:
     # A name, and a value for it that is refused. An op that only `tigon.patch` calls has none.
     bad_arguments: tuple[tuple[str, Callable[[Arguments], Any]], ...] = ()
     workloads: tuple[Workload, ...] = ()
-    # Each imports another library and returns its form of the op.
+    # Each imports another library and returns its form of the op, which raises NotImplementedError for what it lacks.
+    # It gives the op's outputs in their order, and may stop after the last that has a gradient.
     peers: Mapping[str, Callable[[], Callable[..., Any]]] = dataclasses.field(default_factory=dict)
     differentiable: bool = True
 

@@ -1,6 +1,7 @@
 """Cross entropy's cases, workloads and peers."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from tigon.ops.spec import HALVES, Arguments, Case, Draw, Spec, Workload
 from tigon.runtime.device import CRAMPED
 
 EVERY_OPTION: dict[str, Any] = {"weighted": True, "label_smoothing": 0.1, "z_loss": 1e-2, "softcap": 5.0}
+LIGER_STATS = {"return_z_loss": True, "return_token_accuracy": True, "return_predicted_tokens": True}
 
 BAD_OPTIONS: tuple[tuple[str, Callable[[Arguments], Any]], ...] = (
     ("weight", lambda given: given["target"].new_ones(3, dtype=torch.float32)),
@@ -70,6 +72,21 @@ def _liger_in_place() -> Callable[..., Any]:
     return lambda logits, target: liger_cross_entropy(logits, target, in_place=True)
 
 
+def _liger_stats() -> Callable[..., Any]:
+    from liger_kernel.transformers.functional import liger_cross_entropy
+
+    return lambda logits, target, z_loss: (
+        liger_cross_entropy(logits, target, lse_square_scale=z_loss, **LIGER_STATS).loss
+    )
+
+
+def _three_passes(given: Arguments) -> int:
+    return 3 * given["logits"].nbytes
+
+
+workload = partial(Workload, bytes_moved=_three_passes, by_row=("logits", "target"))
+
+
 def _sample(draw: Draw, tokens: int) -> Arguments:
     return inputs(tokens, 208, ignored=0.2, **EVERY_OPTION)(draw)
 
@@ -102,7 +119,7 @@ SPECS = (
         ),
         sample=_sample,
         bad_arguments=(("logits", lambda given: given["logits"][:, :0]), *BAD_TARGETS, *BAD_OPTIONS),
-        workloads=(Workload("8192 x 128256", inputs(8192, 128256), lambda given: 3 * given["logits"].nbytes),),
+        workloads=(workload("{} x {}", inputs, (8192, 128256)),),
         peers={"Liger": _liger, "Liger, in place": _liger_in_place},
     ),
     Spec(
@@ -116,5 +133,7 @@ SPECS = (
         ),
         sample=_sample,
         bad_arguments=(*BAD_TARGETS, *BAD_OPTIONS),
+        workloads=(workload("{} x {}, z-loss", partial(inputs, z_loss=1e-4), (8192, 128256)),),
+        peers={"Liger": _liger_stats},
     ),
 )

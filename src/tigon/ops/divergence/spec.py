@@ -10,7 +10,7 @@ from torch import Tensor
 from tigon.ops.cross_entropy.spec import likely_targets
 from tigon.ops.divergence import op, reference
 from tigon.ops.divergence.objective import KINDS
-from tigon.ops.linear_loss.spec import bare_products
+from tigon.ops.linear_loss.spec import LLAMA, bare_products
 from tigon.ops.spec import HALVES, Arguments, Case, Draw, Spec, Workload
 from tigon.runtime.device import CRAMPED
 
@@ -131,9 +131,21 @@ def _liger_linear() -> Callable[..., Any]:
     loss = LigerFusedLinearJSDLoss(weight_hard_loss=0.0, weight_soft_loss=1.0)
 
     def call(reduction: str = "mean", memory_budget: int | None = None, **heads: Tensor) -> Tensor:
-        """It has only the mean, which also stands in for the loss of each token."""
+        if reduction != "mean":
+            raise NotImplementedError("it has only the mean")
         given = [heads[name] for name in ("student_hidden", "student_weight", "teacher_hidden", "teacher_weight")]
         return loss(*given, given[0].new_zeros(len(given[0]), dtype=torch.int64))
+
+    return call
+
+
+def _trl() -> Callable[..., Any]:
+    from trl.kernels.chunked_divergence import ChunkedDivergenceFunction
+
+    def call(reduction: str = "mean", memory_budget: int | None = None, **heads: Tensor) -> Tensor:
+        student, teacher = ((heads[f"{role}_hidden"], heads[f"{role}_weight"], None) for role in ("student", "teacher"))
+        losses = ChunkedDivergenceFunction.apply(*student, *teacher, 0.5)[0]
+        return losses.mean() if reduction == "mean" else losses
 
     return call
 
@@ -153,6 +165,21 @@ def _five_passes(given: Arguments) -> int:
     return 5 * given["student_logits"].nbytes
 
 
+def _on_logits(name: str, kind: str) -> Workload:
+    inputs, by_row = partial(logit_inputs, kind=kind), ("student_logits", "teacher_logits")
+    return Workload(f"{{}} x {{}}, {name}", inputs, (8192, 128256), _five_passes, by_row=by_row)
+
+
+def _on_heads(name: str, **options: Any) -> Workload:
+    return Workload(
+        f"{{}} x {{}} x {{}}, {name}",
+        lambda tokens, depth, classes: head_inputs(tokens, (depth, depth), classes, **options),
+        LLAMA,
+        products=_three_products,
+        by_row=("student_hidden", "teacher_hidden"),
+    )
+
+
 _FP32, _BF16, _FP16 = (torch.float32,), (torch.bfloat16,), (torch.float16,)
 _EVERY_OPTION: dict[str, Any] = {"beta": 0.2, "softcap": 9.0, "reduction": "none", **_MIX}
 _EVERY_HEAD_OPTION: dict[str, Any] = {
@@ -163,8 +190,6 @@ _EVERY_HEAD_OPTION: dict[str, Any] = {
     "teacher_softcap": 9.0,
     **_MIX,
 }
-_LLAMA = (8192, (4096, 4096), 128256)
-_workload = partial(Workload, products=_three_products)
 _cramped = partial(Case, limits=CRAMPED)
 _tight = partial(Case, dtypes=_BF16, limits={**CRAMPED, "logit_tile": (32, 64)})
 
@@ -191,10 +216,7 @@ SPECS = (
             ("normalize", lambda _: "no"),
             *_BAD_OPTIONS,
         ),
-        workloads=(
-            Workload("8192 x 128256, JSD", logit_inputs(8192, 128256, kind="jsd"), _five_passes),
-            Workload("8192 x 128256, forward KL", logit_inputs(8192, 128256, kind="forward_kl"), _five_passes),
-        ),
+        workloads=(_on_logits("JSD", "jsd"), _on_logits("forward KL", "forward_kl")),
         peers={"Liger": _liger},
     ),
     Spec(
@@ -232,10 +254,10 @@ SPECS = (
             *_BAD_OPTIONS,
         ),
         workloads=(
-            _workload("8192 x 4096 x 128256, JSD", head_inputs(*_LLAMA)),
-            _workload("the same, memory_budget=0", head_inputs(*_LLAMA, memory_budget=0)),
-            _workload("the same, per token", head_inputs(*_LLAMA, reduction="none")),
+            _on_heads("JSD"),
+            _on_heads("JSD, memory_budget=0", memory_budget=0),
+            _on_heads("JSD, per token", reduction="none"),
         ),
-        peers={"Liger": _liger_linear},
+        peers={"Liger": _liger_linear, "TRL": _trl},
     ),
 )

@@ -22,9 +22,14 @@ def _inputs(
     return build
 
 
-def _bytes(given: Arguments) -> int:
+def _bytes(given: Arguments) -> tuple[int, int]:
     """Forward reads and writes the tokens' rows. Backward reads them, and writes the table."""
-    return given["weight"].nbytes + 3 * given["ids"].numel() * given["weight"][0].nbytes
+    rows = given["ids"].numel() * given["weight"][0].nbytes
+    return 2 * rows, rows + given["weight"].nbytes
+
+
+def _workload(label: str, share: float = 0.0) -> Workload:
+    return Workload(label, lambda ids, rows, width: _inputs((ids,), rows, width, share), (32768, 128256, 4096), _bytes)
 
 
 def _liger() -> Callable[..., Any]:
@@ -55,10 +60,7 @@ SPECS = (
             ("padding_idx", lambda given: -25),
             ("padding_idx", lambda given: 1.0),
         ),
-        workloads=(
-            Workload("32768 ids into 128256 x 4096", _inputs((32768,), 128256, 4096), _bytes),
-            Workload("32768 ids, half the same, into 128256 x 4096", _inputs((32768,), 128256, 4096, 0.5), _bytes),
-        ),
+        workloads=(_workload("{} ids into {} x {}"), _workload("{} ids, half the same, into {} x {}", 0.5)),
         peers={"Liger": _liger},
     ),
 )

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from tigon.ops.gated import op, reference
-from tigon.ops.spec import Arguments, Case, Draw, Spec, Workload, liger_peer
+from tigon.ops.spec import Arguments, Case, Draw, Spec, Workload, liger_peer, passes
 from tigon.runtime.device import CRAMPED
 
 GPT_OSS = {"alpha": 1.702, "limit": 7.0, "up_offset": 1.0}
@@ -81,7 +81,7 @@ _GATED = tuple(
             ("interleaved", _constant(True)),
             *((option, _constant(value)) for option, value in _BAD_OPTIONS[name]),
         ),
-        workloads=(Workload("16384 x 14336", _inputs(16384, 14336), lambda given: 8 * given["gate"].nbytes),),
+        workloads=(Workload("{} x {}", _inputs, (16384, 14336), passes(3, 5, "gate")),),
         peers={"Liger": partial(liger_peer, name)},
     )
     for name in ("swiglu", "geglu")
@@ -102,7 +102,7 @@ SPECS = (
         ),
         sample=lambda draw, tokens: _alone(tokens, 144)(draw),
         bad_arguments=(("x", _constant(1.0)),),
-        workloads=(Workload("16384 x 14336", _alone(16384, 14336), lambda given: 5 * given["x"].nbytes),),
+        workloads=(Workload("{} x {}", _alone, (16384, 14336), passes(2, 3, "x")),),
         peers={"Liger": partial(liger_peer, "relu_squared")},
     ),
 )

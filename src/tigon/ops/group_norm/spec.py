@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tigon.ops.group_norm import op, reference
-from tigon.ops.spec import HALVES, Arguments, Case, Draw, Spec, Workload
+from tigon.ops.spec import HALVES, Arguments, Case, Draw, Spec, Workload, passes
 from tigon.runtime.device import CRAMPED
 
 
@@ -41,8 +41,10 @@ def _native(x: Tensor, num_groups: int, weight: Tensor, bias: Tensor) -> Tensor:
 
 
 def _workload(*shape: int, groups: int) -> Workload:
-    name = f"{' x '.join(map(str, shape))}, {groups} groups"
-    return Workload(name, _inputs(*shape, groups=groups), lambda given: 5 * given["x"].nbytes)
+    label = f"{' x '.join(['{}'] * len(shape))}, {{}} groups"
+    return Workload(
+        label, lambda *n: _inputs(*n[:-1], groups=n[-1]), (*shape, groups), passes(2, 3, "x"), unit="examples"
+    )
 
 
 SPECS = (

@@ -5,8 +5,17 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 
-from tigon.ops.cross_entropy.spec import BAD_OPTIONS, BAD_TARGETS, EVERY_OPTION, likely_targets, with_options
+from tigon.ops.cross_entropy.spec import (
+    BAD_OPTIONS,
+    BAD_TARGETS,
+    EVERY_OPTION,
+    LIGER_STATS,
+    likely_targets,
+    with_options,
+)
 from tigon.ops.linear_loss import op, reference
 from tigon.ops.spec import HALVES, Arguments, Case, Draw, Spec, Workload
 from tigon.runtime.device import CRAMPED
@@ -102,10 +111,77 @@ def _liger(**settings: Any) -> Callable[..., Any]:
     )
 
 
+def _liger_stats() -> Callable[..., Any]:
+    from liger_kernel.transformers.functional import liger_fused_linear_cross_entropy as fused
+
+    return lambda hidden, linear_weight, target, z_loss: (
+        fused(hidden, linear_weight, target, lse_square_scale=z_loss, **LIGER_STATS).loss
+    )
+
+
+def _cut_cross_entropy() -> Callable[..., Any]:
+    from cut_cross_entropy import linear_cross_entropy  # type: ignore[import-not-found]
+
+    def loss(hidden: Tensor, linear_weight: Tensor, target: Tensor, softcap: Any = None, **options: Any) -> Tensor:
+        _refuse(options)
+        # Autocast does not reach its kernels, so an fp32 head is cast for them.
+        return linear_cross_entropy(hidden, linear_weight.to(hidden.dtype), target, softcap=softcap)
+
+    return loss
+
+
+def trl_stats() -> Callable[..., Any]:
+    """With the tile that TRL's trainers use."""
+    from trl.kernels import ChunkedLogProbFunction
+
+    return lambda hidden, linear_weight, target, stats=("entropy",), token_ids=None, softcap=None: (
+        ChunkedLogProbFunction.apply(
+            hidden, linear_weight, None, target, 1.0, 32768, softcap, 1.0, stats, None, token_ids
+        )
+    )
+
+
+def _trl() -> Callable[..., Any]:
+    logprobs = partial(trl_stats(), stats=())
+
+    def loss(hidden: Tensor, linear_weight: Tensor, target: Tensor, softcap: Any = None, **options: Any) -> Tensor:
+        _refuse(options)
+        scored = target >= 0  # its trainers drop the others first
+        return -logprobs(hidden[scored], linear_weight, target[scored], softcap=softcap)[0].mean()
+
+    return loss
+
+
+def _native(chunked: bool) -> Callable[..., Any]:
+    recent: Any = torch.nn
+    settings = recent.LinearCrossEntropyOptions() if chunked else None
+
+    def loss(hidden: Tensor, linear_weight: Tensor, target: Tensor, **options: Any) -> Tensor:
+        _refuse(options)
+        return recent.functional.linear_cross_entropy(hidden, linear_weight.to(hidden.dtype), target, options=settings)
+
+    return loss
+
+
+def _refuse(options: Arguments) -> None:
+    if lacking := options.keys() - {"memory_budget"}:
+        raise NotImplementedError(f"it has no {', '.join(sorted(lacking))}")
+
+
+_PEERS: dict[str, Callable[[], Callable[..., Any]]] = {
+    "Liger": _liger,
+    "Liger, chunk_mem_const=8": partial(_liger, chunk_mem_const=8),
+    "CCE": _cut_cross_entropy,
+    "TRL": _trl,
+}
+if hasattr(F, "linear_cross_entropy"):
+    _PEERS |= {"native": partial(_native, False), "native, chunked": partial(_native, True)}
+
+LLAMA = (8192, 4096, 128256)
 GAPS = (0.0, 12.0, 26.0, 30.0, 60.0, 80.0, 88.0, 100.0, 500.0)
 _AMPLE = 2**30
 _scaled = partial(inputs, scale_by_probability=True)
-_workload = partial(Workload, products=bare_products)
+workload = partial(Workload, products=bare_products, by_row=("hidden", "target", "token_ids"))
 _cramped = partial(Case, limits=CRAMPED)
 _folded = partial(Case, limits={"many_classes": 0})  # a small head, computed as a large one is
 
@@ -166,18 +242,18 @@ SPECS = (
         sample=lambda draw, tokens: inputs(tokens, 48, 208, bias=True, ignored=0.2, z_loss=1e-3)(draw),
         bad_arguments=(*BAD_HEADS, *BAD_TARGETS, *BAD_OPTIONS, ("scale_by_probability", lambda _: 1)),
         workloads=(
-            _workload("8192 x 4096 x 128256", inputs(8192, 4096, 128256)),
-            _workload("the same, memory_budget=0", inputs(8192, 4096, 128256, memory_budget=0)),
-            _workload("the same, half ignored", inputs(8192, 4096, 128256, ignored=0.5)),
-            _workload("the same, fp32 head", inputs(8192, 4096, 128256, weight_dtype=torch.float32), autocast=True),
-            _workload("the same, frozen head", inputs(8192, 4096, 128256, frozen=("head",))),
-            _workload("the same, scale_by_probability", _scaled(8192, 4096, 128256)),
-            _workload("2048 x 4096 x 128256", inputs(2048, 4096, 128256)),
-            _workload("8192 x 1024 x 151936", inputs(8192, 1024, 151936)),
-            _workload("32768 x 4096 x 128256", inputs(32768, 4096, 128256)),
-            _workload("8192 x 2304 x 256000, softcap", inputs(8192, 2304, 256000, softcap=30.0)),
+            workload("{} x {} x {}", inputs, LLAMA),
+            workload("{} x {} x {}", inputs, (2048, 4096, 128256)),
+            workload("{} x {} x {}", inputs, (32768, 4096, 128256)),
+            workload("{} x {} x {}", inputs, (8192, 1024, 151936)),
+            workload("{} x {} x {}, softcap", partial(inputs, softcap=30.0), (8192, 2304, 256000)),
+            workload("{} x {} x {}, memory_budget=0", partial(inputs, memory_budget=0), LLAMA),
+            workload("{} x {} x {}, half ignored", partial(inputs, ignored=0.5), LLAMA),
+            workload("{} x {} x {}, fp32 head", partial(inputs, weight_dtype=torch.float32), LLAMA, autocast=True),
+            workload("{} x {} x {}, frozen head", partial(inputs, frozen=("head",)), LLAMA),
+            workload("{} x {} x {}, scale_by_probability", _scaled, LLAMA),
         ),
-        peers={"Liger": _liger, "Liger, chunk_mem_const=8": partial(_liger, chunk_mem_const=8)},
+        peers=_PEERS,
     ),
     Spec(
         op.linear_cross_entropy_stats,
@@ -192,6 +268,8 @@ SPECS = (
         ),
         sample=lambda draw, tokens: inputs(tokens, 48, 208, bias=True, ignored=0.2, **EVERY_OPTION)(draw),
         bad_arguments=(*BAD_HEADS, *BAD_TARGETS, *BAD_OPTIONS),
+        workloads=(workload("{} x {} x {}, z-loss", partial(inputs, z_loss=1e-4), LLAMA),),
+        peers={"Liger": _liger_stats},
     ),
     Spec(
         op.linear_logprobs,
@@ -205,6 +283,7 @@ SPECS = (
         ),
         sample=lambda draw, tokens: inputs(tokens, 48, 208, bias=True, ignored=0.2, temperature=0.8)(draw),
         bad_arguments=(*BAD_HEADS, *BAD_TARGETS, ("temperature", lambda _: 0.0)),
-        workloads=(_workload("8192 x 4096 x 128256", inputs(8192, 4096, 128256)),),
+        workloads=(workload("{} x {} x {}", inputs, LLAMA),),
+        peers={"TRL": lambda: partial(trl_stats(), stats=())},
     ),
 )

@@ -97,9 +97,15 @@ def _grouped_mm() -> Callable[..., Any]:
     return run
 
 
+def _workload(tokens: int, layer: tuple[int, int, int, int], skew: float = 0.0) -> Workload:
+    """The reference reads each expert's count on the host, so the compiler would build anew for every routing."""
+    label = "{0} x {1}, top {4} of {2} x {3}" + (", skewed" if skew else "")
+    return Workload(label, partial(inputs, skew=skew), (tokens, *layer), products=_dense_products, without=("compile",))
+
+
+_QWEN, _MIXTRAL = (2048, 128, 768, 8), (4096, 8, 14336, 2)
 _cramped = partial(Case, limits=CRAMPED)
 _structural = partial(Case, dtypes=(torch.bfloat16,))  # what these reach does not depend on the dtype
-_workload = partial(Workload, products=_dense_products)
 
 SPECS = (
     Spec(
@@ -151,12 +157,12 @@ SPECS = (
             ("limit", lambda _: -1.0),
         ),
         workloads=(
-            _workload("16384 x 2048, top 8 of 128 x 768", inputs(16384, 2048, 128, 768, 8)),
-            _workload("the same, skewed", inputs(16384, 2048, 128, 768, 8, skew=1.5)),
-            _workload("the same, 512 tokens", inputs(512, 2048, 128, 768, 8)),
-            _workload("8192 x 4096, top 2 of 8 x 14336", inputs(8192, 4096, 8, 14336, 2)),
-            _workload("the same, skewed", inputs(8192, 4096, 8, 14336, 2, skew=3.0)),
-            _workload("the same, 512 tokens", inputs(512, 4096, 8, 14336, 2)),
+            _workload(16384, _QWEN),
+            _workload(16384, _QWEN, skew=1.5),
+            _workload(512, _QWEN),
+            _workload(8192, _MIXTRAL),
+            _workload(8192, _MIXTRAL, skew=3.0),
+            _workload(512, _MIXTRAL),
         ),
         peers={"grouped_mm": _grouped_mm},
     ),

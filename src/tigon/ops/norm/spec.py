@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from tigon.ops.norm import op, reference
-from tigon.ops.spec import HALVES, Arguments, Case, Draw, Spec, Workload
+from tigon.ops.spec import HALVES, Arguments, Case, Draw, Spec, Workload, passes
 from tigon.runtime.device import CRAMPED
 
 Build = Callable[[Draw], Arguments]
@@ -98,8 +98,22 @@ def _native_layer_norm() -> Callable[..., Any]:
     return lambda x, weight, bias: F.layer_norm(x, x.shape[-1:], weight, bias)
 
 
-def _workload(name: str, build: Build, passes: int = 5) -> Workload:
-    return Workload(name, build, lambda given: passes * given["x"].nbytes)
+def _workload(
+    label: str, inputs: Callable[..., Build], *shape: int, moved: tuple[int, int] = (2, 3), **options: Any
+) -> Workload:
+    """`moved` are forward's and backward's passes over `x`."""
+    return Workload(label, partial(inputs, **options), shape, passes(*moved, "x"))
+
+
+def _in_groups(tokens: int, groups: int, width: int) -> Build:
+    return _gated(tokens, groups * width, gate_first=True, groups=groups)
+
+
+def _by_sequence(*shape: int) -> Workload:
+    def inputs(*numbers: int) -> Build:
+        return _modulated(*numbers, by=(numbers[0], 1))
+
+    return Workload("{} x {} x {}, by sequence", inputs, shape, passes(2, 3, "x"), varies=1, unit="tokens a sequence")
 
 
 _FP32, _FP16 = torch.float32, (torch.float16,)
@@ -135,8 +149,8 @@ SPECS = (
         sample=lambda draw, tokens: _inputs(tokens, 144)(draw),
         bad_arguments=_REFUSED_BY_RMS,
         workloads=(
-            _workload("32768 x 4096", _inputs(32768, 4096, cast="early")),
-            _workload("524288 x 128", _inputs(524288, 128, cast="early")),
+            _workload("{} x {}", _inputs, 32768, 4096, cast="early"),
+            _workload("{} x {}", _inputs, 524288, 128, cast="early"),
         ),
         peers={"Liger": _liger},
     ),
@@ -155,7 +169,7 @@ SPECS = (
         ),
         sample=lambda draw, tokens: _added(tokens, 144)(draw),
         bad_arguments=(*_REFUSED_BY_RMS, ("residual", lambda given: given["residual"][:1])),
-        workloads=(_workload("32768 x 4096", _added(32768, 4096, cast="early"), passes=8),),
+        workloads=(_workload("{} x {}", _added, 32768, 4096, moved=(4, 4), cast="early"),),
         peers={"Liger": _liger_added},
     ),
     Spec(
@@ -175,7 +189,7 @@ SPECS = (
         ),
         sample=lambda draw, tokens: _biased(tokens, 144)(draw),
         bad_arguments=(*_REFUSED, ("bias", lambda given: given["bias"][None])),
-        workloads=(_workload("32768 x 4096", _biased(32768, 4096)),),
+        workloads=(_workload("{} x {}", _biased, 32768, 4096),),
         peers={"native": _native_layer_norm, "Liger": _liger_layer_norm},
     ),
     Spec(
@@ -206,8 +220,8 @@ SPECS = (
             ("cast", lambda _: "llama"),
         ),
         workloads=(
-            _workload("16384 x 8 groups of 1024", _gated(16384, 8192, gate_first=True, groups=8), passes=8),
-            _workload("524288 x 128", _gated(524288, 128, cast="early"), passes=8),
+            _workload("{} x {} groups of {}", _in_groups, 16384, 8, 1024, moved=(3, 5)),
+            _workload("{} x {}", _gated, 524288, 128, moved=(3, 5), cast="early"),
         ),
     ),
     Spec(
@@ -235,9 +249,9 @@ SPECS = (
             ("cast", lambda _: "llama"),
         ),
         workloads=(
-            _workload("8 x 4096 x 4096, by sequence", _modulated(8, 4096, 4096, by=(8, 1))),
-            _workload("256 x 256 x 1152, by sequence", _modulated(256, 256, 1152, by=(256, 1))),
-            _workload("16384 x 4096, by token", _modulated(16384, 4096, by=(16384,)), passes=9),
+            _by_sequence(8, 4096, 4096),
+            _by_sequence(256, 256, 1152),
+            _workload("{} x {}, by token", lambda *n: _modulated(*n, by=n[:1]), 16384, 4096, moved=(4, 5)),
         ),
         peers={"Liger": _liger_modulated},
     ),
@@ -255,7 +269,7 @@ SPECS = (
         ),
         sample=lambda draw, tokens: _with_alpha(tokens, 144)(draw),
         bad_arguments=(*_REFUSED[:2], ("alpha", lambda given: given["bias"]), ("alpha", lambda _: 0.5)),
-        workloads=(_workload("32768 x 4096", _with_alpha(32768, 4096)),),
+        workloads=(_workload("{} x {}", _with_alpha, 32768, 4096),),
         peers={"Liger": _liger_dyt},
     ),
 )

@@ -8,7 +8,8 @@ import torch
 from tigon.ops.norm.op import rms_norm
 from tigon.ops.norm_rope import op, reference
 from tigon.ops.rope.op import rope
-from tigon.ops.spec import HALVES, Arguments, Case, Draw, Spec, Workload
+from tigon.ops.rope.spec import HEADS, workload
+from tigon.ops.spec import HALVES, Arguments, Case, Draw, Spec, Workload, passes
 from tigon.runtime.device import CRAMPED
 
 
@@ -45,8 +46,11 @@ def _unfused() -> Callable[..., Any]:
     )
 
 
-def _bytes_moved(given: Arguments) -> int:
-    return 5 * (given["q"].nbytes + given["k"].nbytes)
+def _workload(*shape: int, **options: Any) -> Workload:
+    def inputs(batch: int, tokens: int, queries: int, keys: int, channels: int) -> Callable[[Draw], Arguments]:
+        return _inputs(batch, (queries, keys), tokens, channels, **options)
+
+    return workload(HEADS, inputs, shape, passes(2, 3, "q", "k"))
 
 
 _FP32 = torch.float32
@@ -86,10 +90,7 @@ SPECS = (
             ("offset", lambda _: float("nan")),
             ("cast", lambda _: "llama"),
         ),
-        workloads=(
-            Workload("4 x 2048, 16 + 8 heads of 128", _inputs(4, (16, 8), 2048, 128, cast="early"), _bytes_moved),
-            Workload("4 x 4096, 8 + 4 heads of 256", _inputs(4, (8, 4), 4096, 256, offset=1.0), _bytes_moved),
-        ),
+        workloads=(_workload(4, 2048, 16, 8, 128, cast="early"), _workload(4, 4096, 8, 4, 256, offset=1.0)),
         peers={"unfused": _unfused},
     ),
 )

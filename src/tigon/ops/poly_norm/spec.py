@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from tigon.ops.poly_norm import op, reference
-from tigon.ops.spec import HALVES, Arguments, Case, Draw, Spec, Workload, liger_peer
+from tigon.ops.spec import HALVES, Arguments, Case, Draw, Spec, Workload, liger_peer, passes
 from tigon.runtime.device import CRAMPED
 
 
@@ -45,8 +45,7 @@ SPECS = (
             ("eps", lambda _: -1.0),
         ),
         workloads=tuple(
-            Workload(f"{rows} x {width}", _inputs(rows, width), lambda given: 5 * given["x"].nbytes)
-            for rows, width in ((32768, 4096), (8192, 14336))
+            Workload("{} x {}", _inputs, shape, passes(2, 3, "x")) for shape in ((32768, 4096), (8192, 14336))
         ),
         peers={"Liger": partial(liger_peer, "poly_norm")},
     ),

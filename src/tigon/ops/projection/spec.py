@@ -15,7 +15,7 @@ from tigon.ops.projection import op, reference
 from tigon.ops.projection.gating import Gating
 from tigon.ops.projection.reference import Projection
 from tigon.ops.projection.saving import Recipe
-from tigon.ops.spec import HALVES, Arguments, Case, Draw, Spec
+from tigon.ops.spec import HALVES, Arguments, Case, Draw, Spec, Workload
 from tigon.runtime.device import CRAMPED
 
 _LORA_SCALE = 1.5
@@ -90,6 +90,31 @@ def _mlp(
     return build
 
 
+def _bare_products(given: Arguments) -> Callable[[], object]:
+    """Each layer's result and its two gradients, by the vendor's library."""
+    x, layers = given["x"].detach(), []
+    for name in ("q", "k", "v", "gate", "up"):
+        if name in given:
+            layers.append((x, weight := given[name].detach(), x @ weight.T))
+    if "down" in given:
+        layers.append((layers[0][2], given["down"].detach(), x))
+
+    def run() -> None:
+        for rows, weight, d_y in layers:
+            rows @ weight.T, d_y @ weight, d_y.T @ rows
+
+    return run
+
+
+def _qkv(tokens: int, width: int, *outputs: int) -> Callable[[Draw], Arguments]:
+    return _attention(tokens, width, outputs=outputs)
+
+
+def _whole_mlp(tokens: int, width: int, inner: int) -> Callable[[Draw], Arguments]:
+    return _mlp(tokens, width, inner=inner)
+
+
+_workload = partial(Workload, products=_bare_products)
 _ALL = "gate", "up", "down"
 _CLAMPED = {"activation": clamped_silu(1.702, 7.0, "before", 1.0), "interleaved": True}
 _in_epilogues = partial(Case, dtypes=HALVES, limits=CRAMPED)
@@ -107,6 +132,7 @@ SPECS = (
             Case("model-sized", _attention(4096, 2048, outputs=(2048, 512, 512)), large=True),
         ),
         sample=lambda draw, tokens: _attention(tokens, 48, outputs=(40, 24))(draw),
+        workloads=(_workload("{} x {} to {} + {} + {}", _qkv, (8192, 4096, 4096, 1024, 1024)),),
     ),
     Spec(
         gated_mlp,
@@ -129,5 +155,6 @@ SPECS = (
             Case("model-sized-tiles", _mlp(5000, 512, inner=3072, given={"tile": 2176}), large=True),
         ),
         sample=lambda draw, tokens: _mlp(tokens, 48)(draw),
+        workloads=(_workload("{} x {} x {}", _whole_mlp, (8192, 4096, 14336)),),
     ),
 )

@@ -1,13 +1,14 @@
 """The rotary embedding's cases, workloads and peers."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from tigon.ops.rope import op, reference
-from tigon.ops.spec import HALVES, Arguments, Case, Draw, Spec, Workload
+from tigon.ops.spec import HALVES, Arguments, Case, Draw, Spec, Workload, passes
 from tigon.runtime.device import CRAMPED
 
 
@@ -37,8 +38,19 @@ def _inputs(
     return build
 
 
-def _bytes_moved(given: Arguments) -> int:
-    return 4 * (given["q"].nbytes + given["k"].nbytes)
+def _as_in_a_model(
+    batch: int, tokens: int, queries: int, keys: int, channels: int, **options: Any
+) -> Callable[[Draw], Arguments]:
+    """The two channels of a pair share their angle, which peers take for granted."""
+
+    def build(draw: Draw) -> Arguments:
+        given = _inputs(batch, (queries, keys), tokens, channels, **options)(draw)
+        for name in ("cos", "sin"):
+            half = given[name][..., : channels // 2]
+            given[name] = half.repeat_interleave(2, -1) if options.get("interleaved") else half.repeat(1, 1, 2)
+        return given
+
+    return build
 
 
 def _liger() -> Callable[..., Any]:
@@ -55,6 +67,10 @@ def _liger() -> Callable[..., Any]:
 
     return rope
 
+
+HEADS = "{} x {}, {} + {} heads of {}"
+workload = partial(Workload, varies=1, unit="tokens a sequence")
+_workload = partial(workload, shape=(8, 4096, 32, 8, 128), bytes_moved=passes(2, 2, "q", "k"))
 
 SPECS = (
     Spec(
@@ -90,12 +106,8 @@ SPECS = (
             ("interleaved", lambda given: "yes"),
         ),
         workloads=(
-            Workload("8 x 4096, 32 + 8 heads of 128", _inputs(8, (32, 8), 4096, 128), _bytes_moved),
-            Workload(
-                "8 x 4096, 32 + 8 heads of 128, interleaved",
-                _inputs(8, (32, 8), 4096, 128, interleaved=True),
-                _bytes_moved,
-            ),
+            _workload(HEADS, _as_in_a_model),
+            _workload(f"{HEADS}, interleaved", partial(_as_in_a_model, interleaved=True)),
         ),
         peers={"Liger": _liger},
     ),

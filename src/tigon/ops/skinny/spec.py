@@ -1,13 +1,15 @@
-"""The cases of the skinny product and of quantisation. `bench/skinny.py` has their workloads."""
+"""The cases, workloads and peers of the skinny product and of quantisation."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from tigon.ops.skinny import op, reference
-from tigon.ops.spec import HALVES, Arguments, Case, Draw, Spec
+from tigon.ops.spec import HALVES, Arguments, Case, Draw, Spec, Workload
 from tigon.runtime.device import CRAMPED, limits
 
 _BF16, _FP32 = (torch.bfloat16,), (torch.float32,)
@@ -56,6 +58,34 @@ def _rows(*shape: int, dim: int | None) -> Callable[[Draw], Arguments]:
     return lambda draw: {"x": draw.normal(*shape, scale=3.0, grad=False), "dim": dim}
 
 
+def _decoding(rows: int, width: int, depth: int, fp8: bool) -> Workload:
+    """In fp8 each operand has one scale, which is the fastest form of the vendor's product."""
+    return Workload(
+        "{} rows by {} x {}" + (", fp8" if fp8 else ""),
+        lambda rows, width, depth: _product((rows,), depth, width, _BOTH if fp8 else (), dim=None),
+        (rows, width, depth),
+        lambda given: given["weight"].nbytes,
+        unit="rows",
+        rotated="weight",
+        without=("eager", "compile"),  # the reference multiplies in fp32
+    )
+
+
+def _native() -> Callable[..., Any]:
+    def product(x: Tensor, weight: Tensor, out_dtype: Any, x_scale: Any = None, weight_scale: Any = None) -> Tensor:
+        if x_scale is None:
+            return F.linear(x, weight)
+        return torch._scaled_mm(x, weight.T, x_scale, weight_scale, out_dtype=out_dtype)
+
+    return product
+
+
+def _read_and_written(given: Arguments) -> int:
+    """One scale for all must be known before the first value is written, which takes a second read."""
+    return given["x"].numel() + given["x"].nbytes * (2 if given["dim"] is None else 1)
+
+
+_LAYERS = ((4096, 4096), (4096, 14336), (28672, 4096), (256, 65536))
 _WEIGHT, _BOTH = ("weight",), ("x", "weight")
 
 SPECS = (
@@ -97,6 +127,10 @@ SPECS = (
             ("weight_scale", lambda given: given["weight_scale"][1:]),
             ("out_dtype", lambda given: torch.int32),
         ),
+        workloads=tuple(
+            _decoding(rows, *layer, fp8) for fp8 in (False, True) for layer in _LAYERS for rows in (1, 4, 16)
+        ),
+        peers={"native": _native},
         differentiable=False,
     ),
     Spec(
@@ -112,6 +146,10 @@ SPECS = (
         ),
         sample=lambda draw, tokens: _rows(tokens, 144, dim=-1)(draw),
         bad_arguments=(("dim", lambda given: 2), ("dim", lambda given: -3), ("dim", lambda given: 1.0)),
+        workloads=(
+            Workload("{} x {}, by row", partial(_rows, dim=-1), (28672, 4096), _read_and_written, unit="rows"),
+            Workload("{} x {}, one scale", partial(_rows, dim=None), (28672, 4096), _read_and_written, unit="rows"),
+        ),
         differentiable=False,
     ),
 )

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from tigon.ops.softmax import op, reference
-from tigon.ops.spec import HALVES, Arguments, Case, Draw, Spec, Workload, liger_peer
+from tigon.ops.spec import HALVES, Arguments, Case, Draw, Spec, Workload, liger_peer, passes
 from tigon.runtime.device import CRAMPED
 
 
@@ -21,19 +21,18 @@ def _masked(draw: Draw) -> Arguments:
     return {"x": draw.normal(5, 200, grad=False).masked_fill(hidden, -torch.inf).requires_grad_()}
 
 
-def _workload(*shape: int) -> Workload:
-    return Workload(" x ".join(map(str, shape)), _inputs(*shape), lambda given: 5 * given["x"].nbytes)
+def _untied(*shape: int) -> Callable[[Draw], Arguments]:
+    """A value at sparsemax's threshold has no one gradient. Multiples of 3/16 never sum to 1, so none is there."""
+    return lambda draw: {"x": (draw.normal(*shape, scale=2 / (3 / 16), grad=False).round() * (3 / 16)).requires_grad_()}
 
 
+_workload = partial(Workload, "{} x {}", bytes_moved=passes(2, 3, "x"), unit="rows")
 _WORKLOADS = {
-    "softmax": (
-        _workload(16384, 16384),
-        _workload(262144, 512),
-        _workload(8192, 32000),
-        _workload(4096, 50304),
-        _workload(2048, 128256),
+    "softmax": tuple(
+        _workload(_inputs, shape)
+        for shape in ((16384, 16384), (262144, 512), (8192, 32000), (4096, 50304), (2048, 128256))
     ),
-    "sparsemax": (_workload(32768, 4096),),
+    "sparsemax": (_workload(_untied, (32768, 4096)),),
 }
 
 SPECS = tuple(

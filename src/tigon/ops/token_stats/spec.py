@@ -8,7 +8,7 @@ import torch
 
 from tigon.ops.cross_entropy import spec as on_logits
 from tigon.ops.linear_loss import spec as on_head
-from tigon.ops.spec import HALVES, Arguments, Case, Draw, Spec, Workload
+from tigon.ops.spec import HALVES, Arguments, Case, Draw, Spec
 from tigon.ops.token_stats import op, reference
 from tigon.ops.token_stats.reference import STATS
 from tigon.runtime.device import CRAMPED
@@ -43,9 +43,15 @@ def _asking(build: Build, stats: tuple[str, ...] = STATS, **lengths: int) -> Bui
     return with_lists
 
 
-def _top_tokens(draw: Draw) -> Arguments:
-    given = on_head.inputs(8192, 4096, 128256)(draw)
-    return {**given, "stats": (), "token_ids": draw.integers(8192, 64, below=128256)}
+def _top_tokens(tokens: int, depth: int, classes: int) -> Build:
+    build = on_head.inputs(tokens, depth, classes)
+    return lambda draw: {**build(draw), "stats": (), "token_ids": draw.integers(tokens, 64, below=classes)}
+
+
+def _trl() -> Callable[..., Any]:
+    from trl.kernels import selective_log_softmax_and_entropy
+
+    return lambda logits, target: selective_log_softmax_and_entropy(logits, target)
 
 
 _logits, _head = on_logits.inputs, on_head.inputs
@@ -76,9 +82,8 @@ SPECS = (
         ),
         sample=lambda draw, tokens: _asking(_logits(tokens, 208, **_OPTIONS), token_ids=5)(draw),
         bad_arguments=(("logits", lambda given: given["logits"][:, :0]), *_BAD),
-        workloads=(
-            Workload("8192 x 128256, entropy", _logits(8192, 128256), lambda given: 3 * given["logits"].nbytes),
-        ),
+        workloads=(on_logits.workload("{} x {}, entropy", _logits, (8192, 128256)),),
+        peers={"TRL": _trl},
     ),
     Spec(
         op.linear_token_stats,
@@ -110,8 +115,9 @@ SPECS = (
         sample=lambda draw, tokens: _asking(_head(tokens, 48, 208, **_HEAD_OPTIONS), token_ids=5)(draw),
         bad_arguments=(*on_head.BAD_HEADS, *_BAD),
         workloads=(
-            Workload("8192 x 4096 x 128256, entropy", _head(8192, 4096, 128256), products=on_head.bare_products),
-            Workload("the same, 64 token_ids", _top_tokens, products=on_head.bare_products),
+            on_head.workload("{} x {} x {}, entropy", _head, on_head.LLAMA),
+            on_head.workload("{} x {} x {}, 64 token_ids", _top_tokens, on_head.LLAMA),
         ),
+        peers={"TRL": on_head.trl_stats},
     ),
 )

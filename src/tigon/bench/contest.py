@@ -1,0 +1,145 @@
+"""One workload's rivals, and what has become of each. A rival that fails drops out, and the others go on."""
+
+import dataclasses
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import NamedTuple, TypeVar
+
+import torch
+
+from tigon.bench.meter import Meter
+from tigon.bench.results import TIGON, Pass, Status
+from tigon.runtime.checks import MissingDtype
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+# The module behind each peer that need not be installed.
+LIBRARIES = {"Liger": "liger_kernel", "CCE": "cut_cross_entropy", "TRL": "trl", "grouped_mm": "transformers"}
+_NOTE_LENGTH = 300
+
+
+class Spread(NamedTuple):
+    """Milliseconds: the 20th percentile, the median and the 80th."""
+
+    low: float
+    median: float
+    high: float
+
+    def scaled(self, factor: float) -> "Spread":
+        return Spread(*(factor * value for value in self))
+
+
+@dataclasses.dataclass
+class Figures:
+    status: Status = Status.OK
+    note: str = ""
+    error: float | None = None
+    turns: int | None = None
+    gpu: dict[Pass, Spread] = dataclasses.field(default_factory=dict)
+    host_ms: dict[Pass, float] = dataclasses.field(default_factory=dict)
+    peak_bytes: dict[Pass, int] = dataclasses.field(default_factory=dict)
+
+
+class Inaccurate(Exception):
+    def __init__(self, message: str, error: float | None = None) -> None:
+        super().__init__(message)
+        self.error = error
+
+
+class DeviceLost(Exception):
+    """After a fault such as a stray address, the device does nothing more for this process."""
+
+    def __init__(self, rivals: Collection[str], cause: Exception) -> None:
+        super().__init__(_describe(cause))
+        self.rivals = rivals
+
+
+def family(rival: str) -> str:
+    """A peer's variants are named "peer, setting"."""
+    return rival.partition(",")[0]
+
+
+class Contest:
+    def __init__(self, meter: Meter, rounds: int, without: Collection[str] = ()) -> None:
+        """`without` names families, in lower case."""
+        self.meter, self.rounds, self._without = meter, rounds, without
+        self.figures: dict[str, Figures] = {}
+        self.floors: dict[Pass, Spread] = {}
+
+    def admit(self, rivals: Mapping[str, T]) -> dict[str, T]:
+        """Those that are wanted, which from now on have figures."""
+        wanted = {name: rival for name, rival in rivals.items() if family(name).lower() not in self._without}
+        self.figures |= {name: Figures() for name in wanted}
+        return wanted
+
+    def enter(self, makers: Mapping[str, Callable[[], T]]) -> dict[str, T]:
+        """Makes the rivals. One whose library is absent leaves no trace, unlike one that is broken."""
+
+        def make(name: str, maker: Callable[[], T]) -> T | None:
+            try:
+                return maker()
+            except ModuleNotFoundError as error:
+                if error.name is None or error.name != LIBRARIES.get(family(name)):
+                    raise
+            del self.figures[name]
+            return None
+
+        return {name: rival for name, rival in self.each(makers, make).items() if rival is not None}
+
+    def each(self, rivals: Mapping[str, T], action: Callable[[str, T], U]) -> dict[str, U]:
+        """The results of the rivals that are still in after `action`."""
+        results = {}
+        for name, rival in list(rivals.items()):
+            if self.is_in(name):
+                results[name] = self.attempt([name], lambda: action(name, rival))  # noqa: B023, as it is called at once
+        return {name: result for name, result in results.items() if self.is_in(name)}  # type: ignore[misc]
+
+    def for_all(self, doing: str, action: Callable[[], T]) -> T | None:
+        """Work that every rival depends on."""
+        return self.attempt(self.figures, action, f"while {doing}: ")
+
+    def is_in(self, name: str) -> bool:
+        return name not in self.figures or self.figures[name].status is Status.OK
+
+    @property
+    def pointless(self) -> bool:
+        """Whether Tigon does not offer this workload."""
+        return TIGON in self.figures and self.figures[TIGON].status is Status.UNSUPPORTED
+
+    def attempt(self, rivals: Iterable[str], action: Callable[[], T], context: str = "") -> T | None:
+        """What `action` returns, or None if it fails. That puts `rivals` out."""
+        try:
+            result = action()
+            self.meter.wait()  # so that a fault on the device is laid at the right door
+            return result
+        except DeviceLost:
+            raise
+        except Exception as error:  # other libraries' code, which can fail in any way
+            rivals = list(filter(self.is_in, rivals))
+            for name in rivals:
+                size = error.error if isinstance(error, Inaccurate) else None
+                self.figures[name] = Figures(_status_of(error), context + _describe(error), size)
+            try:
+                self.meter.wait()
+            except RuntimeError:
+                raise DeviceLost(rivals, error) from error
+        self.meter.release()
+        return None
+
+
+def _status_of(error: Exception) -> Status:
+    if isinstance(error, Inaccurate):
+        return Status.INACCURATE
+    if isinstance(error, (NotImplementedError, MissingDtype)):
+        return Status.UNSUPPORTED
+    # Triton and the compiler allocate too, and raise errors of their own.
+    if isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error):
+        return Status.OUT_OF_MEMORY
+    return Status.FAILED
+
+
+def _describe(error: Exception) -> str:
+    text = " ".join(str(error).split())
+    if isinstance(error, torch.OutOfMemoryError):
+        text = ". ".join(text.split(". ")[:2])  # the rest is advice
+    return (f"{type(error).__name__}: {text}" if _status_of(error) is Status.FAILED else text)[:_NOTE_LENGTH]

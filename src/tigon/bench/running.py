@@ -1,0 +1,52 @@
+"""Works through the jobs, and saves each one's rows before the next begins."""
+
+import dataclasses
+from collections.abc import Collection
+
+from tigon.bench.contest import Contest, DeviceLost
+from tigon.bench.jobs import Job
+from tigon.bench.kernels import Kernels
+from tigon.bench.measure import FLOOR
+from tigon.bench.meter import Meter
+from tigon.bench.recording import Record, rows_of
+from tigon.bench.results import Row, Status
+from tigon.bench.revisions import Revision
+
+
+@dataclasses.dataclass(frozen=True)
+class Runner:
+    meter: Meter
+    rounds: int
+    without: Collection[str]
+    kernels: Kernels
+    revision: Revision
+    environment: dict[str, object]
+    record: Record | None
+
+    def measure(self, job: Job) -> list[Row]:
+        contest = Contest(self.meter, self.rounds, self.without)
+        try:
+            job.measure(contest, self.kernels, False)
+        except DeviceLost as lost:  # the culprit's rows say so, and a resumed run goes past it
+            if lost.rivals:
+                self._save(job, contest)
+            raise
+        rows = self._save(job, contest)
+        self.meter.release()
+        return rows
+
+    def warm_up(self, job: Job) -> dict[str, str]:
+        """What went wrong, by rival."""
+        contest = Contest(self.meter, self.rounds, self.without)
+        job.measure(contest, self.kernels, True)
+        self.meter.release()
+        return {name: f"{found.status}: {found.note}" for name, found in contest.figures.items() if found.note}
+
+    def _save(self, job: Job, contest: Contest) -> list[Row]:
+        # Left over are rivals that never got a turn: the device was lost, or Tigon does not offer the workload.
+        contest.figures = {n: f for n, f in contest.figures.items() if f.gpu or f.status is not Status.OK}
+        contest.figures.pop(FLOOR, None)
+        rows = list(rows_of(job, contest, self.revision, {**self.environment, "tigon": self.kernels.version}))
+        if self.record is not None:
+            self.record.save(job, rows)
+        return rows

@@ -1,0 +1,59 @@
+"""A training step's loss and gradients in float64, a sequence at a time, with no float64 copy of the whole model."""
+
+import contextlib
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tigon.bench.judging import Judge
+from tigon.testing.call import gradient_name
+from tigon.testing.perturbation import Float64
+
+LOSS = "the loss"
+
+
+def judged_weights(model: nn.Module) -> dict[str, nn.Parameter]:
+    """Those of the first layer, whose gradients have come through all the others, and those outside the layers."""
+    return {
+        gradient_name(name): weight
+        for name, weight in model.named_parameters()
+        if weight.requires_grad and (".layers." not in name or ".layers.0." in name)
+    }
+
+
+def judge_for(model: nn.Module, inputs: Mapping[str, Tensor], autocast: bool) -> Judge:
+    own = by_sequence(model, inputs, autocast=autocast)
+    return Judge(by_sequence(model, inputs, wide=True), own)
+
+
+def by_sequence(
+    model: Any, inputs: Mapping[str, Tensor], *, wide: bool = False, autocast: bool = False
+) -> dict[str, Tensor]:
+    """The weights that are not judged stay as they are, and are widened for each operation."""
+    judged = {
+        name: nn.Parameter(x.detach().double() if wide else x.detach()) for name, x in judged_weights(model).items()
+    }
+    stand_ins = {id(weight): nn.Parameter(weight.detach(), requires_grad=False) for weight in model.parameters()}
+    stand_ins |= {id(weight): judged[name] for name, weight in judged_weights(model).items()}
+    twin = copy.deepcopy(model, stand_ins)
+    twin.gradient_checkpointing_enable()
+    if wide:
+        twin.set_experts_implementation("eager")  # the grouped product does not take float64
+    totals = {name: torch.zeros_like(x, dtype=torch.float32) for name, x in judged.items()}
+    totals[LOSS] = torch.zeros((), device=model.device)
+    sequences = len(inputs["input_ids"])
+
+    def add(row: int) -> None:
+        with Float64() if wide else contextlib.nullcontext():
+            with torch.autocast(model.device.type, torch.bfloat16, enabled=autocast):
+                loss = twin(**{name: x[row : row + 1] for name, x in inputs.items()}).loss / sequences
+            gradients = torch.autograd.grad(loss, list(judged.values()))
+        for total, part in zip(totals.values(), (*gradients, loss.detach()), strict=True):
+            total += part.float()
+
+    for row in range(sequences):
+        add(row)
+    return totals

@@ -1,0 +1,37 @@
+"""`tigon bench longest`: the longest sequence that each rival trains on."""
+
+import enum
+import functools
+
+from rich.console import Console
+
+from tigon.bench import longest
+from tigon.cli.bench_tables import new_table
+
+
+class Confirmation(enum.StrEnum):
+    FOLDED = "folded"
+    WHOLE = "whole"
+
+
+def print_longest(console: Console, long_steps: longest.LongSteps, confirm: Confirmation | None) -> None:
+    title = f"longest sequence: {longest.ARCHITECTURE}, checkpointing, in {long_steps.capacity / 1e9:.1f} GB"
+    peaks = {rival: functools.partial(long_steps.peak, rival) for rival in long_steps.steps}
+    with console.status(title):
+        reaches = {rival: longest.estimate(peak_at, long_steps.capacity) for rival, peak_at in peaks.items()}
+    estimates = new_table(title, "tokens, estimated", "KB a token", "measured to")
+    for rival, reach in reaches.items():
+        growth = f"{reach.bytes_per_token / 1e3:.0f}" if reach.bytes_per_token else ""
+        estimates.add_row(rival, str(reach.tokens), growth, str(reach.measured_to or ""))
+    console.print("", estimates)
+    if not confirm:
+        return
+    lengths = {}
+    for rival, reach in reaches.items():  # a line at a time, because each takes long
+        lengths[rival] = longest.confirm(peaks[rival], reach.tokens)
+        console.print(f"{rival} trained on {lengths[rival]} tokens, folded into rows of {longest.ROW}.")
+    if confirm is Confirmation.WHOLE:
+        rival = max(lengths, key=lengths.__getitem__)
+        peak = long_steps.peak(rival, lengths[rival], folded=False)
+        outcome = "out of memory" if peak is None else f"trained, in {peak / 1e9:.1f} GB"
+        console.print(f"{rival} on {lengths[rival]} tokens in one sequence: {outcome}.")

@@ -1,0 +1,1 @@
+from cli.bench_rig import rig  # noqa: F401
