@@ -1,19 +1,8 @@
 """Runs one program on Liger's losses and on their adapters."""
 
 import dataclasses
-import inspect
 
 import torch
-
-
-def signature(thing):
-    """Names, kinds and defaults. An `autograd.Function` takes in `apply` what its `forward` takes after `ctx`."""
-    if isinstance(thing, type) and issubclass(thing, torch.nn.Module):
-        return signature(thing.__init__), signature(thing.forward)
-    if isinstance(thing, type) and issubclass(thing, torch.autograd.Function):
-        return signature(thing.forward)[1:]
-    parameters = inspect.signature(getattr(thing, "apply", thing)).parameters.values()
-    return [(parameter.name, parameter.kind, parameter.default) for parameter in parameters]
 
 
 class Inputs:

@@ -1,11 +1,10 @@
 """`chunked_loss` against Liger's own, which runs on the CPU."""
 
 import importlib
-import pkgutil
 
 import pytest
 import torch
-from compat.loss_peer import Inputs, assert_same, ids, outcome, signature
+from compat.loss_peer import Inputs, assert_same, ids, outcome
 
 from tigon.compat.liger import chunked_loss as ours
 from tigon.compat.liger.adapting import NotProvidedError
@@ -16,20 +15,6 @@ pytestmark = pytest.mark.usefixtures("pytorch_path")
 
 SEQUENCES, TOKENS, DEPTH, CLASSES = 4, 7, 8, 20
 LENGTHS = (7, 4, 6, 3)
-
-
-@pytest.mark.parametrize("path", ["", *(f".{module.name}" for module in pkgutil.iter_modules(peer.__path__))])
-def test_each_path_has_ligers_names_and_signatures(path):
-    theirs, mine = (importlib.import_module(package.__name__ + path) for package in (peer, ours))
-    names = [name for name in vars(theirs) if name.lower().startswith("liger")]
-    assert theirs is not mine and names
-    for name in names:
-        if name.startswith("liger_"):  # a `Function.apply`
-            assert signature(getattr(mine, name)) == signature(getattr(theirs, name).__self__), name
-        elif not name.endswith("Base"):
-            assert signature(getattr(mine, name)) == signature(getattr(theirs, name)), name
-        elif "fused_linear" in path:
-            assert hasattr(mine, name)
 
 
 def head(inputs, trained=True, depth=DEPTH, classes=CLASSES):

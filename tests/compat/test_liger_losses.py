@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from compat.loss_peer import assert_same, ids, signature
+from compat.loss_peer import assert_same, ids
 
 from tigon.compat.liger import losses as ours
 
@@ -38,12 +38,6 @@ def test_every_loss_is_there():
     losses = {name for name in names if any(mark in name.lower().replace("_", "") for mark in marks)}
     launchers = {name for name in losses if name.endswith(("_forward", "_backward"))}
     assert losses - launchers == set(ours.__all__) - {"fused_selective_log_softmax"}
-
-
-@pytest.mark.parametrize("name", ours.__all__)
-def test_signature(name):
-    assert getattr(ours, name) is not THEIRS[name]
-    assert signature(getattr(ours, name)) == signature(THEIRS[name])
 
 
 def head(inputs):

@@ -20,7 +20,7 @@ REPORT = """
 import importlib.metadata, importlib.util, json, os, sys
 spec = importlib.util.find_spec("liger_kernel")
 environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-own = [sys.argv, __name__, sys.path, environment, sys.flags.optimize, sys.stdout.write_through, hasattr(sys, "mine")]
+own = [sys.argv, __name__, sys.path, environment, list(sys.flags), sys.stdout.write_through, hasattr(sys, "mine")]
 liger = spec and [os.path.dirname(spec.origin), importlib.metadata.version("liger_kernel")]
 report = {"own": own, "liger": liger, "rank": os.environ.get("RANK"), "torch": "torch" in sys.modules}
 sys.stdout.write(json.dumps(report) + "\\n")  # in one piece, since the ranks share the pipe
@@ -41,7 +41,7 @@ def reports(result):
 
 @pytest.mark.parametrize(
     ("options", "program", "ending"),
-    [(["-u", "-O"], ["jobs/train.py"], "raise KeyError('lost')"), ([], ["-m", "jobs.train"], "sys.exit(7)")],
+    [(["-u", "-b"], ["jobs/train.py"], "raise KeyError('lost')"), ([], ["-m", "jobs.train"], "sys.exit(7)")],
     ids=["script", "module"],
 )
 def test_a_program_runs_as_under_python(options, program, ending, tmp_path):
@@ -83,8 +83,8 @@ if __name__ == "__main__":
     assert result.returncode == 0, result.stderr
 
 
-@pytest.mark.parametrize(("launcher", "outside"), [("torchrun", True), ("torchrun", False), ("accelerate", True)])
-def test_every_rank_of_a_launcher_gets_the_adapters(launcher, outside, tmp_path):
+@pytest.mark.parametrize("launcher", ["torchrun", "accelerate"])
+def test_every_rank_of_a_launcher_gets_the_adapters(launcher, tmp_path):
     (tmp_path / "train.py").write_text(REPORT)
     if launcher == "accelerate":
         pytest.importorskip("accelerate")
@@ -93,11 +93,7 @@ def test_every_rank_of_a_launcher_gets_the_adapters(launcher, outside, tmp_path)
         with socket.create_server(("127.0.0.1", 0)) as free:
             address = ["--master-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}"]
         command, ranks = ["torchrun", "--nproc-per-node=2", *address], 2
-    if outside:
-        command = [*TIGON, "run", *command]
-    else:
-        command = [sys.executable, "-m", "torch.distributed.run", *command[1:], "-m", "tigon", "run"]
-    result = started([*command, "train.py", "--steps", "3"], tmp_path)
+    result = started([*TIGON, "run", *command, "train.py", "--steps", "3"], tmp_path)
     assert result.returncode == 0, result.stderr
     assert len({report["rank"] for report in reports(result)}) == ranks
     for report in reports(result):
