@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import traceback
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from compat.loss_peer import Inputs
 
-from tigon.compat.liger import chunked_loss, losses
+from tigon.compat.liger import chunked_loss, layers, losses, mlps
 from tigon.runtime.gate import kernels_on_cpu
 from tigon.testing import assert_accurate
 
@@ -128,6 +129,28 @@ def test_errors_name_ligers_arguments():
             call()
 
 
+@pytest.mark.parametrize("value", [None, 0, 1])
+def test_a_switch_is_any_value_that_is_true_or_false(value, pytorch_path):
+    inputs = Inputs()
+    hidden, weight, ids = inputs.normal(2, 3, 4), inputs.normal(9, 4), inputs.ids(9, 2, 3)
+    old, ref, advantages = -inputs.normal(2, 3).abs(), -inputs.normal(2, 3).abs(), inputs.normal(2)
+    logits, reference, dpo = inputs.normal(2, 4, 9), (-hidden, weight), chunked_loss.LigerFusedLinearDPOLoss
+    for call in (
+        lambda x: dpo(average_log_prob=x, compute_nll_loss=x, use_ref_model=x)(weight, hidden, ids, None, *reference),
+        lambda x: chunked_loss.LigerFusedLinearCPOLoss(average_log_prob=x, compute_nll_loss=x)(weight, hidden, ids),
+        lambda x: chunked_loss.LigerFusedLinearORPOLoss(compute_nll_loss=x)(weight, hidden, ids),
+        lambda x: chunked_loss.LigerFusedLinearKTOLoss(average_log_prob=x)(hidden, weight, ids, None, advantages > 0),
+        lambda x: chunked_loss.LigerFusedLinearJSDLoss(return_soft_hard_loss=x)(hidden, weight, -hidden, weight, ids),
+        lambda x: chunked_loss.LigerFusedLinearGRPOLoss(use_bias_correction_kl=x)(
+            hidden, weight, ids, ids >= 0, advantages, None, ref, old
+        ),
+        lambda x: losses.triton_grpo_loss(logits, old, ref, ids, advantages, use_bias_correction_kl=x, reduce=x),
+        lambda x: losses.liger_fused_linear_cross_entropy(hidden, weight, ids, use_token_scaling=x),
+        lambda x: losses.liger_kl_div(old, ref.exp(), log_target=x),
+    ):  # fmt: skip
+        torch.testing.assert_close(call(value), call(bool(value)), rtol=0, atol=0)
+
+
 def test_modules_have_no_state_and_can_be_copied():
     loss = copy.deepcopy(losses.LigerCrossEntropyLoss(torch.arange(1.0, 4), reduction="sum"))
     assert not loss.state_dict() and loss.reduction == "sum"
@@ -193,9 +216,44 @@ def check_token_count(rank, group):
         assert chunked[0].item() == on_logits[0].item() == pytest.approx(-sum(lengths) / divisor)
 
 
+class Composed(torch.nn.Module):
+    """A model as programs put one together from Liger's parts."""
+
+    def __init__(self):
+        super().__init__()
+        config = SimpleNamespace(hidden_size=8, intermediate_size=12, hidden_act="silu")
+        self.body = torch.nn.Sequential(
+            layers.LigerEmbedding(20, 8), layers.LigerRMSNorm(8), mlps.LigerSwiGLUMLP(config), layers.LigerLayerNorm(8),
+            mlps.LigerTiledGEGLUMLP(SimpleNamespace(hidden_size=8, intermediate_size=12), 2), mlps.LigerMLP(config),
+        )  # fmt: skip
+        self.head = torch.nn.Linear(8, 20, bias=False)
+
+    def forward(self, ids):
+        hidden, weight = self.body(ids), self.head.weight
+        loss = losses.LigerFusedLinearCrossEntropyLoss()(weight, hidden.flatten(0, 1), ids.flip(1).flatten())
+        return loss + chunked_loss.LigerFusedLinearORPOLoss()(weight, hidden, ids)[0]
+
+
+def check_data_parallel(rank):
+    """FSDP2 frees each part's weights after its forward, and gathers one of an MLP's layers on its own."""
+    from torch.distributed.fsdp import fully_shard
+
+    torch.manual_seed(0)
+    whole, batches = Composed(), Inputs().ids(20, 2, 2, 5)
+    replicated, sharded = torch.nn.parallel.DistributedDataParallel(copy.deepcopy(whole)), copy.deepcopy(whole)
+    mesh = dist.device_mesh.init_device_mesh("cpu", (2,))
+    for part in (sharded.body[-1].up_proj, *sharded.body, sharded):
+        fully_shard(part, mesh=mesh, reshard_after_forward=True)
+    (sum(map(whole, batches)) / 2).backward()
+    for model in (replicated, sharded):
+        model(batches[rank]).backward()
+        found = [p.grad.full_tensor() if model is sharded else p.grad for p in model.parameters()]
+        torch.testing.assert_close(found, [p.grad for p in whole.parameters()])
+
+
 def on_two_ranks(store):
     """Imports cost more than the checks, so the second rank is forked after them."""
-    import torch.distributed.tensor  # noqa: F401
+    import torch.distributed.fsdp  # noqa: F401
 
     child = os.fork()
     try:
@@ -204,6 +262,8 @@ def on_two_ranks(store):
             with kernels_on_cpu(kernels):
                 for check in (check_vocab_parallel, check_scaled, check_token_count):
                     check(rank, dist.group.WORLD)
+        with kernels_on_cpu(False):
+            check_data_parallel(rank)
         dist.barrier()
     except BaseException:
         traceback.print_exc()

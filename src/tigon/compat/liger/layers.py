@@ -13,6 +13,7 @@ from tigon.ops.group_norm.op import group_norm
 from tigon.ops.norm.op import Cast, add_rms_norm, dyt, layer_norm, modulated_rms_norm, rms_norm
 from tigon.ops.poly_norm.op import poly_norm
 from tigon.ops.softmax.op import softmax, sparsemax
+from tigon.patching.lazy import materialised
 from tigon.runtime.checks import check_choice, check_floats
 from tigon.runtime.sharding import any_dtensor
 
@@ -150,11 +151,11 @@ def liger_relu_squared(x: Tensor) -> Tensor:
 
 
 def liger_softmax(x: Tensor) -> Tensor:
-    return _without_autocast(softmax, x)
+    return _without_autocast(softmax, materialised(x))
 
 
 def liger_sparsemax(input: Tensor, dim: int = -1) -> Tensor:
-    return _without_autocast(sparsemax, input, dim)
+    return _without_autocast(sparsemax, materialised(input), dim)
 
 
 LigerDyTFunction = function_class("LigerDyTFunction", liger_dyt)

@@ -37,7 +37,7 @@ def liger_fused_linear_grpo(
         logprobs, advantages, attention_mask, kind=loss_type, old_logprobs=old_per_token_logps, beta=beta,
         ref_logprobs=None if not beta else ref if use_ref_model else logprobs, epsilon=epsilon_low,
         epsilon_high=epsilon_high, delta=delta, importance_sampling_level=importance_sampling_level,
-        use_bias_correction_kl=use_bias_correction_kl, bias_correction_level=importance_sampling_level,
+        use_bias_correction_kl=bool(use_bias_correction_kl), bias_correction_level=importance_sampling_level,
         inference_ratio=vllm_is_ratio, max_completion_length=max_completion_length,
         num_items_in_batch=items_a_process(loss_type, num_items_in_batch, attention_mask),
         sapo_temperature_pos=sapo_temperature_pos, sapo_temperature_neg=sapo_temperature_neg, vespo_k_pos=vespo_k_pos,

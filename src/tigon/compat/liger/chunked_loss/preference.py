@@ -34,7 +34,7 @@ def liger_fused_linear_dpo(
     found = losses.dpo_loss(
         **_pairs(logprobs, target, ignore_index), ref_chosen=ref_chosen, ref_rejected=ref_rejected, kind=loss_type,
         beta=beta, label_smoothing=label_smoothing if loss_type in ("exo_pair", "robust") else None,
-        discopop_tau=discopop_tau, nll_weight=alpha if compute_nll_loss else 0.0, average=average_log_prob,
+        discopop_tau=discopop_tau, nll_weight=alpha if compute_nll_loss else 0.0, average=bool(average_log_prob),
     )  # fmt: skip
     return _result(found, compute_nll_loss, _input, weight, bias)
 
@@ -49,7 +49,7 @@ def liger_fused_linear_cpo(
     logprobs = linear_logprobs(_input, weight, target, linear_bias=bias, ignore_index=ignore_index)
     found = losses.cpo_loss(
         **_pairs(logprobs, target, ignore_index), beta=beta, label_smoothing=label_smoothing,
-        nll_weight=alpha if compute_nll_loss else 0.0, average=average_log_prob,
+        nll_weight=alpha if compute_nll_loss else 0.0, average=bool(average_log_prob),
     )  # fmt: skip
     return _result(found, compute_nll_loss, _input, weight, bias)
 
@@ -78,7 +78,8 @@ def liger_fused_linear_orpo(
     _check_pairs(_input)
     if nll_target is None or not compute_nll_loss:
         logprobs = linear_logprobs(_input, weight, target, linear_bias=bias, ignore_index=ignore_index)
-        found = losses.orpo_loss(**_pairs(logprobs, target, ignore_index), beta=beta, nll_weight=int(compute_nll_loss))
+        nll_weight = 1.0 if compute_nll_loss else 0.0
+        found = losses.orpo_loss(**_pairs(logprobs, target, ignore_index), beta=beta, nll_weight=nll_weight)
         return _result(found, compute_nll_loss, _input, weight, bias)
 
     check_shape("nll_target", nll_target, target.shape, "as target has")
@@ -110,7 +111,7 @@ def liger_fused_linear_kto(
     sums = linear_logprobs(_input, weight, target, linear_bias=bias, ignore_index=ignore_index).sum(-1)
     lengths = (target != ignore_index).sum(-1)
     each = isinstance(kl, Tensor) and kl.numel() != 1
-    options: dict[str, Any] = {"beta": beta, "average": average_log_prob, "lengths": lengths}
+    options: dict[str, Any] = {"beta": beta, "average": bool(average_log_prob), "lengths": lengths}
     loss, rewards, logprobs = losses.kto_loss(
         sums, ref, preference_labels, kl=0.0 if kl is None or each else kl, **options
     )

@@ -11,6 +11,7 @@ from tigon.compat.liger.losses.base import Loss, constant, keeps_options
 from tigon.ops.cross_entropy.op import check_logits, cross_entropy
 from tigon.ops.divergence.linear import to_probabilities
 from tigon.ops.divergence.op import divergence, linear_divergence
+from tigon.patching.lazy import materialised
 from tigon.runtime.checks import check_choice, check_floats, check_number, check_shape
 
 _REDUCTIONS = ("batchmean", "mean", "sum", "none")
@@ -79,6 +80,7 @@ def _cross_entropy_and_tvd(
     student_logits: Tensor, teacher_logits: Tensor, target: Tensor, ignore_index: int = -100
 ) -> tuple[Tensor, Tensor]:
     """Each token's `tigon.cross_entropy`, and its total variation by `tigon.divergence`."""
+    student_logits = materialised(student_logits)
     distances = divergence(
         student_logits, constant(teacher_logits), kind="total_variation", reduction="none", target=target,
         ignore_index=ignore_index,

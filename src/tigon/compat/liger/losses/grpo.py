@@ -9,6 +9,7 @@ from torch import Tensor
 from tigon.compat.liger.adapting import function_class
 from tigon.losses import policy
 from tigon.ops.token_stats.op import token_stats
+from tigon.patching.lazy import materialised
 from tigon.runtime.checks import check_choice, check_integers, check_shape
 
 _IGNORED = -100
@@ -65,7 +66,7 @@ def triton_grpo_loss(
         logits, old_logp, ref_logp, completion_ids, advantages, completion_mask, temperature, beta, eps_low, eps_high,
         loss_type, max_completion_length, reduce, importance_sampling_level, vllm_is_ratio, delta, num_items_in_batch,
         None, sapo_temperature_pos=sapo_temperature_pos, sapo_temperature_neg=sapo_temperature_neg,
-        use_bias_correction_kl=use_bias_correction_kl, vespo_k_pos=vespo_k_pos, vespo_lambda_pos=vespo_lambda_pos,
+        use_bias_correction_kl=bool(use_bias_correction_kl), vespo_k_pos=vespo_k_pos, vespo_lambda_pos=vespo_lambda_pos,
         vespo_k_neg=vespo_k_neg, vespo_lambda_neg=vespo_lambda_neg,
     )  # fmt: skip
     return (loss, [clipped] if kl is None else [kl, clipped]) if reduce else (loss, kl, clipped)
@@ -86,7 +87,7 @@ def _grpo(
         logits, old_logp, ref_logp, completion_ids, advantages, completion_mask, temperature, beta, eps_low, eps_high,
         loss_type, max_completion_length, reduce, importance_sampling_level, vllm_is_ratio, delta, num_items_in_batch,
         phi_seq if loss_type == "vespo" else None, sapo_temperature_pos=sapo_temperature_pos,
-        sapo_temperature_neg=sapo_temperature_neg, use_bias_correction_kl=use_bias_correction_kl,
+        sapo_temperature_neg=sapo_temperature_neg, use_bias_correction_kl=bool(use_bias_correction_kl),
     )  # fmt: skip
 
 
@@ -121,6 +122,6 @@ def _compute(
 
 def _logprobs(logits: Tensor, target: Tensor, temperature: float) -> Tensor:
     """The last position has no target. It is ignored and not sliced off, which would copy the logits each way."""
-    target = torch.nn.functional.pad(target.long(), (0, 1), value=_IGNORED)
+    logits, target = materialised(logits), torch.nn.functional.pad(target.long(), (0, 1), value=_IGNORED)
     check_shape("logits", logits, (*target.shape, logits.shape[-1]), "one position more than there are ids")
     return token_stats(logits, target, stats=(), temperature=temperature).logprobs[..., :-1].contiguous()

@@ -11,6 +11,7 @@ from tigon.compat.liger.losses.base import Loss, keeps_options
 from tigon.compat.liger.losses.cross_entropy import scaled_cross_entropy
 from tigon.ops.cross_entropy.op import check_logits, cross_entropy
 from tigon.ops.linear_loss.op import linear_logprobs
+from tigon.patching.lazy import materialised
 from tigon.runtime.checks import check_choice, check_number
 
 
@@ -19,7 +20,7 @@ def _vocab_parallel(
     label_smoothing_formula: str, label_smoothing_mode: str,
 ) -> Tensor:  # fmt: skip
     """Each token's `tigon.cross_entropy`, with the logits as a DTensor. With no `tp_group` they are whole."""
-    check_logits(logits := vocab_parallel_logits, "vocab_parallel_logits")
+    check_logits(logits := materialised(vocab_parallel_logits), "vocab_parallel_logits")
     _check_smoothing(label_smoothing, label_smoothing_formula, label_smoothing_mode)
     ranks = 1 if tp_group is None else tp_group.size()
     if label_smoothing and label_smoothing_formula == "megatron":  # which gives the target no share
