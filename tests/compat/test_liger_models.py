@@ -1,6 +1,7 @@
 """`apply_liger_kernel_to_*`, the automatic class, and the arguments that Liger adds to a model's forward."""
 
 import copy
+import functools
 import pickle
 
 import pytest
@@ -12,11 +13,12 @@ from torch.utils import _pytree
 import tigon
 from tigon.compat.liger import transformers as liger
 from tigon.compat.liger.adapting import NotProvidedError
-from tigon.patching.swap import fusion_of
+from tigon.patching.swap import fusion_of, hooks_of
 
 transformers = pytest.importorskip("transformers")
-from patching.compare import assert_runs_fused, assert_trains_alike, step  # noqa: E402
+from patching.compare import LAYERS, assert_runs_fused, assert_trains_alike, step  # noqa: E402
 from tiny_models import tiny_batch, tiny_model  # noqa: E402
+from transformers.models.llama import modeling_llama  # noqa: E402
 
 pytestmark = pytest.mark.usefixtures("pytorch_path", "restored")
 STATS = {"return_token_accuracy": True, "return_predicted_tokens": True}
@@ -225,9 +227,11 @@ def test_accuracy_survives_adapters_wrappers_copies_and_hooks():
         assert_close(hooked(**batch, return_token_accuracy=True).token_accuracy, accuracy)
 
 
-def test_accuracy_compiles_whole():
-    batch, accuracy, _ = labels_that_are_half_right(tiny_model(num_hidden_layers=1))
+@pytest.mark.filterwarnings("ignore:Tigon no longer fuses")
+def test_accuracy_compiles_whole_with_a_forward_that_was_replaced_since(monkeypatch):
     model = torch.compile(applied(settings={"num_hidden_layers": 1}), fullgraph=True, backend="eager")
+    monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", lambda self, x: 9 * x.flip(-1))
+    batch, accuracy, _ = labels_that_are_half_right(tiny_model(num_hidden_layers=1))
     assert_close(model(**batch, return_token_accuracy=True, use_cache=False).token_accuracy, accuracy)
 
 
@@ -260,6 +264,106 @@ def test_an_argument_that_a_subclass_declares_stays_its_own():
     assert_close(model(**tiny_batch(), bias=2.0, label_smoothing=0.5)["loss"], model(**tiny_batch())["loss"] + 2.5)
 
 
+class Passing(transformers.LlamaForCausalLM):
+    def forward(self, input_ids, labels=None, inherited=None, **kwargs):
+        return super().forward(input_ids, labels=labels, **kwargs, **inherited or {})
+
+
+def subclassed(cls=Passing):
+    (model := cls((plain := tiny_model()).config).train()).load_state_dict(plain.state_dict())
+    liger.apply_liger_kernel_to_llama(model=model)
+    return model
+
+
+def test_a_subclass_passes_ligers_arguments_to_super():
+    model, stock = pickle.loads(pickle.dumps(subclassed())), applied()
+    batch, accuracy, predicted = labels_that_are_half_right(tiny_model())
+    expected = step(stock, label_smoothing=0.2, lse_square_scale=0.1)
+    for skip_logits in (None, False):
+        inherited = {"label_smoothing": 0.2, "skip_logits": skip_logits}
+        assert_close(step(model, inherited=inherited, lse_square_scale=0.1), expected)
+    assert_close(step(model), step(stock))
+    for training, inner, outer, has_logits in [
+        (True, STATS, {}, False), (True, {"label_smoothing": 0.2}, STATS, False),
+        (True, {"skip_logits": False}, STATS, True), (False, STATS | {"skip_logits": True}, {}, False),
+        (False, STATS, {"skip_logits": True}, False),
+    ]:  # fmt: skip
+        output = model.train(training)(**batch, inherited=inner, **outer)
+        assert_close((output.token_accuracy, output.predicted_tokens), (accuracy, predicted))
+        assert (output.logits is not None) == has_logits
+    assert_close(model(batch["input_ids"], inherited={"shift_labels": targets()}).loss, step(stock)["loss"])
+
+
+def test_arguments_that_go_round_super_are_refused():
+    class Direct(transformers.LlamaForCausalLM):
+        def forward(self, input_ids, labels=None):
+            return transformers.LlamaForCausalLM.forward(self, input_ids, labels=labels, label_smoothing=0.1)
+
+    with pytest.raises(NotProvidedError, match="label_smoothing"):
+        subclassed(Direct)(**tiny_batch())
+
+
+@pytest.mark.filterwarnings("ignore:Tigon builds the full logits")
+def test_a_subclass_gives_its_logits_to_ligers_loss():
+    class Scoring(transformers.LlamaForCausalLM):
+        def forward(self, input_ids, labels=None):
+            logits = self.lm_head(self.model(input_ids)[0]).view(-1, self.vocab_size)
+            return liger.LigerCausalLMOutputWithPast(loss=liger.LigerCrossEntropyLoss()(logits, targets().flatten()))
+
+    assert_close(step(subclassed(Scoring)), step(tiny_model()))
+
+
+@pytest.mark.parametrize("model_type", ["llama", "qwen3_moe"])
+def test_shift_labels_alone_give_the_whole_loss(model_type):
+    """With the router's loss, another `ignore_index`, no batch axis and a tuple for output."""
+    model, shifted = applied(model_type), targets().flatten().clamp(min=-1)
+    inputs, expected = {"labels": None, "shift_labels": shifted, "ignore_index": -1}, step(tiny_model(model_type))
+    assert_close(step(model, **inputs), expected)
+    assert model(**tiny_batch() | inputs).logits is None
+    assert_close(model.eval()(**tiny_batch() | inputs, return_dict=False)[0], expected["loss"])
+
+
+def test_a_model_calls_what_a_program_puts_in_the_place_of_the_fused_loss(monkeypatch):
+    """axolotl switches token scaling on in this way."""
+    model, own = applied("granite", fused_linear_cross_entropy=True), liger.functional.liger_fused_linear_cross_entropy
+    operands = torch.randn(2, 3, 4), torch.randn(9, 4), torch.ones(2, 3, dtype=torch.long), 4
+    expected = step(model, use_token_scaling=1), liger.LigerForCausalLMLoss(*operands, use_token_scaling=True)
+    scaled = functools.partial(own, use_token_scaling=True)
+    monkeypatch.setattr(liger.functional, "liger_fused_linear_cross_entropy", scaled)
+    assert_close((step(model, **STATS), liger.LigerForCausalLMLoss(*operands)), expected)
+    assert_close(step(model, skip_logits=False), step(tiny_model("granite")))
+    model.lm_head.register_forward_hook(lambda *_: None)
+    with pytest.raises(NotProvidedError, match="replaced"), pytest.warns(UserWarning, match="full logits"):
+        step(model)
+
+
+@pytest.mark.filterwarnings("ignore:Tigon no longer fuses")
+@pytest.mark.parametrize("part", ["ForCausalLM", "DecoderLayer", "Attention", "MLP", "RMSNorm"])
+def test_a_forward_that_a_program_gives_a_class_afterwards_is_run(part, monkeypatch):
+    """verl replaces attention's in this way."""
+    model, cls = copy.deepcopy(applied()), getattr(modeling_llama, f"Llama{part}")
+
+    def forward(self, *args, own=cls.forward, **kwargs):
+        name = {"ForCausalLM": "input_ids", "Attention": "hidden_states"}.get(part)
+        if name is None:
+            return own(self, args[0].flip(1), *args[1:], **kwargs)
+        return own(self, **kwargs | {name: kwargs[name].flip(1)})
+
+    monkeypatch.setattr(cls, "forward", forward)
+    if part == "MLP":
+        model = copy.deepcopy(model)
+    assert_close(step(model), step(tiny_model()))
+    assert_runs_fused(model, set(LAYERS) - {{"Attention": "rope", "MLP": "mlp", "RMSNorm": "norms"}.get(part)})
+    assert not any(map(hooks_of, model.modules()))
+
+
+def test_a_function_that_a_program_replaces_afterwards_is_run(monkeypatch):
+    model = applied()
+    monkeypatch.setattr(modeling_llama, "apply_rotary_pos_emb", lambda q, k, cos, sin: (q, -k))
+    with pytest.warns(UserWarning, match="no longer fuses LlamaAttention"):
+        assert_close(step(model), step(tiny_model()))
+
+
 def test_an_option_that_cannot_be_applied_is_refused():
     model = applied()
     with pytest.raises(NotProvidedError, match="final_logit_softcapping"):
@@ -271,15 +375,14 @@ def test_an_option_that_cannot_be_applied_is_refused():
 
 def test_the_real_liger_gives_the_same_step_and_statistics(runnable_liger, device):
     from liger_kernel.transformers import apply_liger_kernel_to_llama
-    from transformers.models.llama import modeling_llama
 
     batch = {key: x.to(device) for key, x in labels_that_are_half_right(tiny_model(num_hidden_layers=1))[0].items()}
     options = {"label_smoothing": 0.1, "lse_square_scale": 0.01, "num_items_in_batch": 7, **STATS}
     mine, theirs = applied(settings={"num_hidden_layers": 1}), tiny_model(num_hidden_layers=1)
-    before = dict(vars(modeling_llama))
+    before, found = dict(vars(modeling_llama)), [mine.to(device)(**batch, **options, use_cache=False)]
     try:
         apply_liger_kernel_to_llama(model=theirs)
-        found = [model.to(device)(**batch, **options, use_cache=False) for model in (mine, theirs)]
+        found.append(theirs.to(device)(**batch, **options, use_cache=False))
     finally:
         vars(modeling_llama).update(before)  # Liger patches the module too
     assert_close(dict(found[0]), dict(found[1]))

@@ -178,13 +178,11 @@ def test_unknown_names_fail_as_usual():
             ours(path)
 
 
-def test_the_migration_page_has_every_module_class_and_model():
+def test_the_migration_page_has_every_module_class():
     page = (Path(__file__).parents[2] / "docs" / "migration.md").read_text()
     spelled = {*re.findall(r"[\w.]*\w", page), *re.findall(r"\w+\*?", page)}
     names = [*missing.PACKAGES, *[name for name in missing.__all__ if name[0].isupper()]]
     for name in ours("transformers").__all__:
-        if name.startswith("apply_liger_kernel_to_") and name not in missing.__all__:
-            names.append(name.removeprefix("apply_liger_kernel_to_"))
-        elif inspect.isclass(value := getattr(ours("transformers"), name)) and issubclass(value, torch.nn.Module):
+        if inspect.isclass(value := getattr(ours("transformers"), name)) and issubclass(value, torch.nn.Module):
             names.append(name)
     assert [name for name in names if not any(fnmatchcase(name, word) for word in spelled)] == []

@@ -54,13 +54,16 @@ class Owner:
             if (name,) == head_path and isinstance(value, nn.Module):
                 _prepare_head(self)
 
+        def inner(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            return base.forward(self, *args, **kwargs)  # as it is now: other code may have replaced it
+
         def get_output_embeddings(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
             if is_training_step(self):
                 trl_hint.on_head_request(self, sys._getframe(1))
             return base.get_output_embeddings(self, *args, **kwargs)
 
         return {
-            "forward": _owner_forward(base, base.forward, type(self).around),
+            "forward": _owner_forward(base, inner, type(self).around),
             "get_output_embeddings": get_output_embeddings,
             "set_output_embeddings": set_output_embeddings,
             "__setattr__": __setattr__,
@@ -118,6 +121,34 @@ def head_layer(owner: nn.Module) -> nn.Module | None:
     """The linear layer that would compute this model's fused loss, if there is one."""
     head = _prepare_head(owner) if isinstance(fusion_of(owner), Owner) else None
     return linear_of(head) if isinstance(head, nn.Module) else None
+
+
+def is_deferring(owner: nn.Module) -> bool:
+    """Whether the running call of this model has told its head to defer."""
+    return isinstance(fusion_of(owner), Owner) and getattr(_prepare_head(owner), "_tigon_defers", False)
+
+
+def inherited_forward(cls: type[nn.Module]) -> Callable[..., Any]:
+    """`cls.forward` for a subclass's `super()`. There `skip_logits` overrules what the call as a whole has chosen."""
+
+    def inner(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        return cls.forward(self, *args, **kwargs)
+
+    choosing = _owner_forward(cls, inner, None)
+
+    def forward(self: nn.Module, *args: Any, skip_logits: bool | None = None, **kwargs: Any) -> Any:
+        if skip_logits is None or bool(skip_logits) == is_deferring(self):
+            return inner(self, *args, **kwargs)
+        if skip_logits:
+            return choosing(self, *args, skip_logits=True, **kwargs)
+        head: Any = _prepare_head(self)
+        head._tigon_defers = False
+        try:
+            return inner(self, *args, **kwargs)
+        finally:
+            head._tigon_defers = True
+
+    return forward
 
 
 def _call_wrapper(owner: Any, *args: Any, **kwargs: Any) -> Any:

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any, ClassVar
 
+REPLACED: dict[str, Any] = {}  # what a program has assigned to names in `transformers.functional`
+
 
 class Function:
     """Stands where Liger has an `autograd.Function`. Only `apply` is public there, and Tigon's ops bring the rest."""

@@ -4,16 +4,25 @@ import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields, make_dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tigon.compat.liger.adapting import NotProvidedError
+from tigon.compat.liger.losses.cross_entropy import (
+    fused_cross_entropy,
+    liger_fused_linear_cross_entropy,
+    next_tokens,
+    over_items,
+    unpack_cross_entropy_result,
+)
 from tigon.ops.cross_entropy.op import cross_entropy, cross_entropy_stats
+from tigon.ops.cross_entropy.reference import CrossEntropyStats
 from tigon.ops.linear_loss.op import linear_cross_entropy, linear_cross_entropy_stats
-from tigon.patching.loss import Owner, head_layer
+from tigon.patching.loss import Owner, head_layer, inherited_forward, is_deferring
+from tigon.patching.rebind import names_read
+from tigon.patching.trl_hint import OWN_HEAD
 
 # Liger's name of each option of the loss, Tigon's, and the value that changes nothing.
 _OPTIONS = {
@@ -31,45 +40,86 @@ _REFUSED = ("bias", "final_logit_softcapping")
 _ARGUMENTS = (*_OPTIONS, *_STATS, *_WITHOUT_EFFECT, *_REFUSED)
 
 
+class _Forward(NamedTuple):
+    """What a class's own `forward` leaves to this file."""
+
+    arguments: tuple[str, ...]  # a subclass may have its own use for such a name
+    calls_loss_function: bool
+
+    @staticmethod
+    def of(cls: type[nn.Module]) -> "_Forward":
+        declared = inspect.signature(cls.forward).parameters
+        arguments = tuple(name for name in _ARGUMENTS if name not in declared)
+        return _Forward(arguments, "loss_function" in names_read(cls.forward))
+
+
 class _Request:
-    """What one call asks of its loss, and what the loss then found."""
+    """What one call asks of its loss, and what the loss then found. A subclass's `super().forward` is a call within."""
 
-    def __init__(self, options: dict[str, Any], wants_stats: bool) -> None:
-        self.options, self.wants_stats = options, wants_stats
+    def __init__(self, given: dict[str, Any], wants_stats: bool, shifted: bool, outer: "_Request | None") -> None:
+        self.outer, self.given, self.wants_stats = outer, given, wants_stats
+        self.shifted = shifted  # `labels` only stand in for `shift_labels`
         self.found: list[Any] = []
+        self.called_replacement = False
+        if outer is not None:
+            self.given, self.wants_stats = {**outer.given, **given}, wants_stats or outer.wants_stats
+            self.shifted = shifted or outer.shifted
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
+    def __call__(self, hidden: Tensor, head: Tensor, **options: Any) -> Tensor:
         """For the head, as `linear_cross_entropy`."""
-        return self.score(linear_cross_entropy_stats if self.wants_stats else linear_cross_entropy, *args, **kwargs)
+        if (function := fused_cross_entropy()) is liger_fused_linear_cross_entropy:
+            function = linear_cross_entropy_stats if self.wants_stats else linear_cross_entropy
+            return self.score(function, hidden, head, **options)
+        scale, bias = options["logit_scale"], options["linear_bias"]
+        kept = {name: options[name] for name in ("ignore_index", "reduction", "label_smoothing", "softcap")}
+        found = function(
+            hidden * scale, head, options["target"], bias=None if bias is None else bias * scale,
+            **{**kept, **self.given}, **dict.fromkeys(_STATS, self.wants_stats),
+        )  # fmt: skip
+        return self._record(CrossEntropyStats(*unpack_cross_entropy_result(found)), by_replacement=True)
 
     def score(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Tensor:
-        result = function(*args, **{**kwargs, **self.options})
-        self.found.append(result)
-        return result.loss if self.wants_stats else result
+        options = {_OPTIONS[name][0]: value for name, value in self.given.items()}
+        return self._record(function(*args, **{**kwargs, **options}))
+
+    def _record(self, found: Any, by_replacement: bool = False) -> Tensor:
+        self.found.append(found)
+        self.called_replacement |= by_replacement
+        if self.outer is not None:
+            self.outer._record(found, by_replacement)
+        return found if isinstance(found, Tensor) else found.loss
 
 
 def _around(forward: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
-    taken = {name: kwargs.pop(name) for name in getattr(model, "_liger_arguments", _ARGUMENTS) if name in kwargs}
-    for name in _REFUSED:
-        if taken.get(name) is not None:
-            raise NotProvidedError(f"{name} as an argument of a model's forward, where the model's own is used")
-    given = {name: taken[name] for name, (_, idle) in _OPTIONS.items() if _differs(taken.get(name), idle)}
-    stats = [names for switch, names in _STATS.items() if taken.get(switch)]
+    if not hasattr(model, "_liger_forward"):  # unpatched, beneath a wrapper that still calls this
+        return forward(model, *args, **kwargs)
     if (skip_logits := kwargs.get("skip_logits")) is None:
         skip_logits = model.training
-        if getattr(model, "_liger_keeps_logits", False):
+        if model._liger_keeps_logits:
             kwargs["skip_logits"] = False
         elif model.training and kwargs.get("shift_labels") is not None:
             kwargs["skip_logits"] = True
-    if not skip_logits:  # as in Liger: Trainer would hand them to `compute_metrics` as more logits
-        stats = []
-    if not given and not stats:
+    return _with_arguments(forward, model._liger_forward, skip_logits, model, args, kwargs)
+
+
+def _with_arguments(
+    forward: Callable[..., Any], own: _Forward, with_stats: bool, model: Any, args: Any, kwargs: dict[str, Any]
+) -> Any:
+    """As in Liger, a call that evaluates has no statistics: Trainer would hand them to `compute_metrics` as logits."""
+    taken = {name: kwargs.pop(name) for name in own.arguments if name in kwargs}
+    for name in _REFUSED:
+        if taken.get(name) is not None:
+            raise NotProvidedError(f"{name} as an argument of a model's forward, where the model's own is used")
+    given = _options_in(taken)
+    stats = [names for switch, names in _STATS.items() if with_stats and taken.get(switch)]
+    if shifted := own.calls_loss_function and _needs_labels(model, args, kwargs):
+        kwargs["labels"] = kwargs["shift_labels"]
+    is_replaced = fused_cross_entropy() is not liger_fused_linear_cross_entropy
+    if not (given or stats or shifted or is_replaced):
         return _with_stats(forward(model, *args, **kwargs), {})
 
-    request, head = (
-        _Request({_OPTIONS[name][0]: value for name, value in given.items()}, bool(stats)),
-        head_layer(model),
-    )
+    outer, head = model._tigon_loss, head_layer(model)
+    request = _Request(given, bool(stats), shifted, outer)
     holders: list[Any] = [model] if head is None else [model, head]
     for holder in holders:
         holder._tigon_loss = request
@@ -77,10 +127,26 @@ def _around(forward: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) 
         output = forward(model, *args, **kwargs)
     finally:
         for holder in holders:
-            holder._tigon_loss = None
+            holder._tigon_loss = outer
     if not request.found and given and _has_loss(output):
         raise NotProvidedError(f"{', '.join(given)} in a call where the model builds its logits and scores them itself")
+    should_fuse = outer is None and with_stats and kwargs.get("skip_logits") is not False
+    if is_replaced and should_fuse and not request.called_replacement and _has_loss(output):
+        raise NotProvidedError("a replaced liger_fused_linear_cross_entropy in a call that must build its logits")
     return _with_stats(output, {name: getattr(request.found[0], ours) for name, ours in stats} if request.found else {})
+
+
+def _options_in(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Those that change the loss."""
+    given = {name: arguments[name] for name, (_, idle) in _OPTIONS.items() if _differs(arguments.get(name), idle)}
+    return {**given, "use_token_scaling": True} if "use_token_scaling" in given else given
+
+
+def _needs_labels(model: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Only with `labels` does a model compute its loss, and add its auxiliary one."""
+    if kwargs.get("shift_labels") is None or kwargs.get("labels") is not None or kwargs.get(OWN_HEAD) or len(args) > 1:
+        return False
+    return getattr(model.loss_function, "func", None) is _causal_loss
 
 
 @dataclass(frozen=True)
@@ -90,11 +156,30 @@ class LigerOwner(Owner):
 
     def members(self, base: Any) -> dict[str, Any]:
         members = {**super().members(base), "_liger_keeps_logits": self.keeps_logits, "_tigon_loss": None}
-        declared = inspect.signature(base.forward).parameters  # a subclass may have its own use for such a name
-        members["_liger_arguments"] = tuple(name for name in _ARGUMENTS if name not in declared)
+        members["_liger_forward"] = _Forward.of(base)
         if isinstance(own := getattr(base, "loss_function", None), property):
             members["loss_function"] = own.getter(lambda model: _loss_function(model, own.fget(model)))  # type: ignore[misc]
         return members
+
+    def beneath(self, base: type[nn.Module]) -> tuple[type, ...]:
+        """Liger replaces the `forward` of transformers' class, so a subclass can pass its arguments to `super()`."""
+        if (extended := _extended(base)) is None:
+            return ()
+        inherited, own = inherited_forward(extended), _Forward.of(extended)
+
+        def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+            if (skip_logits := kwargs.get("skip_logits")) is None:
+                skip_logits = self.training or is_deferring(self)
+            return _with_arguments(inherited, own, skip_logits, self, args, kwargs)
+
+        vars(forward)["__signature__"] = inspect.signature(extended.forward)
+        return (type(extended.__name__, (extended,), {"forward": forward, "__module__": extended.__module__}),)
+
+
+def _extended(cls: type[nn.Module]) -> type[nn.Module] | None:
+    """The model of transformers' whose `forward` this class overrides."""
+    overridden = [base for base in cls.__mro__ if "forward" in vars(base)][1:]
+    return next((base for base in overridden if base.__module__.startswith("transformers.models.")), None)
 
 
 def _loss_function(model: nn.Module, own: Callable[..., Any]) -> Callable[..., Any]:
@@ -109,20 +194,21 @@ def _causal_loss(
     **kwargs: Any,
 ) -> Tensor:  # fmt: skip
     """transformers' loss. Logits that exist go to Tigon's cross entropy as they are, with no copy in fp32."""
+    if missed := [*_options_in(kwargs), *[name for name in _STATS if kwargs.get(name)]]:
+        raise NotProvidedError(f"{', '.join(missed)} in a call that goes through neither the model nor super().forward")
+    request = _Request({}, False, False, None) if model._tigon_loss is None else model._tigon_loss
+    if request.shifted and shift_labels is None:
+        shift_labels = labels
     if type(logits) is not Tensor:
         return own(logits, labels, vocab_size, num_items_in_batch, ignore_index, shift_labels, **kwargs)
-    target = F.pad(labels[..., 1:], (0, 1), value=ignore_index) if shift_labels is None else shift_labels
-    request = _Request({}, False) if model._tigon_loss is None else model._tigon_loss
     loss = request.score(
         functools.partial(_on_logits, cross_entropy_stats if request.wants_stats else cross_entropy),
         logits.reshape(-1, vocab_size),
-        target.reshape(-1).to(logits.device),
+        next_tokens(labels, shift_labels, ignore_index).to(logits.device),
         ignore_index=ignore_index,
         reduction="mean" if num_items_in_batch is None else "sum",
     )
-    if isinstance(num_items_in_batch, Tensor):
-        return loss / num_items_in_batch.to(loss.device)
-    return loss if num_items_in_batch is None else loss / num_items_in_batch
+    return over_items(loss, num_items_in_batch)
 
 
 def _on_logits(

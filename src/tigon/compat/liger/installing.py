@@ -4,6 +4,7 @@ import os
 import sys
 
 from tigon.compat.liger import paths
+from tigon.compat.liger.adapting import REPLACED
 from tigon.compat.liger.startup import sitecustomize
 from tigon.compat.liger.startup.sitecustomize import FOLDER, PACKAGE
 
@@ -31,6 +32,7 @@ def uninstall() -> None:
     from tigon.compat.liger import construction
 
     construction.stop()
+    REPLACED.clear()
     sitecustomize.remove_finder()
     for name, module in list(sys.modules.items()):
         if name.partition(".")[0] == PACKAGE and paths.is_adapter(module):

@@ -13,6 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from tigon.compat.liger import missing
+from tigon.compat.liger.adapting import REPLACED
 
 HOME = "tigon.compat.liger"
 
@@ -64,6 +65,12 @@ class _Module(ModuleType):
     def __setattr__(self, name: str, value: Any) -> None:
         if not (is_adapter(value) and name in missing.__all__):  # importing a submodule would hide its namesake
             super().__setattr__(name, value)
+        if self.__name__.endswith(".transformers.functional") and name.startswith("liger_"):
+            REPLACED[name] = value
+
+    def __delattr__(self, name: str) -> None:
+        super().__delattr__(name)
+        REPLACED.pop(name, None)
 
 
 class Loader:

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from tigon.compat import trl
+from tigon.compat.liger import later_patches
 from tigon.compat.liger.forward_arguments import LigerOwner
 from tigon.compat.liger.layers import liger_relu_squared
 from tigon.patching import patch, unpatch
@@ -69,9 +70,11 @@ class Switches:
         if self.fused_loss or self.plain_loss:
             for _, owner, head_path in list(find_owners(model)):
                 fuse_owner(owner, LigerOwner(head_path, None, keeps_logits=not self.fused_loss))
+        if not any(vars(self).values()):
+            return
+        later_patches.watch(model)
         # TRL switches Liger's loss off for a fused head of its own. That is where the time goes, so Tigon serves it.
-        is_idle = not (norms or self.rope or self.mlp or self.fused_loss or self.plain_loss)
-        if not is_idle and hasattr(sys.modules.get("trl.trainer.utils"), "add_fused_lm_head"):
+        if hasattr(sys.modules.get("trl.trainer.utils"), "add_fused_lm_head"):
             trl.install()
 
 

@@ -1,18 +1,20 @@
 """Cross entropy, on logits and on a linear head."""
 
 import inspect
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tigon.compat.liger.adapting import function_class
+from tigon.compat.liger.adapting import REPLACED, function_class
 from tigon.compat.liger.losses.base import Loss, constant, keeps_options
 from tigon.ops.cross_entropy.op import Reduction, cross_entropy, cross_entropy_stats
 from tigon.ops.cross_entropy.reference import CrossEntropyStats
 from tigon.ops.linear_loss.op import linear_cross_entropy, linear_cross_entropy_stats
 from tigon.ops.token_stats.op import linear_token_stats
+from tigon.patching.lazy import materialised
 from tigon.runtime.checks import check_choice
 
 Results = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]
@@ -36,7 +38,7 @@ def _on_logits(
     _check_loss_dtype(loss_dtype)
     wanted = return_z_loss, return_token_accuracy, return_predicted_tokens
     found = (cross_entropy_stats if any(wanted) else cross_entropy)(
-        _input, target, weight=constant(weight), ignore_index=ignore_index, reduction=reduction,
+        materialised(_input), target, weight=constant(weight), ignore_index=ignore_index, reduction=reduction,
         label_smoothing=label_smoothing, z_loss=lse_square_scale, softcap=softcap,
     )  # fmt: skip
     dtype = loss_dtype or _input.dtype
@@ -146,6 +148,11 @@ class LigerFusedLinearCrossEntropyLoss(Loss):
 _HEAD_OPTIONS = tuple(inspect.signature(liger_fused_linear_cross_entropy).parameters)
 
 
+def fused_cross_entropy() -> Callable[..., Any]:
+    """What a model's fused loss calls. Programs replace it to set an option for every model, as axolotl does."""
+    return REPLACED.get("liger_fused_linear_cross_entropy", liger_fused_linear_cross_entropy)
+
+
 def LigerForCausalLMLoss(
     hidden_states: Tensor, lm_head_weight: Tensor, labels: Tensor, hidden_size: int,
     num_items_in_batch: int | Tensor | None = None, ignore_index: int = -100, shift_labels: Tensor | None = None,
@@ -153,10 +160,9 @@ def LigerForCausalLMLoss(
     return_predicted_tokens: bool = False, **kwargs: Any,
 ) -> Tensor | CrossEntropyOutput:  # fmt: skip
     """The next-token loss. A model hands on all its keywords, of which only the fused cross entropy's are taken."""
-    if shift_labels is None:
-        shift_labels = torch.nn.functional.pad(labels[..., 1:], (0, 1), value=ignore_index)
+    target = next_tokens(labels, shift_labels, ignore_index).to(hidden_states.device)
     return fixed_fused_linear_cross_entropy(
-        hidden_states.reshape(-1, hidden_size), lm_head_weight, shift_labels.flatten().to(hidden_states.device),
+        hidden_states.reshape(-1, hidden_size), lm_head_weight, target,
         num_items_in_batch, ignore_index, final_logit_softcapping, return_token_accuracy=return_token_accuracy,
         return_predicted_tokens=return_predicted_tokens, **{k: v for k, v in kwargs.items() if k in _HEAD_OPTIONS},
     )  # fmt: skip
@@ -168,15 +174,27 @@ def fixed_fused_linear_cross_entropy(
     return_token_accuracy: bool = False, return_predicted_tokens: bool = False, **kwargs: Any,
 ) -> Tensor | CrossEntropyOutput:  # fmt: skip
     """A mean over `num_items_in_batch`, or else over this call's scored tokens."""
-    loss, _, accuracy, predicted = _on_head(
+    found = fused_cross_entropy()(
         hidden_states, lm_head_weight, target, ignore_index=ignore_index, softcap=final_logit_softcapping,
         reduction="mean" if num_items_in_batch is None else "sum", return_token_accuracy=return_token_accuracy,
         return_predicted_tokens=return_predicted_tokens, **kwargs,
     )  # fmt: skip
-    if num_items_in_batch is not None:
-        items = num_items_in_batch.to(loss.device) if isinstance(num_items_in_batch, Tensor) else num_items_in_batch
-        loss = loss / (items + (items == 0))  # a mean over no tokens is 0
-    return _output((loss, None, accuracy, predicted))
+    loss, _, accuracy, predicted = unpack_cross_entropy_result(found)
+    return _output((over_items(loss, num_items_in_batch), None, accuracy, predicted))
+
+
+def next_tokens(labels: Tensor, shift_labels: Tensor | None, ignore_index: int) -> Tensor:
+    if shift_labels is None:
+        shift_labels = torch.nn.functional.pad(labels[..., 1:], (0, 1), value=ignore_index)
+    return shift_labels.flatten()
+
+
+def over_items(loss: Tensor, count: int | Tensor | None) -> Tensor:
+    """A mean over no tokens is 0."""
+    if count is None:
+        return loss
+    count = count.to(loss.device) if isinstance(count, Tensor) else count
+    return loss / (count + (count == 0))
 
 
 def unpack_cross_entropy_result(result: Any) -> tuple[Any, ...]:
