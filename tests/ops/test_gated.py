@@ -90,3 +90,9 @@ def test_an_output_that_would_need_a_copy_is_refused(draw):
     x = draw.normal(4, 4, grad=False)
     with pytest.raises(ValueError, match="must be dense"):
         kernels.forward(x, x, SILU, False, torch.empty_like(x).T)
+
+
+def test_relu_squared_passes_nothing_back_from_its_zeros(device):
+    x = torch.tensor([-2.0, 0.0, 4.0, math.nan], device=device, requires_grad=True)
+    tigon.relu_squared(x).sqrt().sum().backward()  # infinite at each zero
+    assert x.grad[:3].tolist() == [0, 0, 1] and x.grad[3].isnan()

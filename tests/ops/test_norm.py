@@ -6,9 +6,11 @@ import torch.nn.functional as F
 from calls import assert_same_bits
 from torch.utils.checkpoint import checkpoint
 
+import tigon
 from tigon.ops.norm import reference
 from tigon.ops.norm.op import add_rms_norm, gated_rms_norm, layer_norm, residual_norm, rms_norm
 from tigon.ops.spec import Draw
+from tigon.runtime.gate import kernels_on_cpu
 from tigon.testing import assert_accurate
 
 
@@ -112,3 +114,21 @@ def test_gated_norm_is_pytorchs_parts(device, activation, gate_first):
 
     draw = Draw(torch.float32, device)
     assert_accurate(fused, parts, draw.normal(7, 96), draw.normal(7, 200)[:, 8:104], draw.normal(96))
+
+
+def test_group_norm_of_an_outlier_alone_in_a_tile(device):
+    """Each channel ends in a tile of one element, and a program's share of the group starts with the third's."""
+    x = Draw(torch.float32, device).normal(1, 6, 16385, grad=False)
+    x[0, 2, -1] = 3000.0
+    torch.testing.assert_close(tigon.group_norm(x, 1), F.group_norm(x.double(), 1).float())
+
+
+@pytest.mark.parametrize("kernels", [True, False])
+def test_poly_norm_at_the_largest_size_it_states(device, kernels):
+    draw = Draw(torch.float32, device if kernels else torch.device("cpu"))
+    x, weight, upstream = draw.normal(2, 512, scale=1e5), draw.normal(3), draw.normal(2, 512, scale=1e5, grad=False)
+    exact = sum(w * F.rms_norm(x.double() ** k, (512,), eps=1e-6) for w, k in zip(weight, (3, 2, 1), strict=True))
+    with kernels_on_cpu(kernels and device.type == "cpu"):
+        found = tigon.poly_norm(x, weight)
+        torch.testing.assert_close(found, exact.float())
+        torch.testing.assert_close(*(torch.autograd.grad(y, x, upstream) for y in (found, exact.float())))

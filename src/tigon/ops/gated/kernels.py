@@ -199,6 +199,8 @@ def _backward(
     result, slope, value = gating(gates, ups, ACTIVATION)
     if d_gate is not None:
         d_gates = upstream * slope
+        if ACTIVATION.curve == RELU_SQUARED:  # as with a ReLU, the zeros pass nothing back, not even an infinity
+            d_gates = tl.where(gates <= 0, 0.0, d_gates)
         if INTERLEAVED:
             _, both, inside = tile_positions(rows, 2 * width, ROWS, 2 * COLUMNS)
             store_tile(d_gate, d_gate_stride, row, both, tl.interleave(d_gates, upstream * value), inside)

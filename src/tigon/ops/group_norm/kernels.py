@@ -151,14 +151,19 @@ def _forward(
     row, part, first, stop = _own_tiles(1 if ONE_TILE else tiles, 1 if ONE_TILE else share, SUM, ROWS)
     parts, own = tl.cdiv(tiles, share), row[:, None, None]
     if SUM:
-        at, mask, column, live, count = _tile(first, row, rows, groups, channels, positions, CHANNELS, POSITIONS)
+        lead = first
+        if not ONE_TILE:  # the end of a channel may be a few elements, whose mean says nothing of the rest
+            ends_channel = (positions > POSITIONS) & ((first + 1) % tl.cdiv(positions, POSITIONS) == 0)
+            lead = tl.minimum(tl.where(ends_channel, first + 1, first), stop - 1)
+        at, mask, column, live, count = _tile(lead, row, rows, groups, channels, positions, CHANNELS, POSITIONS)
         values = tl.load(x + at, mask, 0.0).to(tl.float32)
         mean = _total(values) / count
-        # Deviations from the first tile's mean: it is near enough the whole mean that their squares hardly cancel.
+        # Deviations from the lead tile's mean: it is near enough the whole mean that their squares hardly cancel.
         deviations = tl.where(mask, values - mean, 0.0)
         squares = deviations * deviations
         if not ONE_TILE:
-            for index in tl.range(first + 1, stop, num_stages=STAGES):
+            for later in tl.range(first + 1, stop, num_stages=STAGES):
+                index = tl.where(later == lead, first, later)
                 at, mask, column, live, more = _tile(index, row, rows, groups, channels, positions, CHANNELS, POSITIONS)
                 further = tl.where(mask, tl.load(x + at, mask, 0.0).to(tl.float32) - mean, 0.0)
                 deviations, squares, count = deviations + further, squares + further * further, count + more

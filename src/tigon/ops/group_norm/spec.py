@@ -60,6 +60,7 @@ SPECS = (
             Case("loss-scale", _inputs(2, 8, 32, groups=2), dtypes=(torch.float16,), loss_scale=256.0),
             Case("a-few-tiles", _inputs(2, 6, 21, groups=2, mean=30.0), quick=True, limits=CRAMPED),
             Case("many-channels", _inputs(2, 19, 3, groups=1), limits=CRAMPED),
+            Case("one-position", _inputs(2, 70, 1, groups=1), limits=CRAMPED),
             Case("shared-groups", _inputs(1, 6, 170, groups=2, mean=30.0), quick=True, limits=CRAMPED),
             Case("model-sized", _inputs(4, 320, 64, 64, groups=32), large=True),
             Case("model-sized-small-groups", _inputs(16, 512, 14, 14, groups=32), large=True),

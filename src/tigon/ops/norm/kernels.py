@@ -103,7 +103,8 @@ def backward(
     switches = (join, activation, groups, tile.rows, tile.columns)
 
     overlaps = None
-    if width > tile.columns and join != "tanh" and (d_x is not None or d_other is not None):
+    through_norm = d_x is not None or (d_other is not None and join in ("add", "gate_before"))
+    if width > tile.columns and join != "tanh" and through_norm:
         overlaps = inverse_rms.new_empty((rows, groups, 2))
         _overlaps[(ceil_div(rows, tile.rows) * groups,)](
             *inputs, overlaps, rows, section, width, offset, *switches, num_warps=tile.warps

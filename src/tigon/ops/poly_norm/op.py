@@ -16,7 +16,7 @@ def poly_norm(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, eps: flo
     """`weight[0] * norm(x ** 3) + weight[1] * norm(x ** 2) + weight[2] * norm(x) + bias`, in the dtype of `x`.
 
     `norm` is `rms_norm` with no weight, and `bias` is one number. Sixth powers are summed in fp32, so `x` must stay
-    below about 1e6 in size.
+    below about 1e5 in size.
     """
     check_floats("x", x, min_axes=1)
     check_floats("weight", weight, x)

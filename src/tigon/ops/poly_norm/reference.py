@@ -8,8 +8,8 @@ from tigon.runtime.precision import widen
 
 def poly_norm(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, eps: float = 1e-6) -> Tensor:
     wide = widen(x)
-    cubic, square, linear = (
-        factor * power * torch.rsqrt(power.square().mean(-1, keepdim=True) + eps)
+    cubic, square, linear = (  # not `rsqrt`, whose derivative would hold a ninth power
+        factor * power / torch.sqrt(power.square().mean(-1, keepdim=True) + eps)
         for factor, power in zip(widen(weight), (wide * wide * wide, wide * wide, wide), strict=True)
     )
     y = cubic + square + linear
