@@ -55,6 +55,9 @@ class HostMeter(Meter):
     def release(self):
         pass
 
+    def settle(self):
+        pass
+
     def graph(self, run):
         run.pool_bytes = 1000
         return run

@@ -15,7 +15,7 @@ class Meter:
     beyond_cache = 2**30  # bytes: many times any cache
 
     def __init__(self, device: torch.device) -> None:
-        self.device = device
+        self.device, self._settled = device, False
 
     def stamp(self) -> Any:
         """The moment at which the device finishes what is queued now."""
@@ -41,6 +41,14 @@ class Meter:
     def release(self) -> None:
         gc.collect()  # a compiler's garbage may hold tensors, and so may an exception's
         torch.accelerator.empty_cache()
+
+    def settle(self) -> None:
+        """Ends a workload. What outlives the first is mostly imports, which later collections need not walk."""
+        torch.compiler.reset()
+        self.release()
+        if not self._settled:
+            gc.freeze()
+            self._settled = True
 
     def graph(self, run: Callable[[], object]) -> Graph:
         if self.device.type != "cuda":

@@ -32,14 +32,14 @@ class Runner:
                 self._save(job, contest)
             raise
         rows = self._save(job, contest)
-        self.meter.release()
+        self.meter.settle()
         return rows
 
     def warm_up(self, job: Job) -> dict[str, str]:
         """What went wrong, by rival."""
         contest = Contest(self.meter, self.rounds, self.without)
         job.measure(contest, self.kernels, True)
-        self.meter.release()
+        self.meter.settle()
         return {name: f"{found.status}: {found.note}" for name, found in contest.figures.items() if found.note}
 
     def _save(self, job: Job, contest: Contest) -> list[Row]:

@@ -16,7 +16,7 @@ def heading(environment: dict[str, object]) -> str:
 
 
 def new_table(title: str, *numbers: str) -> Table:
-    columns = Column("", no_wrap=True), *(Column(name, justify="right") for name in numbers)
+    columns = Column(""), *(Column(name, justify="right", no_wrap=True) for name in numbers)
     return Table(
         *columns, title=title, title_justify="left", box=box.SIMPLE_HEAD, show_edge=False, collapse_padding=True
     )
