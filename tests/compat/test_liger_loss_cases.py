@@ -34,6 +34,14 @@ def test_two_losses_read_the_same_transposed_logits(device):
     assert torch.equal(logits, before)
 
 
+def test_the_adapter_can_take_the_place_of_pytorchs_cross_entropy(pytorch_path, monkeypatch):
+    inputs = Inputs()
+    logits, target = inputs.leaf(8, 40), inputs.ids(40, 8, ignored=-100)
+    expected = F.cross_entropy(logits, target)
+    monkeypatch.setattr(F, "cross_entropy", losses.liger_cross_entropy)
+    assert_as_pytorch(F.cross_entropy(logits, target), expected, [logits])
+
+
 def test_the_grpo_loss_leaves_its_logits(device):
     inputs = Inputs(device)
     logits, tokens = inputs.leaf(2, 4, 40), inputs.ids(40, 2, 3)

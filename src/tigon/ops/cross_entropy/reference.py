@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import cross_entropy as _torch_cross_entropy  # programs put Liger's adapter in its place
 
 from tigon.runtime.precision import widen
 
@@ -73,7 +74,7 @@ def _terms(
     logits, target = cap(widen(logits), softcap), target.long()
     scored = target != ignore_index
     weight = None if weight is None else weight.to(logits.dtype)
-    losses = torch.nn.functional.cross_entropy(
+    losses = _torch_cross_entropy(
         logits.reshape(-1, logits.shape[-1]),
         target.reshape(-1),
         weight,
