@@ -87,6 +87,13 @@ def test_only_shift_labels_is_fused_on_request(plain):
     torch.testing.assert_close(output.loss, plain(**batch).loss)
 
 
+def test_only_shift_labels_follows_ignore_index(plain):
+    batch = tiny_batch()
+    labels = shifted(batch).clamp(min=0)
+    output = patched_copy(plain)(batch["input_ids"], shift_labels=labels, ignore_index=0, skip_logits=True)
+    torch.testing.assert_close(output.loss, plain(**batch, shift_labels=labels, ignore_index=0).loss)
+
+
 def test_shift_labels_win_over_labels(plain):
     patched, shift_labels = patched_copy(plain), tiny_batch(seed=1)["labels"]
     assert_trains_alike(patched, plain, shift_labels=shift_labels)

@@ -16,8 +16,8 @@ def with_shifted_loss(owner: Any, output: Any, kwargs: dict[str, Any]) -> Any:
     logits, shift_labels = output["logits"], kwargs["shift_labels"]
     if not hasattr(output, "loss") or logits.shape[:-1] != shift_labels.shape:
         return output
-    count = kwargs.get("num_items_in_batch")
-    loss = owner.loss_function(logits, None, logits.shape[-1], shift_labels=shift_labels, num_items_in_batch=count)
+    options = {name: kwargs[name] for name in ("num_items_in_batch", "ignore_index") if name in kwargs}
+    loss = owner.loss_function(logits, None, logits.shape[-1], shift_labels=shift_labels, **options)
     return _rebuilt(output, {"loss": loss, **output})
 
 

@@ -347,7 +347,7 @@ def _backward(
             d_values += load_tile(other, other_stride, row, column, mask)
         if d_x is not None:
             store_tile(d_x, GROUPS * width, row, column, d_values * gate if JOIN == "gate_before" else d_values, mask)
-        if d_other is not None and (JOIN == "add" or JOIN == "gate_before"):
+        if d_other is not None and (JOIN == "none" or (JOIN == "add" or JOIN == "gate_before")):
             d_values = d_values * slope if JOIN == "gate_before" else d_values
             store_tile(d_other, GROUPS * width, row, column, d_values, mask)
 

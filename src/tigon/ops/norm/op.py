@@ -243,7 +243,8 @@ def _gradients(ctx: Any, d_y: Tensor | None, d_total: Tensor | None, *_: None) -
         return d_total if x_dtype else None, d_total if other_dtype else None
     x, gate, *saved = ctx.saved_tensors
     shared = ctx.join == "add" and x_dtype == other_dtype  # both terms of a sum have one gradient
-    by_row = ctx.join == "modulate" and gate.shape == x.shape  # then it is a gate, and the shift's gradient is d_y
+    # With a row for each token, a modulation is a gate, and the shift's gradient is d_y.
+    by_row = ctx.join == "modulate" and gate.shape == x.shape and x.ndim > 1 and x.shape[-2] > 1
     d_x, d_other, d_weight, d_bias = _backward(
         d_y, x, d_total if ctx.join == "add" else gate, *saved, ctx.offset, "gate_after" if by_row else ctx.join,
         ctx.activation, x_dtype, None if shared else other_dtype, weight_dtype, None if by_row else bias_dtype,
