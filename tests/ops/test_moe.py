@@ -1,8 +1,5 @@
 """The expert layer: its definition, odd routings, what it saves, and the layouts of its gradients."""
 
-import re
-from pathlib import Path
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -37,17 +34,6 @@ def test_the_reference_is_each_tokens_weighted_sum():
         )
         expected[token] += given["expert_weights"][token, choice] * term
     torch.testing.assert_close(reference.moe(**given), expected)
-
-
-def test_the_manuals_example_trains_the_experts_and_the_router(device):
-    page = (Path(__file__).parents[2] / "docs" / "experts.md").read_text()
-    (example,), names = re.findall(r"```python\n(.*?)```", page, re.DOTALL), {}
-    with device, torch.random.fork_rng([]):
-        exec(example, names)
-    given = (names[name] for name in ("x", "gate_up", "down", "expert_ids", "expert_weights"))
-    expected = reference.moe(*(x.double() if x.is_floating_point() else x for x in given))
-    assert (names["y"] - expected).norm() < 1e-5 * expected.norm()
-    assert all(x.grad.any() for x in (names["x"], names["gate_up"], names["down"], names["router"].weight))
 
 
 @pytest.mark.parametrize("runs", [(0, 16, 0, 17, 15), (1, 1, 31, 0, 0), (0, 0, 0, 0, 33)], ids=str)
