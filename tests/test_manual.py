@@ -26,6 +26,7 @@ from markdown_it import MarkdownIt
 from markdown_it.tree import SyntaxTreeNode
 from stacks.trainers import own_accelerate_state
 from tiny_models import tiny_model
+from torch.distributed.tensor import distribute_tensor
 
 import tigon
 from tigon.cli import app
@@ -103,9 +104,13 @@ def the_first_of_two_ranks():
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     tiny_model(num_key_value_heads=2, vocab_size=256).save_pretrained("model")
+    unsent = functools.partial(distribute_tensor, src_data_rank=None)  # a scatter would leave the shard unwritten
     dist.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
     try:
-        with mock.patch.dict(os.environ, RANK="0", LOCAL_RANK="0", WORLD_SIZE="2"):
+        with (
+            mock.patch.dict(os.environ, RANK="0", LOCAL_RANK="0", WORLD_SIZE="2"),
+            mock.patch("torch.distributed.tensor.distribute_tensor", unsent),
+        ):
             yield {
                 "torch": torch,
                 "tigon": tigon,
@@ -155,8 +160,8 @@ def test_examples_run(page, tmp_path, monkeypatch):
 
 def signatures(block):
     """The name and the parameters of each `tigon.name(...)` in a block that holds nothing else but comments."""
-    _, *entries = pieces = re.split(r"^tigon\.", block.content, flags=re.MULTILINE)
-    assert not pieces[0], block.content
+    before, *entries = re.split(r"^tigon\.", block.content, flags=re.MULTILINE)
+    assert not before, block.content
     return [re.fullmatch(r"([\w.]+)\((.*)\)\s*", re.sub(r"#.*", "", entry), re.DOTALL).groups() for entry in entries]
 
 
