@@ -228,3 +228,22 @@ def test_a_bad_argument_is_named_and_changes_nothing(plain, options, error, mess
 def test_importing_does_not_import_transformers():
     code = "import sys, tigon.patching; assert not {'transformers', 'rich'} & sys.modules.keys()"
     subprocess.run([sys.executable, "-c", f"import sys; sys.path = {sys.path!r}; {code}"], check=True)
+
+
+@pytest.mark.parametrize("part", ["model.layers.0.self_attn", "model.layers.0"])
+def test_copies_after_a_class_has_got_another_forward(plain, part, monkeypatch):
+    """A copy runs what its original runs. A saved model runs the code that is there when it is loaded."""
+    patched = patched_copy(plain)
+    saved, cls, calls = pickle.dumps(patched), type(plain.get_submodule(part)), []
+    own = cls.forward
+
+    def forward(self, *args, **kwargs):
+        calls.append(self)
+        return own(self, *args, **kwargs)
+
+    monkeypatch.setattr(cls, "forward", forward)
+    assert [type(module) for module in copy.deepcopy(patched).modules()] == [type(m) for m in patched.modules()]
+    with pytest.warns(UserWarning, match=f"no longer fuses {cls.__name__}"):
+        loaded = pickle.loads(saved)
+    assert_trains_alike(loaded, plain)
+    assert loaded.get_submodule(part) in calls

@@ -6,7 +6,7 @@ An attention module applies them through a function, in the middle of its `forwa
 
 import inspect
 import re
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
@@ -122,6 +122,10 @@ def _around(name: str, function: Callable[..., Any]) -> Replacement:
     return Replacement(name, inner=tuple(_probed(key, value, function) for key, value in inner))
 
 
-def _rebuilt(function: Callable[..., Any], replacements: Iterable[Replacement]) -> Callable[..., Any]:
-    originals = inspect.unwrap(function).__globals__
+def _rebuilt(function: Callable[..., Any], replacements: Sequence[Replacement]) -> Callable[..., Any]:
+    originals = globals_read(function)
+    for each in replacements:
+        if each.name not in originals:  # a pickle may meet other code than was probed
+            raise Unrecognised(f"its code no longer calls {each.name}")
+    check_rebindable(function)
     return rebind(function, {each.name: each.build(originals[each.name]) for each in replacements})

@@ -1,11 +1,14 @@
 """Changes the code of one module, by making it an instance of a subclass. No class or other instance changes."""
 
 import functools
+import warnings
 from collections.abc import Callable, Hashable
 from types import MethodType
 from typing import Any, Protocol
 
 from torch import nn
+
+from tigon.patching.probe import Unrecognised
 
 
 class Fusion(Hashable, Protocol):
@@ -15,7 +18,7 @@ class Fusion(Hashable, Protocol):
     """
 
     def members(self, base: type[nn.Module]) -> dict[str, Any]:
-        """What the subclass of `base` overrides."""
+        """What the subclass of `base` overrides. Raises `Unrecognised` if its code no longer allows that."""
 
 
 def fusion_of(module: nn.Module) -> Fusion | None:
@@ -62,7 +65,7 @@ def _subclass_for(forward: object, base: Any, *fusions: Fusion) -> type[nn.Modul
     """`forward` is part of the key: fusions build on it, and other code may replace it."""
 
     def __reduce_ex__(self: nn.Module, protocol: int) -> tuple[Any, ...]:
-        return _blank, (base, *fusions), self.__getstate__()
+        return _Blank(cls), (), self.__getstate__()
 
     members = {
         # transformers looks things up by a class's name and module, and writes the name into checkpoints.
@@ -75,12 +78,31 @@ def _subclass_for(forward: object, base: Any, *fusions: Fusion) -> type[nn.Modul
     }
     parent = _subclass(base, *fusions[:-1]) if fusions[:-1] else base
     beneath = getattr(fusions[-1], "beneath", lambda parent: ())(parent)  # classes for the parent's `super()` to find
-    return type(base.__name__, (parent, *beneath), members | fusions[-1].members(parent))
+    cls = type(base.__name__, (parent, *beneath), members | fusions[-1].members(parent))
+    return cls
+
+
+class _Blank:
+    """Makes the instance that a copy starts from, in the very class of its original. A pickle cannot hold that."""
+
+    def __init__(self, cls: Any) -> None:
+        self._cls = cls
+
+    def __call__(self) -> nn.Module:
+        return object.__new__(self._cls)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        base, fusions = self._cls._tigon_origin
+        return functools.partial, (_blank, base, *fusions)
 
 
 def _blank(base: type, *fusions: Fusion) -> nn.Module:
-    """Where `pickle` and `deepcopy` start from. Saved files name this function."""
-    return object.__new__(_subclass(base, *fusions))
+    """Where a loaded module starts from, fused anew from the code that is here now. Saved files name this function."""
+    try:
+        return object.__new__(_subclass(base, *fusions))
+    except Unrecognised as reason:
+        warnings.warn(f"Tigon no longer fuses {base.__name__} in this loaded model: {reason}.", stacklevel=1)
+        return object.__new__(base)
 
 
 def _with_fusion(cls: type, fusion: Fusion) -> type:

@@ -12,6 +12,7 @@ from torch import nn
 from tigon.patching.blocks import rules, source
 from tigon.patching.blocks.calls import Calls
 from tigon.patching.norms import RMSNorm
+from tigon.patching.probe import Unrecognised
 from tigon.patching.rope import Attention
 from tigon.patching.swap import fusion_of
 
@@ -27,9 +28,10 @@ class Rewritten:
     recompute: bool
 
     def members(self, base: type[nn.Module]) -> dict[str, Any]:
-        source.check_editable(base.forward)  # again, since a pickle may come from another release of the model's code
-        definition = source.parse(base.forward)
-        assert definition is not None
+        # Checked again, since a pickle may come from another release of the model's code.
+        if (definition := source.parse(base.forward)) is None:
+            raise Unrecognised("its forward has no source")
+        source.check_editable(base.forward)
         self.edit(definition)
         return {"forward": source.with_body(base.forward, definition, Calls(self.recompute))}
 
