@@ -1,7 +1,9 @@
 """`tigon bench` from the command line to the file. Nothing here judges a speed."""
 
 import dataclasses
+import errno
 import importlib.metadata
+import os
 import sys
 
 import pytest
@@ -170,6 +172,38 @@ def test_an_interrupted_run_keeps_its_rows_and_can_be_resumed(rig):
     assert "already has results for 1 of these 2" in rig.bench(*words, code=2) and rig.rows() == kept
     rig.bench(*words, "--resume")
     assert rig.rows(op="swiglu") == kept and len(rig.rows(op="geglu")) == 9
+
+
+def swiglu(gate, up):
+    """A wrong one."""
+    return gate * up
+
+
+def test_a_resumed_run_still_fails_for_a_fault_that_it_passes_over(rig):
+    rig.change("swiglu", op=swiglu)
+    rig.bench("swiglu", "--peer", "eager", code=1)
+    assert "inaccurate on swiglu: 32 x 32." in rig.bench("swiglu", "geglu", "--peer", "eager", "--resume", code=1)
+    rig.bench("geglu", "--peer", "eager", "--resume")
+
+
+def test_a_full_disk_is_named_and_costs_no_stored_row(rig, monkeypatch):
+    rig.bench("swiglu", "--peer", "eager")
+    kept = rig.rows()
+    monkeypatch.setattr(os, "fsync", raising(OSError(errno.ENOSPC, "No space left on device")))
+    assert "cannot be written: No space left" in rig.bench("geglu", "--peer", "eager", code=2) and rig.rows() == kept
+
+
+def test_a_run_can_be_compared_and_drawn(rig, tmp_path):
+    pytest.importorskip("plotly")
+    words = "swiglu", "quantize_fp8", "--peer", "eager"
+    rig.bench(*words)
+    rig.change("swiglu", op=swiglu)
+    rig.bench(*words, "--stated-commit", f"{COMMIT}+dirty", code=1)
+    words = "report", rig.output, "--output", tmp_path / "page.html", "--compare", COMMIT, f"{COMMIT}+dirty"
+    result = CliRunner().invoke(app, list(map(str, words)))
+    assert result.exit_code == 1 and "page.html from 2 results" in result.output
+    assert "  swiglu / 32 x 32 / bf16 / both: ok -> inaccurate" in result.output
+    assert "5 rows compared" in result.output
 
 
 def test_overwriting_one_op_keeps_the_others(rig):

@@ -35,6 +35,7 @@ def judge(tmp_path):
     [
         ({"spread": 0.01}, {"ms": 2.2, "spread": 0.01}, 1, "time over the floor 2.000 -> 2.200 (+10.0%, noise 2.0%)"),
         ({"ms": 2.2}, {}, 0, "time over the floor 2.200 -> 2.000 (-9.1%, noise 0.0%)"),
+        ({"ms": 8.0, "spread": 0.6}, {}, 0, "time over the floor 8.000 -> 2.000 (-75.0%, noise 60.0%)"),
         ({}, {"ms": 1.8, "floor": 0.8}, 1, "time over the floor 2.000 -> 2.250"),  # quicker, but on a quicker card
         ({}, {"ms": 3.0, "floor": 1.5}, 0, None),  # a slower card
         ({"spread": 0.11}, {"ms": 2.2}, 0, None),

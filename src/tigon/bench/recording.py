@@ -70,21 +70,25 @@ class Record:
         nearest = next(path for path in self.path.absolute().parents if path.exists())
         if not nearest.is_dir() or not os.access(nearest, os.W_OK):
             raise ResultsError(f"{self.path} cannot be written: {nearest} is not a folder that can be written to")
-        stored = self._read()
-        if stored and (stored[0].commit, stored[0].dirty, stored[0].device) != (
-            revision.commit,
-            revision.dirty,
-            device,
-        ):
-            raise ResultsError(f"{self.path} holds results of commit {stored[0].commit} on {stored[0].device}")
-        self._done = {(row.op, row.workload) for row in stored}
+        self._earlier = self._read()
+        for row in self._earlier:
+            if (row.commit, row.dirty, row.device) != (revision.commit, revision.dirty, device):
+                raise ResultsError(f"{self.path} holds results of commit {row.commit} on {row.device}")
 
-    def has(self, job: Job) -> bool:
-        return (job.op, job.workload) in self._done
+    def earlier(self, job: Job) -> list[Row]:
+        """The job's rows from before this run."""
+        return [row for row in self._earlier if _is_of(row, job)]
 
     def save(self, job: Job, rows: list[Row]) -> None:
-        others = [row for row in self._read() if (row.op, row.workload) != (job.op, job.workload)]
-        results.write(self.path, others + rows)
+        others = [row for row in self._read() if not _is_of(row, job)]
+        try:
+            results.write(self.path, others + rows)
+        except OSError as error:
+            raise ResultsError(f"{self.path} cannot be written: {error.strerror}. It keeps its earlier rows.") from None
 
     def _read(self) -> list[Row]:
         return results.read(self.path) if self.path.exists() else []
+
+
+def _is_of(row: Row, job: Job) -> bool:
+    return (row.op, row.workload) == (job.op, job.workload)

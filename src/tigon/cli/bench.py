@@ -92,14 +92,16 @@ def bench(
     try:
         revision = stated or (running_revision(output) if commit is None else resolve(Path.cwd(), commit))
         record = Record(output, revision, environment["device"]) if save and jobs and not warm_up else None
+        rows: list[Row] = []
         if record is not None and not overwrite:
+            rows += (row for job in jobs for row in record.earlier(job))  # a fault before an interruption still counts
             jobs = _not_yet_done(jobs, record, resume)
         with (
             contextlib.nullcontext(Kernels()) if commit is None else kernels_of(Path.cwd(), revision.commit) as kernels
         ):
             console.print(heading(environment), soft_wrap=True)
             runner = Runner(meter, rounds, left_out, kernels, revision, environment, record)
-            rows = _run(console, runner, jobs, warm_up)
+            rows += _run(console, runner, jobs, warm_up)
     except (GitError, ResultsError) as error:
         _fail(str(error))
     if LONGEST in names:
@@ -183,7 +185,7 @@ def _runnable(jobs: list[Job], names: list[str]) -> list[Job]:
 
 
 def _not_yet_done(jobs: list[Job], record: Record, resume: bool) -> list[Job]:
-    done = [job for job in jobs if record.has(job)]
+    done = [job for job in jobs if record.earlier(job)]
     if done and not resume:
         _fail(
             f"{record.path} already has results for {len(done)} of these {len(jobs)} workloads, such as {done[0]}. "
@@ -191,7 +193,7 @@ def _not_yet_done(jobs: list[Job], record: Record, resume: bool) -> list[Job]:
         )
     if done:
         typer.echo(f"Passing over {len(done)} of {len(jobs)} workloads, which have results.", err=True)
-    return [job for job in jobs if not record.has(job)]
+    return [job for job in jobs if not record.earlier(job)]
 
 
 def _check_choices(hint: str, names: list[str], known: list[str]) -> None:

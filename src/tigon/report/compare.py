@@ -93,6 +93,7 @@ def _change_in_time(old: Row, new: Row, peers: Sequence[tuple[Row, Row]], thresh
     quick, slow = (before, after) if worse else (after, before)
     noise = (quick.high / quick.median) * (slow.median / slow.low) - 1
     if slow.median / quick.median - 1 > max(noise, threshold):
+        noise = noise if worse else noise / (1 + noise)  # a share of the earlier figure, as the change is
         figures = f"{before.median:#.4g} -> {after.median:#.4g} ({after.median / before.median - 1:+.1%}"
         yield Change(new.key, worse, f"{measure} {figures}, noise {noise:.1%})")
 
