@@ -5,7 +5,7 @@ import importlib.util
 import re
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import Annotated
 
 import typer
 from rich.console import Console
@@ -23,6 +23,7 @@ from tigon.bench.running import Runner
 from tigon.bench.scenarios import SCENARIOS
 from tigon.cli.bench_longest import Confirmation, print_longest
 from tigon.cli.bench_tables import heading, speed_summaries, workload_table
+from tigon.cli.terminal import fail, plain_console, require_known
 from tigon.runtime import gate
 from tigon.runtime.device import default_device
 from tigon.runtime.environment import describe_environment
@@ -74,7 +75,8 @@ def bench(
     Exits with 1 if Tigon failed or was inaccurate on a workload.
     """
     names, left_out = names or [], _left_out(peer or [], without or [])
-    _check_choices("NAME", names, [*known_names(), LONGEST])
+    for name in names:
+        require_known("NAME", name, [*known_names(), LONGEST])
     _refuse(confirm and LONGEST not in names, "--confirm", f"it applies only to '{LONGEST}'")
     _refuse(resume and overwrite, "--resume", "it keeps what --overwrite replaces")
     _refuse(commit is not None and stated_commit is not None, "--stated-commit", "--commit already says which it is")
@@ -88,7 +90,7 @@ def bench(
 
     meter, environment = open_meter(), describe_environment()
     jobs = _runnable(jobs, names)
-    console = Console(markup=False, highlight=False, emoji=False)
+    console = plain_console()
     try:
         revision = stated or (running_revision(output) if commit is None else resolve(Path.cwd(), commit))
         record = Record(output, revision, environment["device"]) if save and jobs and not warm_up else None
@@ -103,18 +105,18 @@ def bench(
             runner = Runner(meter, rounds, left_out, kernels, revision, environment, record)
             rows += _run(console, runner, jobs, warm_up)
     except (GitError, ResultsError) as error:
-        _fail(str(error))
+        fail(str(error))
     if LONGEST in names:
         print_longest(console, longest.LongSteps(Contest(meter, rounds, left_out)), confirm)
     faults = {f"{r.op}: {r.workload}" for r in rows if r.is_tigon and r.status in (Status.FAILED, Status.INACCURATE)}
     if faults:
-        _fail(f"Tigon failed or was inaccurate on {'; '.join(sorted(faults))}.", code=1)
+        fail(f"Tigon failed or was inaccurate on {'; '.join(sorted(faults))}.", code=1)
 
 
 def open_meter() -> Meter:
     device = default_device()
     if device.type not in ("cuda", "xpu") or not gate.HAS_TRITON or gate.INTERPRETED:
-        _fail("tigon bench times the kernels, so it needs a GPU and Triton, with TRITON_INTERPRET unset.")
+        fail("tigon bench times the kernels, so it needs a GPU and Triton, with TRITON_INTERPRET unset.")
     return Meter(device)
 
 
@@ -133,12 +135,12 @@ def _run(console: Console, runner: Runner, jobs: list[Job], warm_up: bool) -> li
                     console.print("", workload_table(title, found))
         except DeviceLost as lost:
             culprit = ", ".join(lost.rivals) or "The floor"
-            _fail(f"{culprit} left the device unusable on {job} ({lost}). --resume goes on in a new process.", code=1)
+            fail(f"{culprit} left the device unusable on {job} ({lost}). --resume goes on in a new process.", code=1)
         except KeyboardInterrupt:
             kept = (
                 "" if runner.record is None else f" Finished workloads are in {runner.record.path}; --resume goes on."
             )
-            _fail(f"Interrupted at {job}.{kept}", code=130)
+            fail(f"Interrupted at {job}.{kept}", code=130)
     for line in speed_summaries(rows):
         console.print(line, soft_wrap=True)
     if runner.record is not None:
@@ -148,8 +150,8 @@ def _run(console: Console, runner: Runner, jobs: list[Job], warm_up: bool) -> li
 
 def _left_out(peers: list[str], without: list[str]) -> set[str]:
     known, peers, without = known_peers(), [name.lower() for name in peers], [name.lower() for name in without]
-    _check_choices("--peer", peers, known)
-    _check_choices("--without", without, known)
+    for name in [*peers, *without]:
+        require_known("--peer" if name in peers else "--without", name, known)
     return {name for name in known if name in without or (peers and name not in peers)}
 
 
@@ -178,7 +180,7 @@ def _runnable(jobs: list[Job], names: list[str]) -> list[Job]:
         libraries = ["transformers"] if name == LONGEST else needs.get(name, [])
         if lacking := next((library for library in libraries if importlib.util.find_spec(library) is None), None):
             if name in names or (STEP in names and lacking == "transformers"):
-                _fail(f"{name} needs {lacking}, which this machine lacks.")
+                fail(f"{name} needs {lacking}, which this machine lacks.")
             typer.echo(f"Leaving out {name}: it needs {lacking}.", err=True)
             jobs = [job for job in jobs if job.op != name]
     return jobs
@@ -187,7 +189,7 @@ def _runnable(jobs: list[Job], names: list[str]) -> list[Job]:
 def _not_yet_done(jobs: list[Job], record: Record, resume: bool) -> list[Job]:
     done = [job for job in jobs if record.earlier(job)]
     if done and not resume:
-        _fail(
+        fail(
             f"{record.path} already has results for {len(done)} of these {len(jobs)} workloads, such as {done[0]}. "
             "--resume runs the rest, --overwrite replaces them, and --no-save only prints."
         )
@@ -196,16 +198,6 @@ def _not_yet_done(jobs: list[Job], record: Record, resume: bool) -> list[Job]:
     return [job for job in jobs if not record.earlier(job)]
 
 
-def _check_choices(hint: str, names: list[str], known: list[str]) -> None:
-    for name in names:
-        _refuse(name not in known, hint, f"{name!r} is not one of {', '.join(known)}")
-
-
 def _refuse(wrong: object, hint: str, message: str) -> None:
     if wrong:
         raise typer.BadParameter(message, param_hint=hint)
-
-
-def _fail(message: str, code: int = 2) -> NoReturn:
-    typer.echo(message, err=True)
-    raise typer.Exit(code)

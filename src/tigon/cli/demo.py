@@ -6,8 +6,8 @@ from typing import Annotated
 
 import torch
 import typer
-from rich.console import Console
 
+from tigon.cli.terminal import fail, plain_console
 from tigon.demo import DemoError
 from tigon.demo.text import python_reference, read_text
 
@@ -30,8 +30,7 @@ def demo(
     try:
         _run(model, read_text(text) if text else python_reference(), random_weights, steps)
     except DemoError as error:
-        typer.echo(f"Error: {error}", err=True)
-        raise typer.Exit(1) from error
+        fail(f"Error: {error}", code=1)
 
 
 def _run(model: str, text: str, random_weights: bool, steps: int | None) -> None:
@@ -45,7 +44,7 @@ def _run(model: str, text: str, random_weights: bool, steps: int | None) -> None
     from tigon.demo.compare import compare  # slow to import, so a wrong name is reported first
 
     try:
-        compare(source, text, steps, Console(markup=False, emoji=False, highlight=False, soft_wrap=True))
+        compare(source, text, steps, plain_console(soft_wrap=True))
     except (MemoryError, RuntimeError) as error:
         # PyTorch's CPU allocator raises a plain RuntimeError.
         if isinstance(error, MemoryError | torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error):

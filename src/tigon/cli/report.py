@@ -3,11 +3,12 @@
 import importlib.util
 from collections import Counter
 from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import Annotated
 
 import typer
 
 from tigon.bench.results import FOLDER, TIGON, Key, ResultsError
+from tigon.cli.terminal import fail
 from tigon.report import page, stored
 from tigon.report.compare import THRESHOLD, compare
 
@@ -41,14 +42,14 @@ def report(
             if _print_comparison(before, after, THRESHOLD if threshold is None else threshold / 100, allow_missing):
                 raise typer.Exit(1)
     except (ResultsError, OSError) as error:
-        _fail(str(error))
+        fail(_printable(str(error)))
 
 
 def _write_page(folder: Path, output: Path) -> None:
     if output.suffix.lower() == ".csv":
         raise typer.BadParameter(f"{output} is named like a result, and the page is HTML", param_hint="--output")
     if importlib.util.find_spec("plotly") is None:
-        _fail('The page needs Plotly: run `pip install plotly`, or `pip install ".[report]"` in Tigon\'s clone.')
+        fail('The page needs Plotly: run `pip install plotly`, or `pip install ".[report]"` in Tigon\'s clone.')
     history = stored.history(folder)
     html = page.render(history)
     output.parent.mkdir(parents=True, exist_ok=True)
@@ -92,12 +93,11 @@ def _count(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
-def _say(*lines: str, err: bool = False) -> None:
-    """A control character in a result is shown, not sent to the terminal."""
+def _say(*lines: str) -> None:
     for line in lines:
-        typer.echo("".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in line), err=err)
+        typer.echo(_printable(line))
 
 
-def _fail(message: str) -> NoReturn:
-    _say(message, err=True)
-    raise typer.Exit(2)
+def _printable(line: str) -> str:
+    """A control character in a result is shown, not sent to the terminal."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in line)

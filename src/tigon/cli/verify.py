@@ -1,28 +1,23 @@
-"""`tigon verify`: every op's spec, held to the accuracy rule on the user's own device."""
+"""`tigon verify`: reads its options, and chooses what to check and where."""
 
 import itertools
-import json
 import os
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
 import torch
 import typer
-from rich import box
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
-from rich.table import Column, Table
-from rich.text import Text
 
+from tigon.cli.terminal import fail, require_known
 from tigon.cli.verify_model import DTYPES, verify_model
+from tigon.cli.verify_ops import verify_ops
 from tigon.ops.spec import Spec, all_specs
 from tigon.runtime import gate
 from tigon.runtime.device import default_device, limits
-from tigon.runtime.environment import describe_environment
 from tigon.runtime.hardware import ACCELERATORS, TARGETS
-from tigon.testing.trials import Outcome, Trial, report
+from tigon.testing.trials import Trial
 
 
 def verify(
@@ -55,7 +50,7 @@ def verify(
         if ops or quick or case is not None or seeds != 1 or json_file:
             raise typer.BadParameter("it takes no OP, --quick, --case, --seeds or --json", param_hint="--model")
         if dtype is not None:
-            _require_known("--dtype", dtype, DTYPES)
+            require_known("--dtype", dtype, DTYPES)
         return verify_model(model, dtype, seed, trust_remote_code)
     if trust_remote_code:
         raise typer.BadParameter("it needs --model", param_hint="--trust-remote-code")
@@ -69,28 +64,11 @@ def verify(
         raise typer.BadParameter(f"nothing to check: {reason}")
     if json_file:
         _require_writable(json_file)
-
-    environment = describe_environment()  # now, while no kernel can have brought the device down
-    console = Console(markup=False, emoji=False, highlight=False)
-    place = "the CPU, under Triton's interpreter: no GPU is in use" if interpreted else environment["device"]
-    console.print(f"Checking the kernels on {place}.", soft_wrap=True)
-    if left_out:
-        console.print(f"Left out as too large for the interpreter: {len(left_out)} of {len(chosen)} checks.")
-    outcomes, too_large = _run(trials)
-    _print_outcomes(console, outcomes)
-    if too_large:
-        console.print(f"Left out, because PyTorch's reference ran out of memory: {len(too_large)} more.")
-        left_out += too_large
-    if json_file:
-        json_file.write_text(json.dumps(report(outcomes, left_out, environment), indent=1, allow_nan=False) + "\n")
-    if not all(outcome.passed for outcome in outcomes):
-        raise typer.Exit(1)
-    if not outcomes:
-        raise typer.Exit(2)
+    verify_ops(trials, left_out, json_file)
 
 
 def _compile(target: str, ops: Sequence[str], quick: bool, json_file: Path | None) -> None:
-    _require_known("--compile-for", target, TARGETS)
+    require_known("--compile-for", target, TARGETS)
     specs = _specs(ops)
     if json_file:
         _require_writable(json_file)
@@ -115,8 +93,7 @@ def _kernel_device() -> torch.device:
 
 def _require_triton() -> None:
     if not gate.HAS_TRITON:
-        typer.echo("Triton is not installed, so there are no kernels to check. Tigon runs PyTorch code here.", err=True)
-        raise typer.Exit(2)
+        fail("Triton is not installed, so there are no kernels to check. Tigon runs PyTorch code here.")
 
 
 def _start_again(interpreted: bool) -> None:
@@ -128,7 +105,7 @@ def _start_again(interpreted: bool) -> None:
 def _specs(ops: Sequence[str]) -> list[Spec]:
     specs = all_specs()
     for op in ops:
-        _require_known("OP", op, specs)
+        require_known("OP", op, specs)
     return [specs[op] for op in dict.fromkeys(ops or specs)]
 
 
@@ -142,20 +119,14 @@ def _choose(
         for case_dtype, seed in itertools.product(spec_case.dtypes, seeds)
     ]
     if case is not None:
-        _require_known("--case", case, (trial.case.name for trial in trials))
+        require_known("--case", case, (trial.case.name for trial in trials))
         trials = [trial for trial in trials if trial.case.name == case]
     if dtype is not None:
-        _require_known("--dtype", dtype, (trial.dtype_name for trial in trials))
+        require_known("--dtype", dtype, (trial.dtype_name for trial in trials))
         trials = [trial for trial in trials if trial.dtype_name == dtype]
     if not (trials := [trial for trial in trials if limits(device).fp8 or not trial.case.fp8]):
         raise typer.BadParameter("nothing to check: these cases need fp8, which this device lacks")
     return [trial for trial in trials if trial.case.quick or not quick]
-
-
-def _require_known(parameter: str, name: str, known: Iterable[str]) -> None:
-    names = dict.fromkeys(known)
-    if name not in names:
-        raise typer.BadParameter(f"{name!r} is not one of {', '.join(map(repr, names))}", param_hint=parameter)
 
 
 def _require_writable(file: Path) -> None:
@@ -163,62 +134,3 @@ def _require_writable(file: Path) -> None:
         file.open("a").close()
     except OSError as error:
         raise typer.BadParameter(f"cannot write {file}: {error.strerror}", param_hint="--json") from error
-
-
-def _run(trials: Sequence[Trial]) -> tuple[list[Outcome], list[Trial]]:
-    """The outcomes, and the trials that did not fit in memory."""
-    console = Console(stderr=True, markup=False, emoji=False, highlight=False)
-    columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
-    outcomes: list[Outcome] = []
-    too_large: list[Trial] = []
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
-        task = progress.add_task("", total=len(trials))
-        for op, group in itertools.groupby(trials, lambda trial: trial.spec.name):
-            first = len(outcomes)
-            for trial in group:
-                progress.update(task, completed=len(outcomes) + len(too_large), description=", ".join(trial.labels))
-                if outcome := trial.run():
-                    outcomes.append(outcome)
-                else:
-                    too_large.append(trial)
-            console.print(f"{op}: {_tally(outcomes[first:])}")  # a log has no bar, and shows progress by these
-    return outcomes, too_large
-
-
-def _print_outcomes(console: Console, outcomes: Sequence[Outcome]) -> None:
-    table = Table(
-        Column("op", no_wrap=True),
-        Column("case", overflow="fold"),
-        *(Column(name, no_wrap=True) for name in ("dtype", "Tigon", "PyTorch", "verdict")),
-        box=box.SIMPLE_HEAD,
-        padding=0,  # the longest names then fit in 80 columns
-        show_edge=False,
-        caption="Relative error against float64: the largest over tensors and seeds.",
-    )
-    for labels, group in itertools.groupby(outcomes, lambda outcome: outcome.trial.labels):
-        table.add_row(*labels, *_summarize(list(group)))
-    console.print("", table)
-    for outcome in outcomes:
-        if not outcome.passed:
-            console.print(f"\nFAIL {', '.join(outcome.trial.labels)}", style="bold red", soft_wrap=True)
-            console.print(f"{outcome.message}\nReproduce with: {outcome.trial.command}", soft_wrap=True)
-    console.print(f"\n{_tally(outcomes)}")
-
-
-def _summarize(outcomes: Sequence[Outcome]) -> tuple[str, str, Text]:
-    floats = [verdict for outcome in outcomes for verdict in outcome.result.verdicts if verdict.limits]
-    passed = all(outcome.passed for outcome in outcomes)
-    return (
-        _largest(verdict.error for verdict in floats),
-        _largest(verdict.reference_error for verdict in floats),
-        Text("pass", "green") if passed else Text("FAIL", "bold red"),
-    )
-
-
-def _largest(errors: Iterable[float | None]) -> str:
-    known = [error for error in errors if error is not None]
-    return f"{max(known):.1e}" if known else "-"
-
-
-def _tally(outcomes: Sequence[Outcome]) -> str:
-    return f"{sum(outcome.passed for outcome in outcomes)} of {len(outcomes)} checks passed."

@@ -8,10 +8,10 @@ from pathlib import Path
 import triton
 import typer
 from rich import box
-from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from tigon.cli.terminal import plain_console
 from tigon.ops.spec import Spec
 from tigon.runtime.environment import describe_environment
 from tigon.testing.builds import Build, Builder
@@ -19,7 +19,7 @@ from tigon.testing.trials import FORMAT_VERSION
 
 
 def verify_builds(target: str, specs: Sequence[Spec], quick: bool, json_file: Path | None) -> None:
-    console, log = (Console(stderr=to, markup=False, emoji=False, highlight=False) for to in (False, True))
+    console, log = plain_console(), plain_console(stderr=True)
     console.print(f"Compiling for {target} with Triton {triton.__version__}. No kernel is run.")
     builder, builds = Builder(target, quick), []
     for spec in specs:

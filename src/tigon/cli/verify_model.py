@@ -5,7 +5,6 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from typing import NoReturn
 
 import torch
 import typer
@@ -14,6 +13,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from tigon.cli.terminal import fail, plain_console
 from tigon.runtime import gate
 from tigon.runtime.device import default_device
 from tigon.runtime.environment import describe_environment
@@ -27,13 +27,13 @@ def verify_model(name: str, dtype: str | None, seed: int, trust_remote_code: boo
     try:
         model = load_model(name, DTYPES[dtype] if dtype else None, trust_remote_code)
     except CannotLoad as reason:
-        _give_up(f"Cannot check the model: {reason}")
+        fail(f"Cannot check the model: {reason}")
     if model.dtype not in DTYPES.values():
-        _give_up(f"{name} is saved in {_name(model.dtype)}; choose one of {', '.join(DTYPES)} with --dtype.")
+        fail(f"{name} is saved in {_name(model.dtype)}; choose one of {', '.join(DTYPES)} with --dtype.")
 
     device = default_device()
     device = device if device.type in ("cuda", "xpu") else torch.device("cpu")
-    console = Console(markup=False, emoji=False, highlight=False)
+    console = plain_console()
     say = functools.partial(console.print, soft_wrap=True)
     say(f"Checking {type(model).__name__} in {_name(model.dtype)} on {_place(device)}.")
     draw: Callable[..., Inputs] = text_batch
@@ -47,10 +47,10 @@ def verify_model(name: str, dtype: str | None, seed: int, trust_remote_code: boo
         with Console(stderr=True).status("Running a wide, a plain and a patched step"):
             comparison = compare_steps(model.to(device), lambda batch: draw(model, seed + batch))
     except NoReference as reason:
-        _give_up(f"The model does not train even without the patch: {reason}")
+        fail(f"The model does not train even without the patch: {reason}")
     except torch.OutOfMemoryError:
         needed = model.num_parameters() * wider_dtype(model.dtype).itemsize
-        _give_up(f"Out of memory. The check needs a little over {needed / 1e9:.1f} GB on the device.")
+        fail(f"Out of memory. The check needs a little over {needed / 1e9:.1f} GB on the device.")
 
     console.print("", comparison.report, "", _table(comparison, wider_dtype(model.dtype)), "")
     if unused := [name for name, _ in model.named_parameters() if name not in comparison.gaps]:
@@ -60,7 +60,7 @@ def verify_model(name: str, dtype: str | None, seed: int, trust_remote_code: boo
         say(f"FAIL: {count} are less accurate with the patch, over {comparison.batches} batches.", style="bold red")
         raise typer.Exit(1)
     if not comparison.conclusive:
-        _give_up("No verdict: the plain step is itself too inaccurate for a wrong gradient to show.")
+        fail("No verdict: the plain step is itself too inaccurate for a wrong gradient to show.")
     say(f"The loss and all {len(comparison.gaps) - 1} gradients are as accurate with the patch as without.")
 
 
@@ -96,8 +96,3 @@ def _worst(gaps: Iterable[Gap]) -> Gap:
 
 def _name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
-
-
-def _give_up(message: str) -> NoReturn:
-    typer.echo(message, err=True)
-    raise typer.Exit(2)
