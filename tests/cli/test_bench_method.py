@@ -9,8 +9,8 @@ from cli.bench_rig import CPU, HostMeter
 
 from tigon.bench import measure, oracle
 from tigon.bench.calls import DTYPE, Upstream
-from tigon.bench.contest import Contest, Spread
-from tigon.bench.results import TIGON, Pass, Status
+from tigon.bench.contest import Contest
+from tigon.bench.results import TIGON, Pass, Spread, Status
 from tigon.ops.spec import Draw, all_specs
 
 

@@ -2,12 +2,12 @@
 
 import dataclasses
 from collections.abc import Callable, Collection, Iterable, Mapping
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import torch
 
 from tigon.bench.meter import Meter
-from tigon.bench.results import TIGON, Pass, Status
+from tigon.bench.results import TIGON, Pass, Spread, Status, family
 from tigon.runtime.checks import MissingDtype
 
 T = TypeVar("T")
@@ -16,17 +16,6 @@ U = TypeVar("U")
 # The module behind each peer that need not be installed.
 LIBRARIES = {"Liger": "liger_kernel", "CCE": "cut_cross_entropy", "TRL": "trl", "grouped_mm": "transformers"}
 _NOTE_LENGTH = 300
-
-
-class Spread(NamedTuple):
-    """Milliseconds: the 20th percentile, the median and the 80th."""
-
-    low: float
-    median: float
-    high: float
-
-    def scaled(self, factor: float) -> "Spread":
-        return Spread(*(factor * value for value in self))
 
 
 @dataclasses.dataclass
@@ -52,11 +41,6 @@ class DeviceLost(Exception):
     def __init__(self, rivals: Collection[str], cause: Exception) -> None:
         super().__init__(_describe(cause))
         self.rivals = rivals
-
-
-def family(rival: str) -> str:
-    """A peer's variants are named "peer, setting"."""
-    return rival.partition(",")[0]
 
 
 class Contest:

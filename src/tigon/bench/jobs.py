@@ -4,10 +4,10 @@ import dataclasses
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 
-from tigon.bench.contest import Contest, family
+from tigon.bench.contest import Contest
 from tigon.bench.kernels import Kernels
 from tigon.bench.ops import measure_op
-from tigon.bench.results import TIGON, Pass
+from tigon.bench.results import TIGON, Pass, family
 from tigon.bench.rivals import RIVALS
 from tigon.bench.scenarios import SCENARIOS, Scenario
 from tigon.bench.step import measure_step

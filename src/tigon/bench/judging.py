@@ -10,8 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tigon.bench.contest import Contest, Inaccurate, family
-from tigon.bench.results import TIGON
+from tigon.bench.contest import Contest, Inaccurate
+from tigon.bench.results import TIGON, family
 
 FACTOR = 3  # on PyTorch's own error in the same dtype
 # Errors that always pass. Tigon's is one step of bf16. A peer may trade some accuracy for speed.

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from tigon.bench.contest import Contest, Figures, Spread
+from tigon.bench.contest import Contest, Figures
 from tigon.bench.meter import Meter
-from tigon.bench.results import Pass
+from tigon.bench.results import Pass, Spread
 
 # A run calls this as each of its parts ends, and lastly at its own end. None is a part that is neither pass.
 Mark = Callable[[Pass | None], None]

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from tigon.bench.calls import DTYPE, RivalCall, Upstream
-from tigon.bench.contest import Contest, Spread
+from tigon.bench.contest import Contest
 from tigon.bench.judging import Judge, check_rivals
 from tigon.bench.measure import FLOOR, Run, in_one_piece, time_rivals, unmarked
 from tigon.bench.oracle import judge_for
-from tigon.bench.results import TIGON, Pass
+from tigon.bench.results import TIGON, Pass, Spread
 from tigon.ops.spec import Arguments, Draw, Spec, Workload
 from tigon.testing.memory import poisoned_allocations, replica
 

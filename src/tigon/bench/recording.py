@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from tigon.bench import results
-from tigon.bench.contest import LIBRARIES, Contest, family
+from tigon.bench.contest import LIBRARIES, Contest
 from tigon.bench.jobs import Job
-from tigon.bench.results import TIGON, Pass, ResultsError, Row
+from tigon.bench.results import TIGON, Pass, ResultsError, Row, family
 from tigon.bench.revisions import Revision
 
 _UNKNOWN = (None, None, None)

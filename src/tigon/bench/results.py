@@ -42,6 +42,20 @@ class Pass(enum.StrEnum):
     BOTH = "both"
 
 
+class Spread(NamedTuple):
+    """The 20th percentile, the median and the 80th."""
+
+    low: float
+    median: float
+    high: float
+
+    def scaled(self, factor: float) -> "Spread":
+        return Spread(*(factor * value for value in self))
+
+    def over(self, other: "Spread") -> "Spread":
+        return Spread(self.low / other.high, self.median / other.median, self.high / other.low)
+
+
 class Key(NamedTuple):
     """What a row measured. No two rows of a file share it."""
 
@@ -71,7 +85,7 @@ class Row:
     size: int | None = None
     size_unit: str = "tokens"
     dtype: str
-    rival: str  # a variant is named "rival, setting"
+    rival: str
     pass_: Pass
     status: Status = Status.OK
     note: str = ""
@@ -121,7 +135,12 @@ class Row:
 
     @property
     def is_tigon(self) -> bool:
-        return self.rival.partition(",")[0] == TIGON
+        return family(self.rival) == TIGON
+
+
+def family(rival: str) -> str:
+    """A rival's variants are named "rival, setting"."""
+    return rival.partition(",")[0]
 
 
 def _check_percentiles(name: str, low: float | None, median: float | None, high: float | None) -> None:

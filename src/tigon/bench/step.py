@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from tigon.bench.architectures import build_model
-from tigon.bench.contest import Contest, Spread
+from tigon.bench.contest import Contest
 from tigon.bench.judging import check_rivals
 from tigon.bench.measure import Mark, in_one_piece, time_rivals, unmarked
-from tigon.bench.results import TIGON, Pass
+from tigon.bench.results import TIGON, Pass, Spread
 from tigon.bench.rivals import RIVALS, SetUp, with_tigon, with_tigon_compiled
 from tigon.bench.scenarios import Scenario
 from tigon.bench.step_oracle import LOSS, judge_for, judged_weights

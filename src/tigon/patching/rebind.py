@@ -24,7 +24,14 @@ def globals_read(function: Any) -> dict[str, Any]:
 def names_read(function: Any) -> Iterator[str]:
     """The globals and attributes that the function names, under its decorators and in its comprehensions too."""
     code = getattr(inspect.unwrap(function), "__code__", None)
-    return iter(()) if code is None else _names(code)
+    return iter(()) if code is None else (name for each in (code, *nested_code(code)) for name in each.co_names)
+
+
+def nested_code(code: CodeType) -> Iterator[CodeType]:
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield constant
+            yield from nested_code(constant)
 
 
 def check_rebindable(function: Any) -> None:
@@ -52,13 +59,6 @@ def with_innermost(function: Any, innermost: FunctionType) -> FunctionType:
     copy = _copy(function, function.__globals__, closure)
     vars(copy)["__wrapped__"] = rebuilt
     return copy
-
-
-def _names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names(constant)
 
 
 def _layers(function: Any) -> Iterator[Any]:

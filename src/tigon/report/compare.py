@@ -3,9 +3,8 @@
 import dataclasses
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
-from tigon.bench.results import Key, ResultsError, Row, Status
+from tigon.bench.results import Key, ResultsError, Row, Spread, Status
 from tigon.report.stored import Result
 
 THRESHOLD = 0.02  # one run's spread says nothing of what moves between runs, and a single round has no spread at all
@@ -25,15 +24,6 @@ class Comparison:
     changes: list[Change]
     missing: list[Key]  # ok before, and absent after
     compared: int  # rows that both results have
-
-
-class Spread(NamedTuple):
-    low: float
-    median: float
-    high: float
-
-    def over(self, other: "Spread") -> "Spread":
-        return Spread(self.low / other.high, self.median / other.median, self.high / other.low)
 
 
 def compare(before: Result, after: Result, threshold: float = THRESHOLD) -> Comparison:

@@ -2,12 +2,12 @@
 
 import dataclasses
 import re
-import subprocess
 from datetime import UTC, datetime
 from pathlib import Path
 
 from tigon.bench import results
-from tigon.bench.results import ResultsError, Row
+from tigon.bench.results import ResultsError, Row, family
+from tigon.bench.revisions import GitError, resolve
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Result:
             found["driver"][row.driver] = found["torch"][row.torch_version] = None
             found["Triton"][row.triton_version] = found["transformers"][row.transformers_version] = None
             if row.rival_version not in (*ours, row.torch_version, row.transformers_version):  # a library of its own
-                found.setdefault(row.rival.partition(",")[0], {})[row.rival_version] = None
+                found.setdefault(family(row.rival), {})[row.rival_version] = None
         return {name: " and ".join(filter(None, versions)) for name, versions in found.items() if any(versions)}
 
 
@@ -95,7 +95,7 @@ def _find(name: str, folder: Path) -> list[Result]:
         return [load(Path(name))]
     ref, dirty = name.removesuffix("+dirty"), name.endswith("+dirty")
     # Git's answer comes first, since a branch may be named like the start of a hash.
-    found = _with_commit(_resolve(ref, folder), dirty, folder) or _with_commit(ref.lower(), dirty, folder)
+    found = _with_commit(_hash_of(ref, folder), dirty, folder) or _with_commit(ref.lower(), dirty, folder)
     if not found:
         raise ResultsError(f"{name!r} is neither a file nor a commit with a result in {folder}")
     if len({result.label for result in found}) > 1:
@@ -117,10 +117,9 @@ def _with_commit(commit: str, dirty: bool, folder: Path) -> list[Result]:
     ]
 
 
-def _resolve(ref: str, folder: Path) -> str:
+def _hash_of(ref: str, folder: Path) -> str:
     """The hash that a branch, a tag or `HEAD~1` has in the folder's repository, or else ""."""
-    command = ["git", "rev-parse", "--verify", "--quiet", "--end-of-options", f"{ref}^{{commit}}"]
     try:
-        return subprocess.check_output(command, cwd=folder, text=True, stderr=subprocess.DEVNULL).strip()
-    except (OSError, subprocess.CalledProcessError):
+        return resolve(folder, ref).commit
+    except GitError:
         return ""

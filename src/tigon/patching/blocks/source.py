@@ -7,12 +7,11 @@ import functools
 import inspect
 import linecache
 import tokenize
-from collections.abc import Iterator
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
 from tigon.patching.probe import Unrecognised
-from tigon.patching.rebind import check_rebindable, with_innermost
+from tigon.patching.rebind import check_rebindable, nested_code, with_innermost
 
 CALLS = "_tigon"  # the name under which edited statements reach Tigon
 
@@ -46,7 +45,7 @@ def with_body(method: Any, definition: ast.FunctionDef, calls: object) -> Functi
     enclosing.body[0].body = [definition]
     file, flags = function.__code__.co_filename, function.__code__.co_flags & __future__.annotations.compiler_flag
     module = compile(ast.fix_missing_locations(enclosing), file, "exec", flags, dont_inherit=True)
-    (code,) = (code for code in _nested(module) if code.co_name == definition.name)
+    (code,) = (code for code in nested_code(module) if code.co_name == definition.name)
     edited = FunctionType(code, function.__globals__, function.__name__, function.__defaults__, (CellType(calls),))
     edited.__kwdefaults__, edited.__annotations__ = function.__kwdefaults__, function.__annotations__
     vars(edited).update(vars(function))
@@ -56,13 +55,6 @@ def with_body(method: Any, definition: ast.FunctionDef, calls: object) -> Functi
 @functools.lru_cache(maxsize=8)
 def _compiled_from(text: str) -> list[CodeType]:
     try:
-        return list(_nested(compile(text, "", "exec", dont_inherit=True)))
+        return list(nested_code(compile(text, "", "exec", dont_inherit=True)))
     except SyntaxError:
         return []
-
-
-def _nested(code: CodeType) -> Iterator[CodeType]:
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield constant
-            yield from _nested(constant)
