@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from tigon.losses.common import constant, counts, log1mexp
+from tigon.ops.cross_entropy.objective import REDUCTIONS
+from tigon.ops.cross_entropy.op import Reduction
 from tigon.runtime.checks import check_choice, check_flag, check_floats, check_integers, check_number, check_shape
 from tigon.runtime.precision import widen
 
@@ -26,7 +28,7 @@ def top_k_divergence(
     beta: float = 0.5,
     mask: Tensor | None = None,
     add_tail: bool = True,
-    reduction: Literal["mean", "sum", "none"] = "mean",
+    reduction: Reduction = "mean",
 ) -> Tensor:
     """A divergence between two models, from their log-probabilities of the same `token_ids`. All three are [..., K].
 
@@ -41,7 +43,7 @@ def top_k_divergence(
     check_choice("kind", kind, KINDS)
     check_number("beta", beta, 0, 1)
     check_flag("add_tail", add_tail)
-    check_choice("reduction", reduction, ("mean", "sum", "none"))
+    check_choice("reduction", reduction, REDUCTIONS)
     if not student_logprobs.shape[-1]:
         raise ValueError(f"student_logprobs has shape {list(student_logprobs.shape)}; expected one or more ids a token")
 

@@ -1,4 +1,4 @@
-"""Facts about devices, from which every launch setting is computed."""
+"""Asks a device for its limits, from which every launch setting is computed, and for its state."""
 
 import contextlib
 import dataclasses

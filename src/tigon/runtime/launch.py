@@ -25,7 +25,7 @@ if INTERPRETED:
 else:
     from triton import JITFunction as Function
 
-_REMEMBERED = 4096  # launches a kernel; each new token count adds some
+_REMEMBERED = 4096  # distinct launches of one kernel; each new token count adds some
 
 
 def kernel(**jit_options: Any) -> Callable[[Callable[..., None]], Any]:

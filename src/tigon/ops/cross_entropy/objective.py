@@ -31,6 +31,8 @@ from tigon.runtime.checks import (
 )
 from tigon.runtime.operator import Operator
 
+REDUCTIONS = ("mean", "sum", "none")
+
 
 def check_target(target: Tensor, scores: Tensor, ignore_index: int, softcap: float | None) -> None:
     """`scores` are the logits or the hidden states."""
@@ -49,7 +51,7 @@ def check_options(
         check_shape("weight", weight, (classes,), "one number a class")
         if weight.requires_grad and torch.is_grad_enabled():
             raise ValueError("weight requires a gradient; expected constant class weights, so detach it")
-    check_choice("reduction", reduction, ("mean", "sum", "none"))
+    check_choice("reduction", reduction, REDUCTIONS)
     check_number("label_smoothing", label_smoothing, 0, 1)
     check_number("z_loss", z_loss, least=0)
 

@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tigon.ops.cross_entropy.objective import REDUCTIONS
 from tigon.ops.divergence import schedule
 from tigon.ops.divergence.objective import Objective, check_constant, scored_targets
 from tigon.ops.divergence.schedule import Head, Task
 from tigon.ops.linear_loss.bet import tokens_to_keep
 from tigon.ops.linear_loss.posing import check_head, pose
-from tigon.ops.linear_loss.problem import TENSORS, Cache, Gradients, Problem
+from tigon.ops.linear_loss.problem import GRADIENT_SUMS, TENSORS, Cache, Gradients, Problem
 from tigon.runtime.checks import check_choice, check_floats, check_number, check_positive, check_shape
 from tigon.runtime.operator import Operator, Values, is_traced, refuse_second_order, schema
 from tigon.runtime.precision import product_dtype
@@ -113,7 +114,7 @@ def _check(student: Head, teacher: Head, reduction: str, memory_budget: int | No
             check_positive(f"{role}_softcap", softcap)
         refuse_dtensors(**{f"{role}_hidden": hidden, f"{role}_weight": weight, f"{role}_bias": bias})
     check_constant(teacher_hidden=teacher.hidden, teacher_weight=teacher.weight, teacher_bias=teacher.bias)
-    check_choice("reduction", reduction, ("mean", "sum", "none"))
+    check_choice("reduction", reduction, REDUCTIONS)
     if memory_budget is not None:
         check_number("memory_budget", memory_budget, least=0)
 
@@ -183,12 +184,12 @@ def _fake_forward(parameter: Tensor, *fields: Any) -> Values:
 
 
 def _traced_backward(upstream: Tensor, sums: Tensor, *cache_and_fields: Any) -> Gradients:
-    cache, task = list(cache_and_fields[: len(_CACHE)]), _unpack(cache_and_fields[len(_CACHE) :])
+    cache, task = list(cache_and_fields[: len(GRADIENT_SUMS)]), _unpack(cache_and_fields[len(GRADIENT_SUMS) :])
     return schedule.backward(task, task.plan, sums, cache, upstream, overwrite=False)
 
 
 def _fake_backward(upstream: Tensor, sums: Tensor, *cache_and_fields: Any) -> Gradients:
-    return _unpack(cache_and_fields[len(_CACHE) :]).student.new_gradients()
+    return _unpack(cache_and_fields[len(GRADIENT_SUMS) :]).student.new_gradients()
 
 
 def _traced_save(ctx: Any, inputs: Values, outputs: Values) -> None:
@@ -203,14 +204,13 @@ def _gradients(ctx: Any, upstream: Tensor, *_: None) -> Values:
     return d_weight, d_hidden, None, d_bias
 
 
-_CACHE = dict.fromkeys(("hidden_sum", "weight_sum", "bias_sum"), Tensor | None)
 _FIELDS = {
     **Problem.__annotations__,
     **{f"teacher_{name}": kind for name, kind in Head.__annotations__.items()},
     **{f"loss_{name}": kind for name, kind in Objective.__annotations__.items()},
 }
 _FORWARD = schema({"parameter": Tensor, **_FIELDS}, outputs=5)
-_BACKWARD = schema({"upstream": Tensor, "sums": Tensor, **_CACHE, **_FIELDS}, outputs=3)
+_BACKWARD = schema({"upstream": Tensor, "sums": Tensor, **GRADIENT_SUMS, **_FIELDS}, outputs=3)
 
 _operator = Operator("linear_divergence", _traced_forward, _fake_forward, _FORWARD)
 _operator.differentiate(_traced_save, _gradients)

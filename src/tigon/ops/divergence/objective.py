@@ -16,7 +16,7 @@ So once a row has been reduced to its `sums`, the gradient is elementwise. A row
     own, rest                             of the hard loss: s[target] - student_shift, and the others' exponentials
 """
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 import torch
 from torch import Tensor
@@ -25,7 +25,8 @@ from tigon.ops.cross_entropy.objective import check_target, class_indices
 from tigon.ops.divergence.reference import plain_kind
 from tigon.runtime.checks import check_choice, check_integers, check_number, check_positive, check_shape
 
-KINDS = ("forward_kl", "reverse_kl", "jsd", "total_variation", "cosine")
+Kind = Literal["forward_kl", "reverse_kl", "jsd", "total_variation", "cosine"]
+KINDS = get_args(Kind)
 UNBOUNDED = ("reverse_kl", "cosine")
 SUMS = 8
 

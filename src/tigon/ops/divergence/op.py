@@ -1,20 +1,19 @@
 """Divergences between a student and a teacher: checks and the public functions."""
 
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from tigon.ops.cross_entropy.objective import REDUCTIONS
 from tigon.ops.cross_entropy.op import Reduction, check_logits
 from tigon.ops.divergence import linear, reference
-from tigon.ops.divergence.objective import SUMS, Objective, check_constant, scored_targets
+from tigon.ops.divergence.objective import SUMS, Kind, Objective, check_constant, scored_targets
 from tigon.ops.divergence.schedule import Head
 from tigon.runtime.checks import check_choice, check_flag, check_floats, check_positive, check_shape
 from tigon.runtime.gate import runs_kernels
 from tigon.runtime.operator import Values, kernel_operator
 from tigon.runtime.sharding import refuse_dtensors
-
-Kind = Literal["forward_kl", "reverse_kl", "jsd", "total_variation", "cosine"]
 
 
 def divergence(
@@ -46,7 +45,7 @@ def divergence(
     check_shape("teacher_logits", teacher_logits, shape, "as student_logits has")
     check_constant(teacher_logits=teacher_logits)
     refuse_dtensors(student_logits=student_logits, teacher_logits=teacher_logits, mask=mask, target=target)
-    check_choice("reduction", reduction, ("mean", "sum", "none"))
+    check_choice("reduction", reduction, REDUCTIONS)
     if softcap is not None:
         check_positive("softcap", softcap)
     objective = Objective.checked(kind, beta, temperature, soft_weight, hard_weight, target)

@@ -13,7 +13,7 @@ from torch import Tensor
 from tigon.ops.divergence import plain
 from tigon.ops.divergence.objective import SUMS, UNBOUNDED, Objective, Pair, Squashing
 from tigon.ops.linear_loss import engine, plan
-from tigon.ops.linear_loss.problem import Cache, Gradients, Problem, Running, new_tile, split, tile_in
+from tigon.ops.linear_loss.problem import Cache, Gradients, Problem, Running, new_tile, split, tile_in, with_padding
 from tigon.runtime.operator import on_device_of
 
 _PLAIN_LOGITS, _PLAIN_CLASSES = 2**23, 2048  # of a chunk in PyTorch code, and of the head widened at a time
@@ -101,7 +101,9 @@ class _Reader:
             self.teacher_scores = _scores(self.teacher.rows(rows), classes)
         elif self.teacher_scores is None:
             self.teacher_scores = _logs(self.teacher.hidden[rows, classes], scores, self.sums.dtype)
-        return Pair(_padded(scores), _padded(self.teacher_scores), *self.squashings, self.student.target[rows])
+        return Pair(
+            with_padding(scores), with_padding(self.teacher_scores), *self.squashings, self.student.target[rows]
+        )
 
     def _passes(self) -> ModuleType:
         if not self.student.launches_kernels:
@@ -136,7 +138,3 @@ def _logs(probabilities: Tensor, like: Tensor, dtype: torch.dtype) -> Tensor:
 def _no_sums(problem: Problem) -> Running:
     """Raw tiles are the same under any shift."""
     return Running(torch.zeros_like(problem.coefficients))
-
-
-def _padded(tile: Tensor) -> Tensor:
-    return tile.as_strided((len(tile), tile.stride(0)), tile.stride())

@@ -141,6 +141,8 @@ class Reader(Protocol):
 
 # What forward leaves for backward. Backward empties the list, so that each buffer is freed as soon as it is used.
 Cache = list[Tensor | None]
+# A registered operator's cache is always `Problem.new_gradient_sums`. These are its arguments in a schema.
+GRADIENT_SUMS = dict.fromkeys(("hidden_sum", "weight_sum", "bias_sum"), Tensor | None)
 
 
 def split(start: int, stop: int, size: int) -> list[slice]:
@@ -156,3 +158,8 @@ def tile_in(buffer: Tensor, offset: int, tokens: int, classes: slice) -> Tensor:
     """A [tokens, classes] view of a flat buffer, with its rows padded to the alignment."""
     width = classes.stop - classes.start
     return buffer.as_strided((tokens, width), (round_up(width, ALIGNMENT), 1), buffer.storage_offset() + offset)
+
+
+def with_padding(tile: Tensor) -> Tensor:
+    """The same rows, out to the alignment. A kernel's accesses are then wide for any number of classes."""
+    return tile.as_strided((len(tile), tile.stride(0)), tile.stride())

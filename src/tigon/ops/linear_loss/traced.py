@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tigon.ops.cross_entropy.objective import loss_from
 from tigon.ops.linear_loss import engine, plan
-from tigon.ops.linear_loss.problem import TENSORS, Gradients, Problem
+from tigon.ops.linear_loss.problem import GRADIENT_SUMS, TENSORS, Gradients, Problem
 from tigon.runtime.operator import Operator, Values, schema
 
 
@@ -37,14 +37,14 @@ def _new_cache(problem: Problem) -> Gradients:
 
 
 def _backward(upstream: Tensor, sums: Tensor, *cache_and_fields: Any) -> Gradients:
-    problem = Problem(*cache_and_fields[len(_CACHE) :])
+    problem = Problem(*cache_and_fields[len(GRADIENT_SUMS) :])
     chosen = plan.choose_without_keeping(problem)
-    cache = list(cache_and_fields[: len(_CACHE)]) if isinstance(chosen, plan.ByToken) else [None, None]
+    cache = list(cache_and_fields[: len(GRADIENT_SUMS)]) if isinstance(chosen, plan.ByToken) else [None, None]
     return engine.backward(problem, chosen, sums, cache, upstream, overwrite=False)
 
 
 def _fake_backward(upstream: Tensor, sums: Tensor, *cache_and_fields: Any) -> Gradients:
-    return Problem(*cache_and_fields[len(_CACHE) :]).new_gradients()
+    return Problem(*cache_and_fields[len(GRADIENT_SUMS) :]).new_gradients()
 
 
 def _save(ctx: Any, inputs: Values, outputs: Values) -> None:
@@ -59,9 +59,8 @@ def _gradients(ctx: Any, upstream: Tensor, *_: None) -> Values:
     return d_weight, None, d_hidden, None, d_bias
 
 
-_CACHE = dict.fromkeys(("hidden_sum", "weight_sum", "bias_sum"), Tensor | None)
 _FORWARD = {"parameter": Tensor, "predict": bool, **Problem.__annotations__}
-_BACKWARD = {"upstream": Tensor, "sums": Tensor, **_CACHE, **Problem.__annotations__}
+_BACKWARD = {"upstream": Tensor, "sums": Tensor, **GRADIENT_SUMS, **Problem.__annotations__}
 
 _linear_loss = Operator("linear_loss", _forward, _fake_forward, schema(_FORWARD, outputs=6))
 _linear_loss.differentiate(_save, _gradients)

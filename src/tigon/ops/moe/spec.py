@@ -9,11 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tigon.ops.gated import spec as gated
 from tigon.ops.moe import op, reference
 from tigon.ops.spec import HALVES, Arguments, Case, Draw, Spec, Workload
 from tigon.runtime.device import CRAMPED
 
-GPT_OSS: dict[str, Any] = {"alpha": 1.702, "limit": 7.0, "up_offset": 1.0, "interleaved": True}
+GPT_OSS: dict[str, Any] = {**gated.GPT_OSS, "interleaved": True}
 
 
 def inputs(

@@ -11,13 +11,34 @@ from torch import Tensor
 
 from tigon.ops.cross_entropy.objective import loss_from
 from tigon.ops.linear_loss import engine, plan
-from tigon.ops.linear_loss.problem import TENSORS, Cache, Gradients, Problem
-from tigon.ops.token_stats.passes import UPSTREAM, TileReader, fake_results
-from tigon.ops.token_stats.sums import Answers, Found, Question, answers, slopes
+from tigon.ops.linear_loss.problem import TENSORS, Cache, Gradients, Problem, with_padding
+from tigon.ops.token_stats.passes import UPSTREAM, fake_results, passes_for
+from tigon.ops.token_stats.sums import Answers, Found, Question, Slopes, answers, slopes
 from tigon.runtime.operator import Operator, Values, refuse_second_order, schema
 
 _ASKED = len(Question._fields)
 _NO_LOGITS: Cache = [None, None]
+
+
+class _Reader:
+    """The linear loss's `Reader`. With no `slopes`, its gradient is that of the targets' log-probabilities."""
+
+    def __init__(self, question: Question, found: Found, slopes: Slopes | None = None) -> None:
+        self.question, self.found, self.slopes = question, found, slopes
+
+    def read(self, rows: slice, classes: slice, scores: Tensor) -> None:
+        passes_for(self.question).read(self.question.rows(rows), self.found.rows(rows), self._padded(scores), classes)
+
+    def to_gradient(self, rows: slice, classes: slice, scores: Tensor, upstream: Tensor) -> None:
+        question, tile = self.question.rows(rows), self._padded(scores)
+        if self.slopes is None:
+            own = slopes(question, self.found.rows(rows), Answers(logprobs=upstream))
+        else:
+            own = self.slopes.rows(rows)
+        passes_for(question).write_gradient(question, own, tile, classes, tile)
+
+    def _padded(self, scores: Tensor) -> Tensor:
+        return with_padding(scores) if self.question.kernels else scores
 
 
 def _unpack(fields: Values) -> tuple[Question, Problem]:
@@ -26,7 +47,7 @@ def _unpack(fields: Values) -> tuple[Question, Problem]:
 
 def _forward(question: Question, problem: Problem, chosen: plan.Plan, predict: bool) -> tuple[Values, Cache]:
     running, found = engine.start(problem, predict), Found.nothing(question.ids, problem.coefficients.dtype)
-    cache = engine.forward(problem, chosen, running, TileReader(question, found))
+    cache = engine.forward(problem, chosen, running, _Reader(question, found))
     logprobs = loss_from(running.sums, problem.coefficients, problem.target, summed=False)
     return (logprobs, *answers(question, found)[1:], *found, running.predicted), cache
 
@@ -38,7 +59,7 @@ def _backward(
     if isinstance(chosen, plan.ByToken):
         assert upstream.logprobs is not None
         return engine.backward(problem, chosen, sums, cache, upstream.logprobs, overwrite=True)
-    reader = TileReader(question, found, slopes(question, found, upstream))
+    reader = _Reader(question, found, slopes(question, found, upstream))
     return engine.backward(problem, chosen, sums, cache, sums[:, 0], overwrite=True, reader=reader)
 
 

@@ -11,7 +11,7 @@ from tigon.ops.linear_loss import op as linear_loss
 from tigon.ops.linear_loss.bet import tokens_to_keep
 from tigon.ops.linear_loss.posing import check_head, pose
 from tigon.ops.token_stats import linear, sums
-from tigon.ops.token_stats.passes import on_logits
+from tigon.ops.token_stats.logits import on_logits
 from tigon.ops.token_stats.reference import STATS, TokenStats
 from tigon.ops.token_stats.sums import Found, Question
 from tigon.runtime.checks import check_integers, check_positive

@@ -1,38 +1,15 @@
-"""Runs the two passes on logits that exist, or on the tiles of a linear head."""
+"""What the statistics of logits and of a linear head share: the choice of passes, and their operators' shapes."""
 
 from types import ModuleType
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from tigon.ops.token_stats import plain
-from tigon.ops.token_stats.runs import in_runs
-from tigon.ops.token_stats.sums import FIELDS, Answers, Found, Question, Slopes, answers, slopes
-from tigon.runtime.operator import Operator, Values, on_device_of, schema
+from tigon.ops.token_stats.sums import FIELDS, Answers, Found, Question
+from tigon.runtime.operator import Values
 
 UPSTREAM = dict.fromkeys([f"d_{name}" for name in Answers._fields], Tensor | None)
-
-
-class TileReader:
-    """The linear loss's `Reader`. With no `slopes`, its gradient is that of the targets' log-probabilities."""
-
-    def __init__(self, question: Question, found: Found, slopes: Slopes | None = None) -> None:
-        self.question, self.found, self.slopes = question, found, slopes
-
-    def read(self, rows: slice, classes: slice, scores: Tensor) -> None:
-        _passes(self.question).read(self.question.rows(rows), self.found.rows(rows), self._padded(scores), classes)
-
-    def to_gradient(self, rows: slice, classes: slice, scores: Tensor, upstream: Tensor) -> None:
-        question, tile = self.question.rows(rows), self._padded(scores)
-        if self.slopes is None:
-            own = slopes(question, self.found.rows(rows), Answers(logprobs=upstream))
-        else:
-            own = self.slopes.rows(rows)
-        _passes(question).write_gradient(question, own, tile, classes, tile)
-
-    def _padded(self, scores: Tensor) -> Tensor:
-        return scores.as_strided((len(scores), scores.stride(0)), scores.stride()) if self.question.kernels else scores
 
 
 def fake_results(question: Question, dtype: torch.dtype, predict: bool) -> Values:
@@ -47,59 +24,10 @@ def fake_results(question: Question, dtype: torch.dtype, predict: bool) -> Value
     return *given, *found, ids.new_empty(tokens) if predict else None
 
 
-def _passes(question: Question) -> ModuleType:
+def passes_for(question: Question) -> ModuleType:
+    """The module that has its `read` and `write_gradient`."""
     if not question.kernels:
         return plain
     from tigon.ops.token_stats import kernels
 
     return kernels
-
-
-def _forward(logits: Tensor, predict: bool, *fields: Any) -> Values:
-    question = Question(*fields)
-    found = Found.nothing(question.ids, torch.promote_types(logits.dtype, torch.float32))
-    predicted = question.ids.new_empty(len(question.ids)) if predict else None
-    if logits.numel():
-        with on_device_of(logits):
-            for rows, (scores,) in in_runs(logits):
-                best = None if predicted is None else predicted[rows]
-                _passes(question).read(question.rows(rows), found.rows(rows), scores, slice(0, scores.shape[1]), best)
-    return *answers(question, found), *found, predicted
-
-
-def _fake_forward(logits: Tensor, predict: bool, *fields: Any) -> Values:
-    return fake_results(Question(*fields), torch.promote_types(logits.dtype, torch.float32), predict)
-
-
-def _backward(logits: Tensor, sums: Tensor, picked: Tensor, *upstream_and_fields: Any) -> Tensor:
-    upstream, question = Answers(*upstream_and_fields[: len(UPSTREAM)]), Question(*upstream_and_fields[len(UPSTREAM) :])
-    d_logits, own = _fake_backward(logits), slopes(question, Found(sums, picked), upstream)
-    if logits.numel():
-        with on_device_of(logits):
-            classes = slice(0, logits.shape[-1])
-            for rows, (scores, gradient) in in_runs(logits, d_logits):
-                _passes(question).write_gradient(question.rows(rows), own.rows(rows), scores, classes, gradient)
-    return d_logits
-
-
-def _fake_backward(logits: Tensor, *_: Any) -> Tensor:
-    return logits.new_empty(logits.shape)
-
-
-def _save(ctx: Any, inputs: Values, outputs: Values) -> None:
-    (logits, _, ids, *ctx.options), (*_, sums, picked, _) = inputs, outputs
-    ctx.mark_non_differentiable(sums, picked)
-    ctx.save_for_backward(logits, sums, picked, ids)
-
-
-def _gradients(ctx: Any, *upstream: Tensor | None) -> Values:
-    *saved, ids = ctx.saved_tensors
-    return (_on_logits_backward(*saved, *upstream[: len(UPSTREAM)], ids, *ctx.options),)
-
-
-_FORWARD = {"logits": Tensor, "predict": bool, **Question.__annotations__}
-_BACKWARD = {"logits": Tensor, **Found.__annotations__, **UPSTREAM, **Question.__annotations__}
-
-on_logits = Operator("token_stats", _forward, _fake_forward, schema(_FORWARD, outputs=7))
-on_logits.differentiate(_save, _gradients)
-_on_logits_backward = Operator("token_stats_backward", _backward, _fake_backward, schema(_BACKWARD, outputs=1))

@@ -1,0 +1,63 @@
+"""The statistics of logits that exist, as one operator each way."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tigon.ops.token_stats.passes import UPSTREAM, fake_results, passes_for
+from tigon.ops.token_stats.runs import in_runs
+from tigon.ops.token_stats.sums import Answers, Found, Question, answers, slopes
+from tigon.runtime.operator import Operator, Values, on_device_of, schema
+
+
+def _forward(logits: Tensor, predict: bool, *fields: Any) -> Values:
+    question = Question(*fields)
+    found = Found.nothing(question.ids, torch.promote_types(logits.dtype, torch.float32))
+    predicted = question.ids.new_empty(len(question.ids)) if predict else None
+    if logits.numel():
+        with on_device_of(logits):
+            for rows, (scores,) in in_runs(logits):
+                best = None if predicted is None else predicted[rows]
+                passes_for(question).read(
+                    question.rows(rows), found.rows(rows), scores, slice(0, scores.shape[1]), best
+                )
+    return *answers(question, found), *found, predicted
+
+
+def _fake_forward(logits: Tensor, predict: bool, *fields: Any) -> Values:
+    return fake_results(Question(*fields), torch.promote_types(logits.dtype, torch.float32), predict)
+
+
+def _backward(logits: Tensor, sums: Tensor, picked: Tensor, *upstream_and_fields: Any) -> Tensor:
+    upstream, question = Answers(*upstream_and_fields[: len(UPSTREAM)]), Question(*upstream_and_fields[len(UPSTREAM) :])
+    d_logits, own = _fake_backward(logits), slopes(question, Found(sums, picked), upstream)
+    if logits.numel():
+        with on_device_of(logits):
+            classes = slice(0, logits.shape[-1])
+            for rows, (scores, gradient) in in_runs(logits, d_logits):
+                passes_for(question).write_gradient(question.rows(rows), own.rows(rows), scores, classes, gradient)
+    return d_logits
+
+
+def _fake_backward(logits: Tensor, *_: Any) -> Tensor:
+    return logits.new_empty(logits.shape)
+
+
+def _save(ctx: Any, inputs: Values, outputs: Values) -> None:
+    (logits, _, ids, *ctx.options), (*_, sums, picked, _) = inputs, outputs
+    ctx.mark_non_differentiable(sums, picked)
+    ctx.save_for_backward(logits, sums, picked, ids)
+
+
+def _gradients(ctx: Any, *upstream: Tensor | None) -> Values:
+    *saved, ids = ctx.saved_tensors
+    return (_on_logits_backward(*saved, *upstream[: len(UPSTREAM)], ids, *ctx.options),)
+
+
+_FORWARD = {"logits": Tensor, "predict": bool, **Question.__annotations__}
+_BACKWARD = {"logits": Tensor, **Found.__annotations__, **UPSTREAM, **Question.__annotations__}
+
+on_logits = Operator("token_stats", _forward, _fake_forward, schema(_FORWARD, outputs=7))
+on_logits.differentiate(_save, _gradients)
+_on_logits_backward = Operator("token_stats_backward", _backward, _fake_backward, schema(_BACKWARD, outputs=1))
