@@ -13,11 +13,10 @@ from tigon.ops.divergence import linear, reference, schedule
 from tigon.ops.divergence.objective import KINDS, Objective, hard_losses
 from tigon.ops.divergence.op import divergence, linear_divergence
 from tigon.ops.divergence.spec import SPECS, extremes, head_inputs, logit_inputs
-from tigon.ops.linear_loss import by_token, by_vocabulary, plain, plan, projection
+from tigon.ops.linear_loss import by_token, by_vocabulary, plain, plan
 from tigon.ops.spec import Draw
 from tigon.runtime.device import force_limits
 from tigon.runtime.gate import kernels_on_cpu
-from tigon.runtime.products import multiply
 
 CASES = {case.name: case for case in SPECS[1].cases}
 CPU = torch.device("cpu")
@@ -154,32 +153,18 @@ def test_agrees_with_trl(beta, device):
     ],
 )
 def test_work_is_these_products_over_the_scored_tokens(
-    name, wanted, student_products, teacher_products, device, monkeypatch
+    name, wanted, student_products, teacher_products, device, counted
 ):
     given = with_gradients_for(CASES[name].build(Draw(torch.bfloat16, device)), wanted)
     given["mask"] = torch.arange(len(given["student_hidden"]), device=device) % 16 > 0
     scored = int((given["mask"] & (given.get("target", 0) >= 0)).sum())
-    work, tokens, project = [], [], projection.project
-
-    def counted_project(problem, running, classes, *args, **kwargs):
-        tokens.append(len(problem.hidden))
-        work.append(problem.hidden.numel() * (classes.stop - classes.start))
-        return project(problem, running, classes, *args, **kwargs)
-
-    def counted_multiply(left, right, *args, **kwargs):
-        work.append(left.numel() * right.shape[1])
-        multiply(left, right, *args, **kwargs)
-
-    monkeypatch.setattr(projection, "project", counted_project)
-    for module in (by_token, by_vocabulary):
-        monkeypatch.setattr(module, "multiply", counted_multiply)
     with force_limits(**CASES[name].limits):
         loss = linear_divergence(**given)
         if wanted:
             loss.sum().backward()
     each_token = student_products * given["student_weight"].numel() + teacher_products * given["teacher_weight"].numel()
-    assert sum(work) == scored * each_token
-    assert min(tokens) < scored  # the case spans chunks
+    assert counted.work == scored * each_token
+    assert min(counted.tokens) < scored  # the case spans chunks
 
 
 def test_losses_have_the_same_bits_under_every_schedule(device):

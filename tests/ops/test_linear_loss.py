@@ -8,11 +8,10 @@ from calls import assert_same_bits, gradients, outputs_and_gradients, trained, w
 from torch.utils.checkpoint import checkpoint
 
 import tigon
-from tigon.ops.linear_loss import by_token, by_vocabulary, plain, plan, projection, reference, restoring
+from tigon.ops.linear_loss import by_vocabulary, plain, plan, projection, reference, restoring
 from tigon.ops.linear_loss.spec import SPECS, inputs
 from tigon.ops.spec import Draw
 from tigon.runtime.device import CRAMPED, force_limits
-from tigon.runtime.products import multiply
 from tigon.testing import assert_accurate
 
 CASES = {case.name: case for case in SPECS[0].cases}
@@ -140,27 +139,13 @@ def test_logprobs_have_the_same_bits_at_a_models_size(device, dtype, options):
 @pytest.mark.parametrize(
     ("wanted", "products"), [(("hidden", "linear_weight"), 3), (("hidden",), 2), (("linear_weight",), 2), ((), 1)]
 )
-def test_work_is_the_fewest_products_over_the_scored_tokens(given, wanted, products, monkeypatch):
-    work, project = [], projection.project
-
-    def counted_project(problem, running, classes, *args, **kwargs):
-        if running.bet is None or running.bet.count >= running.bet.least:  # a lost bet computes nothing
-            work.append(problem.hidden.numel() * (classes.stop - classes.start))
-        return project(problem, running, classes, *args, **kwargs)
-
-    def counted_multiply(left, right, *args, **kwargs):
-        work.append(left.numel() * right.shape[1])
-        multiply(left, right, *args, **kwargs)
-
-    monkeypatch.setattr(projection, "project", counted_project)
-    for schedule in (by_token, by_vocabulary):
-        monkeypatch.setattr(schedule, "multiply", counted_multiply)
+def test_work_is_the_fewest_products_over_the_scored_tokens(given, wanted, products, counted):
     given = with_gradients_for(given, wanted)
     given["target"][::8] = -100
     loss = tigon.linear_cross_entropy(**given)
     if wanted:
         loss.backward()
-    assert sum(work) == products * int((given["target"] >= 0).sum()) * given["linear_weight"].numel()
+    assert counted.work == products * int((given["target"] >= 0).sum()) * given["linear_weight"].numel()
 
 
 @pytest.mark.parametrize("rounded_by_the_product", [False, True])

@@ -10,13 +10,12 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 import tigon
-from tigon.ops.linear_loss import by_token, by_vocabulary, plain, projection
+from tigon.ops.linear_loss import plain
 from tigon.ops.linear_loss.spec import inputs
 from tigon.ops.spec import Draw, all_specs
 from tigon.ops.token_stats import reference, runs
 from tigon.ops.token_stats.reference import STATS
 from tigon.runtime.device import CRAMPED, force_limits
-from tigon.runtime.products import multiply
 from tigon.testing import assert_accurate
 
 SPEC = all_specs()["linear_token_stats"]
@@ -137,25 +136,12 @@ def test_the_bits_are_the_same_at_a_models_size(options, device):
         ((), "entropy", 1),
     ],
 )
-def test_products_over_the_scored_tokens(wanted, field, products, device, cramped, monkeypatch):
-    work, project = [], projection.project
-
-    def counted_project(problem, running, classes, *args, **kwargs):
-        work.append(problem.hidden.numel() * (classes.stop - classes.start))
-        return project(problem, running, classes, *args, **kwargs)
-
-    def counted_multiply(left, right, *args, **kwargs):
-        work.append(left.numel() * right.shape[1])
-        multiply(left, right, *args, **kwargs)
-
-    monkeypatch.setattr(projection, "project", counted_project)
-    for schedule in (by_token, by_vocabulary):
-        monkeypatch.setattr(schedule, "multiply", counted_multiply)
+def test_products_over_the_scored_tokens(wanted, field, products, device, cramped, counted):
     given = with_gradients_for(inputs(16, 16, 100, ignored=0.3)(Draw(torch.bfloat16, device)), wanted)
     found = getattr(tigon.linear_token_stats(**given), field)
     if wanted:
         found.sum().backward()
-    assert sum(work) == products * int((given["target"] >= 0).sum()) * given["linear_weight"].numel()
+    assert counted.work == products * int((given["target"] >= 0).sum()) * given["linear_weight"].numel()
 
 
 @pytest.mark.parametrize("wanted", [("hidden", "linear_weight"), ("hidden",)], ids=["trained-head", "frozen-head"])
