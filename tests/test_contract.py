@@ -1,5 +1,6 @@
 """What every op promises, held over all specs. The real kernels run: on the GPU, or else under the interpreter."""
 
+import functools
 import itertools
 import os
 import re
@@ -12,12 +13,16 @@ from calls import assert_same_bits, gradients, outputs_and_gradients, trained, w
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
+from yardsticks import check_case
 
 import tigon
 from tigon.ops.spec import Draw, all_specs, kernel_specs
 from tigon.runtime.device import force_limits
+from tigon.runtime.gate import kernels_on_cpu
 from tigon.testing import assert_accurate
-from tigon.testing.cases import check_case
+from tigon.testing.accuracy import Yardstick
+from tigon.testing.call import gradient_name
+from tigon.testing.verdict import Result
 
 SPECS, WITH_COMPOSITES = kernel_specs(), all_specs()
 PUBLIC = [name for name, spec in SPECS.items() if spec.bad_arguments]
@@ -29,14 +34,15 @@ composites_on_a_gpu = pytest.mark.parametrize(
 )
 
 
-def cases(specs, large):
-    return [
-        pytest.param(spec, case, dtype, id=f"{name}-{case.name}-{dtype}", marks=[pytest.mark.gpu] * case.large)
-        for name, spec in specs.items()
-        for case in spec.cases
-        for dtype in case.dtypes
-        if large or not case.large
-    ]
+def cases():
+    """A case's two paths come one after the other, so that they share its yardstick."""
+    for name, spec in WITH_COMPOSITES.items():
+        for case in spec.cases:
+            for dtype in case.dtypes:
+                label = f"{name}-{case.name}-{dtype}"
+                yield pytest.param(spec, case, dtype, True, id=label, marks=[pytest.mark.gpu] * case.large)
+                if not (case.large or spec.composite):
+                    yield pytest.param(spec, case, dtype, False, id=f"{label}-without_kernels")
 
 
 @pytest.fixture(params=SPECS)
@@ -79,14 +85,10 @@ def test_every_public_op_has_a_spec():
 # 1. As accurate as PyTorch. The check also fails an op that writes to an input or to its upstream gradient.
 
 
-@pytest.mark.parametrize(("op", "case", "dtype"), cases(WITH_COMPOSITES, large=True))
-def test_accurate(op, case, dtype, device):
-    check_case(op, case, dtype, device).raise_if_failed()
-
-
-@pytest.mark.parametrize(("op", "case", "dtype"), cases(SPECS, large=False))
-def test_accurate_without_kernels(op, case, dtype, pytorch_path):
-    check_case(op, case, dtype, CPU).raise_if_failed()
+@pytest.mark.parametrize(("op", "case", "dtype", "kernels"), list(cases()))
+def test_accurate(op, case, dtype, kernels, device):
+    with kernels_on_cpu(kernels):
+        check_case(op, case, dtype, device if kernels else CPU).raise_if_failed()
 
 
 @with_gradients
@@ -189,10 +191,20 @@ def test_meta_tensors_give_the_shapes(spec):
 
 @with_gradients
 def test_any_subset_may_be_frozen(spec, sample):
+    """A gradient does not depend on which others are wanted, so one yardstick serves every subset."""
+
+    def with_frozen(names, **given):
+        result = spec.op(**given | {name: given[name].detach() for name in names})
+        # An output may rightly be constant now. If it is wrongly so, a gradient that is wanted goes missing.
+        return tree_map_only(torch.Tensor, lambda y: y.requires_grad_(y.is_floating_point()), result)
+
     given = sample(5)
+    yardstick = Yardstick(spec.reference, (), given)
     for size in range(len(trained(given))):
-        for names in itertools.combinations(trained(given), size):
-            assert_accurate(spec.op, spec.reference, **with_gradients_for(given, names))
+        for names in itertools.combinations(trained(given), size + 1):
+            verdicts = yardstick.check(functools.partial(with_frozen, names)).verdicts
+            unwanted = {gradient_name(name) for name in names}
+            Result(tuple(verdict for verdict in verdicts if verdict.name not in unwanted)).raise_if_failed()
 
 
 @with_gradients

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import pytest
 import torch
 from source_edits import edit
+from yardsticks import check_case
 
 from tigon.ops.spec import all_specs
-from tigon.testing.cases import check_case
 
 SPECS = all_specs()
 BF16_ONLY = (torch.bfloat16,)  # nothing is rounded on the way to an fp32 result
