@@ -14,7 +14,7 @@ from tigon.patching.loss import find_owners
 from tigon.patching.rebind import globals_read
 from tigon.patching.swap import unfuse
 
-# The code that was recognised, by fused class. Also by its base and fusions, since a copy makes its class anew.
+# The code that was recognised, by fused class. Also by its base and fusions, since a pickle makes its class anew.
 _recognised: dict[object, list[object]] = {}
 
 
