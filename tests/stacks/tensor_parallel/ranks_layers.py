@@ -6,12 +6,13 @@ from stacks.tensor_parallel.spreading import gathered, leaves, spread, spread_ar
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.utils._pytree import tree_leaves
 
+import tigon
 from tigon.ops.gated.op import geglu, relu_squared, swiglu
 from tigon.ops.norm.op import add_rms_norm, dyt, gated_rms_norm, layer_norm, modulated_rms_norm, rms_norm
 from tigon.ops.poly_norm.op import poly_norm
 from tigon.ops.rope.op import rope
 from tigon.ops.softmax.op import softmax, sparsemax
-from tigon.ops.spec import Draw
+from tigon.ops.spec import Draw, kernel_specs
 
 WHOLE = Replicate()
 ROW, HEADS = (3, 5, 8), (2, 5, 3, 8)  # two ranks share most axes unevenly
@@ -114,6 +115,16 @@ def test_transposed_heads_can_be_viewed_as_rows_again(line, place):
 def test_refuses_plain_activations_with_a_dtensor_weight(line, place):
     with pytest.raises(TypeError, match="expected a DTensor"):
         rms_norm(**spread_arguments(arguments("rms_norm", place), line, {"weight": [Shard(0)]}))
+
+
+def test_every_other_op_refuses_a_dtensor_by_name(line, place):
+    takers = {call[0].__name__ for call in CALLS.values()} | {"linear_logprobs"}
+    for name, spec in kernel_specs().items():
+        if name in tigon.__all__ and name not in takers and "cross_entropy" not in name:
+            given = spec.sample(Draw(torch.float32, place), 3)
+            for key in [key for key, x in given.items() if torch.is_tensor(x)]:
+                with pytest.raises(TypeError, match=f"^{key} is a DTensor"):
+                    spec.op(**spread_arguments(given, line, {key: [WHOLE]}))
 
 
 @pytest.mark.parametrize("name", ["add_rms_norm", "rope"])

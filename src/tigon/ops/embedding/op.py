@@ -9,6 +9,7 @@ from tigon.ops.embedding import reference
 from tigon.runtime.checks import check_floats, check_integer, check_integers
 from tigon.runtime.gate import runs_kernels
 from tigon.runtime.operator import Values, is_traced, kernel_operator, on_device_of, refuse_second_order
+from tigon.runtime.sharding import refuse_dtensors
 
 
 def embedding(ids: Tensor, weight: Tensor, padding_idx: int | None = None) -> Tensor:
@@ -39,6 +40,7 @@ def tied_embedding(ids: Tensor, weight: Tensor, padding_idx: int | None = None) 
 
 def _check(ids: Tensor, weight: Tensor, padding_idx: int | None) -> int:
     """Returns the padding's row, or -1."""
+    refuse_dtensors(ids=ids, weight=weight)
     check_integers("ids", ids, ids)
     check_floats("weight", weight, ids)
     if weight.ndim != 2:

@@ -10,6 +10,7 @@ from tigon.runtime.checks import MissingDtype, check_device_has, check_dtype, ch
 from tigon.runtime.device import limits
 from tigon.runtime.gate import runs_kernels
 from tigon.runtime.operator import kernel_operator
+from tigon.runtime.sharding import refuse_dtensors
 
 _RESULTS = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -35,6 +36,7 @@ def skinny_linear(
         weight_scale: fp32. One number, or one for each output channel, as `[N]`, `[N, 1]` or `[1, N]`.
         out_dtype: By default that of `x`, or bfloat16 if `x` is fp8.
     """
+    refuse_dtensors(x=x, weight=weight, bias=bias, x_scale=x_scale, weight_scale=weight_scale)
     x, weight = _operands(x, weight)
     _check_rest(x, weight.shape[0], bias, x_scale, weight_scale, out_dtype)
     refuse_gradients(x=x, weight=weight, bias=bias, x_scale=x_scale, weight_scale=weight_scale)
@@ -54,6 +56,7 @@ def quantize_fp8(x: Tensor, *, dim: int | None = None) -> tuple[Tensor, Tensor]:
         dim: Elements along this axis share a scale, which keeps the axis with size 1. So -1 gives one scale for each
             row of activations, or for each output channel of a weight. With None, all share one.
     """
+    refuse_dtensors(x=x)
     check_floats("x", x)
     if dim is not None:
         check_integer("dim", dim)
