@@ -130,6 +130,20 @@ def kernel_operator(name: str, launcher: str) -> Callable[[Callable[..., Any]], 
     return decorate
 
 
+def differentiate_with_statistics(forward: Operator, backward: Operator) -> None:
+    """For a `forward(x, weight, bias, ...)` that gives its result and the statistics that backward needs.
+
+    `backward` takes the upstream gradient, `x`, the weight, the statistics, and the three `wanted_dtypes`.
+    """
+
+    def save(ctx: Any, inputs: Values, outputs: Values) -> None:
+        ctx.wanted = wanted_dtypes(inputs[:3])
+        ctx.mark_non_differentiable(outputs[1])
+        ctx.save_for_backward(*inputs[:2], outputs[1])
+
+    forward.differentiate(save, lambda ctx, d_y, _: backward(d_y, *ctx.saved_tensors, *ctx.wanted))
+
+
 def schema(arguments: Mapping[str, Any], outputs: int) -> str:
     """The schema for arguments of these types. PyTorch can infer that part, but not outputs that may be None."""
 

@@ -1,14 +1,12 @@
 """PolyNorm: checks, autograd and the public function."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from tigon.ops.poly_norm import reference
 from tigon.runtime.checks import check_floats, check_number, check_one_float, check_shape
 from tigon.runtime.gate import runs_kernels
-from tigon.runtime.operator import Values, kernel_operator, wanted_dtypes
+from tigon.runtime.operator import differentiate_with_statistics, kernel_operator
 from tigon.runtime.sharding import any_dtensor, on_shards
 
 
@@ -50,14 +48,4 @@ def _backward(
     )
 
 
-def _save(ctx: Any, inputs: Values, outputs: Values) -> None:
-    ctx.wanted = wanted_dtypes(inputs[:3])
-    ctx.mark_non_differentiable(outputs[1])
-    ctx.save_for_backward(*inputs[:2], outputs[1])
-
-
-def _gradients(ctx: Any, d_y: Tensor, _: None) -> Values:
-    return _backward(d_y, *ctx.saved_tensors, *ctx.wanted)
-
-
-_forward.differentiate(_save, _gradients)
+differentiate_with_statistics(_forward, _backward)
