@@ -61,7 +61,7 @@ def _rows(*shape: int, dim: int | None) -> Callable[[Draw], Arguments]:
 def _decoding(rows: int, width: int, depth: int, fp8: bool) -> Workload:
     """In fp8 each operand has one scale, which is the fastest form of the vendor's product."""
     return Workload(
-        "{} rows by {} x {}" + (", fp8" if fp8 else ""),
+        "batch of {}, weight {} x {}" + (", fp8" if fp8 else ""),
         lambda rows, width, depth: _product((rows,), depth, width, _BOTH if fp8 else (), dim=None),
         (rows, width, depth),
         lambda given: given["weight"].nbytes,
