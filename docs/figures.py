@@ -2,14 +2,18 @@
 
 import argparse
 import dataclasses
+import gzip
 import io
+import json
 import os
 import re
+import statistics
 import textwrap
 from collections import Counter
 from pathlib import Path
 from urllib.parse import quote, unquote
 
+from tigon.bench.jobs import choose_jobs, known_names
 from tigon.bench.results import TIGON, Pass, ResultsError, Row, Status
 from tigon.bench.scenarios import SCENARIOS
 from tigon.report.stored import Result, load
@@ -20,6 +24,7 @@ CHART = Path("docs/steps.svg")
 _OPENING = re.compile(r"^<!-- generated\b", re.MULTILINE)
 _REGION = re.compile(r"^(<!-- generated: (.+) -->\n)((?:(?!<!-- generated\b).*\n)*?)(<!-- end -->)$", re.MULTILINE)
 _TITLES = {"eager": "Eager", "compile": "`torch.compile`"}
+_TELLING_BYTES = 2 * 10**6  # below this, whole megabytes compare nothing
 _COLOURS = {TIGON: "#d9480f", "eager": "#adb5bd", "compile": "#1971c2", "Liger": "#2f9e44"}
 
 
@@ -48,11 +53,13 @@ def generate(root: Path, path: Path) -> dict[Path, str]:
                 ops = _ops(result, names, page)
                 shown.update(ops)
                 body = _table(_lines(result, ops))
+            elif kind == "verify":
+                body = _verified(path.with_suffix(".verify.json.gz"), page)
             elif kind == "chart" and root / CHART not in files:
                 files[root / CHART] = _chart(_lines(result, _ops(result, names, page)))
                 body = f"![Time and peak memory of Tigon and its peers]({_link(root / CHART, page)})"
             else:
-                raise ResultsError(f"{page}: a region's kind is {kind!r}; expected source, table, or chart once")
+                raise ResultsError(f"{page}: a region's kind is {kind!r}; expected source, table, verify or one chart")
             files[page] = text = f"{text[: region.start(3)]}\n{body}\n\n{text[region.end(3) :]}"
     if hidden := sorted({row.op for row in result.rows} - shown):
         raise ResultsError(f"no table shows {', '.join(hidden)}; name each in a `<!-- generated: table NAME -->`")
@@ -63,10 +70,6 @@ def generate(root: Path, path: Path) -> dict[Path, str]:
 
 def pages(root: Path) -> list[Path]:
     return [root / "README.md", *sorted((root / "docs").glob("*.md"))]
-
-
-def has_regions(root: Path) -> bool:
-    return any(_OPENING.search(page.read_text(encoding="utf-8")) for page in pages(root))
 
 
 def shown_result(root: Path) -> Path:
@@ -96,6 +99,23 @@ def _source(result: Result, link: str) -> str:
     return f"Measured at [{result.label}]({link}) on one {_plain(result.device)}{versions and ', with '}{versions}."
 
 
+def _verified(path: Path, page: Path) -> str:
+    """A summary of `tigon verify --json`, which is stored beside the result."""
+    if not path.exists():
+        raise ResultsError(f"{page}: {path} is missing; it is the report of `tigon verify --json`, gzipped")
+    report = json.loads(gzip.decompress(path.read_bytes()))
+    grid = [["dtype", "Checks passed", "Tigon's error over PyTorch's: the median", "The 90th percentile"]]
+    for dtype in sorted({check["dtype"] for check in report["checks"]}):
+        checks = [check for check in report["checks"] if check["dtype"] == dtype]
+        floats = [x for check in checks for x in check["tensors"] if x["limits"] and x["reference_error"]]
+        ratios = [x["error"] / x["reference_error"] for x in floats if x["error"] is not None]
+        deciles = statistics.quantiles(ratios, n=10, method="inclusive")
+        passed = f"{sum(check['passed'] for check in checks)} of {len(checks)}"
+        grid.append([_plain(dtype), passed, f"{deciles[4]:.2f}", f"{deciles[8]:.2f}"])
+    device, left_out = _plain(report["environment"]["device"]), len(report["left_out"]) or "None"
+    return f"{_markdown(grid)}\n\nFrom [the report]({_link(path, page)}) on one {device}. {left_out} left out for size."
+
+
 def _ops(result: Result, names: list[str], page: Path) -> list[str]:
     """`steps` stands for all scenarios and `ops` for all the rest. `-NAME` takes one out again."""
     known = list(dict.fromkeys(row.op for row in result.rows))
@@ -113,10 +133,13 @@ def _ops(result: Result, names: list[str], page: Path) -> list[str]:
 
 
 def _lines(result: Result, ops: list[str]) -> list[Line]:
-    """Forward plus backward, or the one pass that a workload has."""
+    """Forward plus backward, or the one pass that a workload has. The sizes that only fill a series are left out."""
+    every, own = ({(job.op, job.workload) for job in choose_jobs(known_names(), series=on)} for on in (True, False))
+    shown = [row for row in result.by_series() if row.op in ops and (row.op, row.workload) not in every - own]
     workloads: dict[tuple[str, str, str], list[Row]] = {}
-    for row in sorted((row for row in result.by_series() if row.op in ops), key=lambda row: ops.index(row.op)):
+    for row in sorted(shown, key=lambda row: ops.index(row.op)):
         workloads.setdefault((row.op, row.workload, row.dtype), []).append(row)
+    mixed_passes = len({row.pass_ for row in shown}) > 1
     lines = []
     for (op, workload, dtype), rows in workloads.items():
         pass_ = Pass.BOTH if any(row.pass_ is Pass.BOTH for row in rows) else rows[0].pass_
@@ -126,7 +149,7 @@ def _lines(result: Result, ops: list[str]) -> list[Line]:
             op: len(ops) > 1 and not is_step,
             workload: True,
             dtype: other_dtype,
-            pass_: pass_ is not Pass.BOTH,
+            pass_: mixed_passes and pass_ is not Pass.BOTH,
         }
         label = ", ".join(part for part, wanted in parts.items() if wanted)
         lines.append(Line(label, is_step, {row.rival: row for row in rows if row.pass_ is pass_}))
@@ -148,6 +171,11 @@ def _table(lines: list[Line]) -> str:
         cells = _cells(line)
         others = "; ".join(f"{_title(rival)}: {cell}" for rival, cell in cells.items() if rival not in columns)
         grid.append([_plain(line.label), _number(floor), *(cells.get(rival, "") for rival in columns), others])
+    return _markdown(grid)
+
+
+def _markdown(grid: list[list[str]]) -> str:
+    """The first row is the heading. A column with nothing under it is left out."""
     kept = [at for at in range(len(grid[0])) if any(cells[at] for cells in grid[1:])]
     head, *body = ("|" + "|".join(f" {cells[at]} " if cells[at] else " " for at in kept) + "|" for cells in grid)
     return "\n".join([head, "|---" * len(kept) + "|", *body])
@@ -157,6 +185,8 @@ def _cells(line: Line) -> dict[str, str]:
     """A step's ms / GB, or an op's time over the floor / MB. The least of each, as printed, is bold."""
     ok = {rival: row for rival, row in line.rows.items() if row.status is Status.OK}
     peaks = {rival: row.peak_bytes for rival, row in ok.items() if row.peak_bytes is not None}
+    if max(peaks.values(), default=0) < _TELLING_BYTES:
+        peaks = {}
     if line.is_step:
         times = {rival: (row.gpu_ms, f"{row.gpu_ms:.1f}") for rival, row in ok.items()}
     elif all(row.ratio for row in ok.values()):

@@ -42,6 +42,7 @@ jobs:
       - name: Install
         run: |
           make .venv/.installed
+          .venv/bin/pip install cut-cross-entropy # the one peer that the tests do not need
           echo "$PWD/.venv/bin" >> "$GITHUB_PATH"
       - id: bench
         name: Measure

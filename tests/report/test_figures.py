@@ -1,5 +1,7 @@
 """The docs' tables and chart come from a stored result."""
 
+import gzip
+import json
 import re
 import runpy
 from pathlib import Path
@@ -9,6 +11,7 @@ from xml.etree import ElementTree
 import pytest
 from made_up_results import commit, row, store
 
+from tigon.bench.jobs import choose_jobs
 from tigon.bench.results import ResultsError
 
 pytest.importorskip("matplotlib")
@@ -46,8 +49,6 @@ def result(tmp_path):
 
 
 def test_the_docs_match_the_result_that_they_name():
-    if not figures.has_regions(ROOT):
-        pytest.skip("the docs have no generated region")
     for path, content in figures.generate(ROOT, figures.shown_result(ROOT)).items():
         view = labels if path.suffix == ".svg" else str
         assert view(path.read_text(encoding="utf-8")) == view(content), f"{path} is stale: run docs/figures.py"
@@ -83,8 +84,33 @@ After
 """
     assert figures.generate(tmp_path, result) == {page: expected}
     page.write_text(expected)
-    assert figures.has_regions(tmp_path)
     assert figures.generate(tmp_path, figures.shown_result(tmp_path)) == {page: expected}
+
+
+def test_a_table_leaves_out_what_only_the_charts_need_and_what_all_its_rows_share(tmp_path, result):
+    own, *_, smallest = (job.workload for job in choose_jobs(["quantize_fp8"]))
+    rows = [row(2.0, op="quantize_fp8", workload=name, pass_="forward", peak_bytes=8192) for name in (own, smallest)]
+    (tmp_path / "README.md").write_text(region("source") + region("table ops"))
+    [page] = figures.generate(tmp_path, store(tmp_path / "others", *rows)).values()
+    assert f"|---|---|---|\n| {own} | 1.00 | 2.00 |\n\n" in page
+
+
+def test_the_summary_of_verify_counts_failures(tmp_path, result):
+    def check(dtype, passed, *errors):
+        tensors = [{"error": ours, "reference_error": theirs, "limits": {"size": 3}} for ours, theirs in errors]
+        return {"dtype": dtype, "passed": passed, "tensors": tensors}
+
+    checks = [
+        check("float32", True, (1, 2), (1, 2), (0, 0)),
+        check("bfloat16", True, (1, 1), (2, 1)),
+        check("bfloat16", False, (7, 1), (None, 1)),
+    ]
+    report = {"environment": {"device": "Made-up GPU"}, "checks": checks, "left_out": [{}]}
+    result.with_suffix(".verify.json.gz").write_bytes(gzip.compress(json.dumps(report).encode()))
+    (tmp_path / "README.md").write_text(region("source") + region("table steps ops") + region("verify"))
+    [page] = figures.generate(tmp_path, result).values()
+    assert "| bfloat16 | 1 of 2 | 2.00 | 6.00 |\n| float32 | 1 of 1 | 0.50 | 0.50 |\n" in page
+    assert "on one Made-up GPU. 1 left out for size." in page
 
 
 def test_the_chart(tmp_path, result):
@@ -105,6 +131,7 @@ def test_the_chart(tmp_path, result):
         (region("source") + region("table steps ops -rope"), "no table shows rope"),
         (region("table steps ops"), "no page says which result"),
         (region("table moe"), "has no rows for 'moe'"),
+        (region("verify"), "verify.json.gz is missing"),
         (region("tabel ops"), "kind is 'tabel'"),
         ("<!-- generated: source -->\nProse that must not be lost.\n" + region("table ops"), "<!-- end -->"),
     ],
