@@ -1,4 +1,4 @@
-"""Capture a whole training step in a CUDA graph. A small model then no longer waits for the host.
+"""Capture a whole training step in a CUDA graph, so that a small model no longer waits for the host. It needs a GPU.
 
 python examples/cuda_graph.py HuggingFaceTB/SmolLM2-135M README.md
 """
@@ -17,7 +17,7 @@ AttentionInterface.register("unmasked", AttentionInterface()["sdpa"])
 
 
 def main(name_or_path: str, text: Path, steps: int = 20, batch: int = 4, length: int = 256, lr: float = 1e-4) -> None:
-    tokens = torch.tensor(AutoTokenizer.from_pretrained(name_or_path)(text.read_text()).input_ids)
+    tokens = torch.tensor(AutoTokenizer.from_pretrained(name_or_path)(text.read_text("utf-8")).input_ids)
     windows = tokens.unfold(0, length, 1)
     model = AutoModelForCausalLM.from_pretrained(name_or_path, dtype=torch.bfloat16, attn_implementation="unmasked")
     print(tigon.patch(model.cuda().train()))

@@ -14,7 +14,7 @@ import tigon
 
 def main(name_or_path: str, text: Path, steps: int = 20, batch: int = 4, length: int = 256, lr: float = 1e-4) -> None:
     device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
-    tokens = torch.tensor(AutoTokenizer.from_pretrained(name_or_path)(text.read_text()).input_ids)
+    tokens = torch.tensor(AutoTokenizer.from_pretrained(name_or_path)(text.read_text("utf-8")).input_ids)
     windows = tokens.unfold(0, length, 1)
 
     model = AutoModelForCausalLM.from_pretrained(name_or_path, dtype=torch.float32).to(device).train()

@@ -1,4 +1,4 @@
-"""Train LoRA adapters on a text file with `transformers.Trainer`, and save them.
+"""Train LoRA adapters on a text file with `transformers.Trainer`. It needs `pip install peft`.
 
 python examples/trainer_lora.py HuggingFaceTB/SmolLM2-135M README.md adapters
 """
@@ -14,7 +14,7 @@ import tigon
 
 
 def main(name_or_path: str, text: Path, output: Path, steps: int = 20, length: int = 256, lr: float = 1e-3) -> None:
-    tokens = torch.tensor(AutoTokenizer.from_pretrained(name_or_path)(text.read_text()).input_ids)
+    tokens = torch.tensor(AutoTokenizer.from_pretrained(name_or_path)(text.read_text("utf-8")).input_ids)
     held_out, *rows = [{"input_ids": ids, "labels": ids} for ids in tokens.unfold(0, length, length)]
 
     model = AutoModelForCausalLM.from_pretrained(name_or_path, dtype=torch.bfloat16)
