@@ -1,6 +1,7 @@
 """All that the benchmarks ask of an accelerator: its clock, its memory and its graphs."""
 
 import gc
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -57,6 +58,7 @@ class Meter:
 
     def unavoidable_milliseconds(self, step: Callable[[], object]) -> float:
         """A training step's device time in products, attention and the optimizer."""
+        os.environ.setdefault("TEARDOWN_CUPTI", "1")  # or the profiler's hooks stay, and slow every later launch
         with torch.profiler.profile() as profile:
             step()
             self.wait()
