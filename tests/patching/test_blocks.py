@@ -282,6 +282,7 @@ def load_block(statements, folder):
         ("q = self.q(h); k = self.k(h); q.clamp_(max=0.1); return q * k", "projections"),
         ("q = self.q(h); k = self.k(h); u = self.unused(h); return q * k", "projections"),
         ("q = self.q(h); k = self.k(h); return self.q(self.k(q * k))", "projections"),
+        ("y = self.spare(self.q(h).relu_() * self.k(h)); return y", "projections"),
         ("q = self.q(h); h = h * 2; k = self.k(h); return q * k", ""),
         ("h = self.q(h); k = self.k(h); return h * k", ""),
         ("q = self.q(h); k = self.k(h) if scale > 3 else q; return q * k", ""),
@@ -298,6 +299,18 @@ def test_rules_keep_the_meaning(statements, fused, tmp_path, device):
         total = sum(part.sin().sum() for part in y)
         results.append((y, torch.autograd.grad(total, [x, *model.parameters()], allow_unused=True)))
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "expression", ["self.spare(self.q(h).relu() * self.k(h))", "self.k(h) * self.spare(self.q(h))"]
+)
+def test_projections_inside_anothers_argument_run_once(expression, tmp_path, groups, monkeypatch, pytorch_path):
+    block = load_block(f"y = {expression}; return y", tmp_path)[0]
+    tigon.patch(block)
+    called, forward = [], nn.Linear.forward
+    monkeypatch.setattr(nn.Linear, "forward", lambda self, x: called.append(self) or forward(self, x))
+    block(torch.randn(3, 8))
+    assert groups == [(2, 0)] and called == [block.spare]
 
 
 @pytest.mark.parametrize(("old", "new"), [("r + h", "r + h + 1"), ("import nn", "import")])

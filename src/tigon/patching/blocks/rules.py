@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from tigon.patching.blocks.source import CALLS
 
+_PROJECTED = f"{CALLS}_projected"  # the variable that holds the results of `project`
 _METADATA = ("shape", "size", "dtype", "device", "ndim", "dim")
 _CONDITIONAL = (ast.IfExp, ast.BoolOp, ast.Lambda, ast.comprehension, ast.NamedExpr)
 
@@ -48,16 +49,12 @@ def fuse_projections(body: list[ast.stmt], projections: Collection[str]) -> bool
     if not shared:
         return False
     name, calls = shared[0]
-    results, replacements = f"{CALLS}_projected", {}
-    for call in (call for statement in body for call in _calls_of(projections, statement)):  # such as the output's
-        replacements[call] = f"{CALLS}.project_one(self, {ast.unparse(call.func)}, {ast.unparse(call.args[0])})"
-    for position, (_, call) in enumerate(calls):
-        replacements[call] = f"{results}[{position}] if {results} else {ast.unparse(call)}"
     modules = ", ".join(ast.unparse(call.func) for _, call in calls)
     first, last = calls[0][0], calls[-1][0]
-    body[:] = [_Replace(replacements).visit(statement) for statement in body]
-    body.insert(last + 1, _statement(f"{results} = None", body[last]))  # holds them no longer than the original
-    body.insert(first, _statement(f"{results} = {CALLS}.project(self, ({modules}), {name})", body[first]))
+    replacer = _ProjectionReplacer(projections, [call for _, call in calls])
+    body[:] = [replacer.visit(statement) for statement in body]
+    body.insert(last + 1, _statement(f"{_PROJECTED} = None", body[last]))  # holds them no longer than the original
+    body.insert(first, _statement(f"{_PROJECTED} = {CALLS}.project(self, ({modules}), {name})", body[first]))
     return True
 
 
@@ -153,12 +150,19 @@ def _statement(text: str, place: ast.AST) -> ast.stmt:
     return statement
 
 
-class _Replace(ast.NodeTransformer):
-    def __init__(self, replacements: dict[ast.Call, str]) -> None:
-        self.replacements = replacements
+class _ProjectionReplacer(ast.NodeTransformer):
+    """The `shared` calls read the results of `project`. Any other, such as the output's, becomes `project_one`."""
+
+    def __init__(self, projections: Collection[str], shared: list[ast.Call]) -> None:
+        self.projections, self.shared = projections, shared
 
     def visit_Call(self, node: ast.Call) -> Any:
-        if node not in self.replacements:
-            return self.generic_visit(node)
-        statement: Any = _statement(self.replacements[node], node)
+        self.generic_visit(node)  # first, since one projection's argument may call others
+        if node in self.shared:
+            text = f"{_PROJECTED}[{self.shared.index(node)}] if {_PROJECTED} else {ast.unparse(node)}"
+        elif node in _calls_of(self.projections, node):
+            text = f"{CALLS}.project_one(self, {ast.unparse(node.func)}, {ast.unparse(node.args[0])})"
+        else:
+            return node
+        statement: Any = _statement(text, node)
         return statement.value
