@@ -7,6 +7,7 @@ import pickle
 import pytest
 import torch
 import torch.nn.functional as F
+from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 from torch import nn
 
 import tigon
@@ -187,6 +188,25 @@ def test_an_activation_that_is_hooked_or_replaced_later_is_called(device, launch
     patched.act = plain.act = nn.ReLU()
     assert_same_step(patched, plain)
     assert not launches
+
+
+@pytest.mark.parametrize("patch_first", [False, True])
+def test_an_activation_with_a_forward_of_its_own_is_called(patch_first, device):
+    plain = Block(gated).to(device)
+    patched = copy.deepcopy(plain)
+    if patch_first:
+        tigon.patch(patched)
+    patched.act.forward = plain.act.forward = torch.tanh
+    if not patch_first:
+        tigon.patch(patched)
+    assert_same_step(patched, plain)
+
+
+def test_an_activation_under_accelerates_hook_is_still_fused(device, launches):
+    patched, plain = patched_and_plain(gated, device)
+    add_hook_to_module(patched.act, AlignDevicesHook())
+    assert_same_step(patched, plain)
+    assert launches
 
 
 def test_calls_that_were_not_probed_run_the_modules_own_code(device, launches):

@@ -19,6 +19,7 @@ from tigon.ops.gated.op import gated
 from tigon.patching.chains import Call, Recording, Step
 from tigon.patching.gating import GatingOps, find_gating
 from tigon.patching.probe import FLOATS, Unrecognised, describe, takes_one_input
+from tigon.patching.swap import runs_class_forward
 
 
 @dataclass(frozen=True)
@@ -77,11 +78,11 @@ class GatedMLP:
 def is_as_probed(
     children: dict[str, Any], bypassed: tuple[tuple[str, type], ...], same_dtype: tuple[str, ...], x: Tensor
 ) -> bool:
-    """Whether the children are still what was probed, and no hook waits for the call of a bypassed one."""
+    """Whether the children are still what was probed, and no hook or wrapper waits for a bypassed one's call."""
     for name, cls in bypassed:
         child = children[name]
         hooked = child._forward_hooks or child._forward_pre_hooks or child._backward_hooks or child._backward_pre_hooks
-        if hooked or type(child) is not cls:
+        if hooked or type(child) is not cls or ("forward" in child.__dict__ and not runs_class_forward(child)):
             return False
     return not same_dtype or all(getattr(children[name].weight, "dtype", None) == x.dtype for name in same_dtype)
 
