@@ -53,6 +53,7 @@ STAYS_LAZY = {
     "shifted without the last axis": lambda z: loss(z[:, :-1], TARGET[:, 1:]),
     "masked": lambda z: loss(z[TARGET > 1], TARGET[TARGET > 1]),
     "padding dropped": lambda z: loss(z[..., :8]) + loss(z[:, :, :-2]),
+    "an ellipsis for no axis": lambda z: loss(z[:, :, :9, ...]),
     "options": lambda z: loss(z, TARGET.abs() % 11, ignore_index=2, label_smoothing=0.1, reduction="sum"),
     "per token": lambda z: (loss(z, reduction="none") * torch.arange(10)).sum(),
     "loss module": lambda z: nn.CrossEntropyLoss()(z.view((-1, 11)), TARGET.flatten()),

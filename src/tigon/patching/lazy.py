@@ -175,6 +175,8 @@ class LazyLogits:
         parts: tuple[Any, ...] = index if isinstance(index, tuple) else (index,)
         if not parts or not all(part is ... or isinstance(part, slice) for part in parts):
             return step(self.materialise())
+        if len(parts) > self.ndim and parts[-1] is ...:  # it stands for no axis
+            parts = parts[:-1]
         leading, last = parts[:-1], parts[-1]
         if last is ... or (len(parts) < self.ndim and all(part is not ... for part in leading)):
             return self._then(step, hidden=self.hidden[index])
