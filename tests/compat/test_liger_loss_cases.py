@@ -14,7 +14,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from compat.loss_peer import Inputs
 
-from tigon.compat.liger import chunked_loss, layers, losses, mlps
+from tigon.compat.liger import chunked_loss, layers, losses, mlps, rms_norms
 from tigon.runtime.gate import kernels_on_cpu
 from tigon.testing import assert_accurate
 
@@ -231,8 +231,9 @@ class Composed(torch.nn.Module):
         super().__init__()
         config = SimpleNamespace(hidden_size=8, intermediate_size=12, hidden_act="silu")
         self.body = torch.nn.Sequential(
-            layers.LigerEmbedding(20, 8), layers.LigerRMSNorm(8), mlps.LigerSwiGLUMLP(config), layers.LigerLayerNorm(8),
-            mlps.LigerTiledGEGLUMLP(SimpleNamespace(hidden_size=8, intermediate_size=12), 2), mlps.LigerMLP(config),
+            layers.LigerEmbedding(20, 8), rms_norms.LigerRMSNorm(8), mlps.LigerSwiGLUMLP(config),
+            layers.LigerLayerNorm(8), mlps.LigerTiledGEGLUMLP(SimpleNamespace(hidden_size=8, intermediate_size=12), 2),
+            mlps.LigerMLP(config),
         )  # fmt: skip
         self.head = torch.nn.Linear(8, 20, bias=False)
 

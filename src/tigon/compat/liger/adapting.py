@@ -3,6 +3,11 @@
 from collections.abc import Callable
 from typing import Any, ClassVar
 
+import torch
+from torch import nn
+
+from tigon.runtime.checks import check_choice
+
 REPLACED: dict[str, Any] = {}  # what a program has assigned to names in `transformers.functional`
 
 
@@ -20,6 +25,11 @@ def function_class(name: str, apply: Callable[..., Any]) -> type[Function]:
     """A class called `name` whose `apply` is this function, which takes the arguments of `forward` after `ctx`."""
     members = {"apply": staticmethod(apply), "__module__": apply.__module__, "__doc__": apply.__doc__}
     return type(name, (Function,), members)
+
+
+def scale_parameter(size: Any, init_fn: str, wanted: bool = True) -> nn.Parameter | None:
+    check_choice("init_fn", init_fn, ("ones", "zeros"))
+    return nn.Parameter(getattr(torch, init_fn)(size)) if wanted else None
 
 
 class NotProvidedError(NotImplementedError):

@@ -6,8 +6,8 @@ from typing import Any
 from transformers import AutoModelForCausalLM
 from transformers.modeling_outputs import CausalLMOutputWithPast, MoeCausalLMOutputWithPast
 
-from tigon.compat.liger.forward_arguments import with_stat_fields
 from tigon.compat.liger.models import _apply_liger_kernel_to_instance
+from tigon.compat.liger.outputs import with_stat_fields
 from tigon.compat.liger.switches import NAMES, Switches
 
 LigerCausalLMOutputWithPast = with_stat_fields(CausalLMOutputWithPast)

@@ -3,10 +3,9 @@
 import functools
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass, field, fields, make_dataclass
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from tigon.compat.liger.adapting import NotProvidedError
@@ -17,6 +16,7 @@ from tigon.compat.liger.losses.cross_entropy import (
     over_items,
     unpack_cross_entropy_result,
 )
+from tigon.compat.liger.outputs import add_stats, has_loss
 from tigon.ops.cross_entropy.op import cross_entropy, cross_entropy_stats
 from tigon.ops.cross_entropy.reference import CrossEntropyStats
 from tigon.ops.linear_loss.op import linear_cross_entropy, linear_cross_entropy_stats
@@ -116,7 +116,7 @@ def _with_arguments(
         kwargs["labels"] = kwargs["shift_labels"]
     is_replaced = fused_cross_entropy() is not liger_fused_linear_cross_entropy
     if not (given or stats or shifted or is_replaced):
-        return _with_stats(forward(model, *args, **kwargs), {})
+        return add_stats(forward(model, *args, **kwargs), {})
 
     outer, head = model._tigon_loss, head_layer(model)
     request = _Request(given, bool(stats), shifted, outer)
@@ -128,12 +128,12 @@ def _with_arguments(
     finally:
         for holder in holders:
             holder._tigon_loss = outer
-    if not request.found and given and _has_loss(output):
+    if not request.found and given and has_loss(output):
         raise NotProvidedError(f"{', '.join(given)} in a call where the model builds its logits and scores them itself")
     should_fuse = outer is None and with_stats and kwargs.get("skip_logits") is not False
-    if is_replaced and should_fuse and not request.called_replacement and _has_loss(output):
+    if is_replaced and should_fuse and not request.called_replacement and has_loss(output):
         raise NotProvidedError("a replaced liger_fused_linear_cross_entropy in a call that must build its logits")
-    return _with_stats(output, {name: getattr(request.found[0], ours) for name, ours in stats} if request.found else {})
+    return add_stats(output, {name: getattr(request.found[0], ours) for name, ours in stats} if request.found else {})
 
 
 def _options_in(arguments: dict[str, Any]) -> dict[str, Any]:
@@ -230,44 +230,3 @@ def _on_logits(
 
 def _differs(value: Any, idle: Any) -> bool:
     return value is not None and (idle is None or value != idle)
-
-
-def _has_loss(output: Any) -> bool:
-    if isinstance(output, tuple):
-        return isinstance(output[0], Tensor) and output[0].ndim == 0
-    return getattr(output, "loss", None) is not None
-
-
-def _with_stats(output: Any, stats: dict[str, Tensor]) -> Any:
-    if isinstance(output, tuple):
-        return (*output, *stats.values()) if stats else output
-    if not hasattr(output, "to_tuple"):
-        return output
-    if not stats:
-        if not torch.compiler.is_compiling():
-            for name, _ in _STATS.values():
-                vars(output).setdefault(name, None)
-        return output
-    # Wrappers such as DDP's rebuild an output from its fields, so these must be fields.
-    declared = {part.name for part in fields(output)}
-    extended = with_stat_fields(type(output))(**{**{key: output[key] for key in output if key in declared}, **stats})
-    for key in output:
-        if key not in declared:
-            extended[key] = output[key]
-    return extended
-
-
-@torch.compiler.assume_constant_result
-def with_stat_fields(cls: type) -> Any:
-    return _with_stat_fields(cls)
-
-
-@functools.cache
-def _with_stat_fields(cls: type) -> type:
-    if hasattr(cls, "token_accuracy"):
-        return cls
-    added = [(name, Tensor | None, field(default=None)) for name, _ in _STATS.values()]
-    extended = make_dataclass(f"Liger{cls.__name__}", added, bases=(cls,), namespace={"__module__": __name__})
-    extended.__module__ = __name__
-    globals().setdefault(extended.__name__, extended)  # where pickle looks
-    return extended

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from tigon.compat.liger import layers, losses, mlps, rotary
+from tigon.compat.liger import layers, losses, mlps, rms_norms, rotary
 
 __all__ = [
     "cross_entropy", "fused_add_rms_norm", "fused_linear_cross_entropy", "fused_linear_jsd", "geglu", "jsd", "kl_div",
@@ -38,7 +38,7 @@ def rms_norm(
     x: Tensor, weight: Tensor, eps: float = 1e-6, *, offset: float = 0.0, casting_mode: str = "llama",
     in_place: bool = False, row_mode: bool | None = None,
 ) -> Tensor:  # fmt: skip
-    return layers.liger_rms_norm(x, weight, eps, offset, casting_mode)
+    return rms_norms.liger_rms_norm(x, weight, eps, offset, casting_mode)
 
 
 @_with_choices
@@ -46,7 +46,7 @@ def fused_add_rms_norm(
     X: Tensor, R: Tensor, W: Tensor, eps: float = 1e-6, offset: float = 0.0, casting_mode: str = "llama",
     in_place: bool = False,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    return layers.liger_fused_add_rms_norm(X, R, W, eps, offset, casting_mode)
+    return rms_norms.liger_fused_add_rms_norm(X, R, W, eps, offset, casting_mode)
 
 
 @_with_choices

@@ -18,7 +18,7 @@ from tigon.compat.liger.adapting import REPLACED
 HOME = "tigon.compat.liger"
 
 # Modules of this package, whose `__all__` a path takes its names from.
-_SHARED = ("layers", "mlps", "rotary", "models", "rebinding", "losses", "missing")
+_SHARED = ("layers", "rms_norms", "mlps", "rotary", "models", "rebinding", "losses", "missing")
 _NEED_TRANSFORMERS = {
     "AutoLigerKernelForCausalLM": "auto",
     "LigerCausalLMOutputWithPast": "auto",

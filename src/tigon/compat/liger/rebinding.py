@@ -6,8 +6,9 @@ from typing import Any
 
 from torch import nn
 
-from tigon.compat.liger.layers import LigerLayerNorm, LigerRMSNorm
+from tigon.compat.liger.layers import LigerLayerNorm
 from tigon.compat.liger.mlps import LigerGEGLUMLP
+from tigon.compat.liger.rms_norms import LigerRMSNorm
 
 __all__ = [
     "_bind_method_to_module",

@@ -88,8 +88,6 @@ class _ReLUSquared:
 
 
 def _is_relu_squared(module: nn.Module) -> bool:
-    is_theirs = (type(module).__module__, type(module).__name__) == (
-        "transformers.activations",
-        "ReLUSquaredActivation",
-    )
+    cls = type(module)
+    is_theirs = cls.__module__ == "transformers.activations" and cls.__name__ == "ReLUSquaredActivation"
     return is_theirs and runs_class_forward(module)

@@ -1,0 +1,51 @@
+"""A model's output, with the fields that Liger adds for the statistics of its loss."""
+
+import functools
+from dataclasses import field, fields, make_dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_FIELDS = "token_accuracy", "predicted_tokens"
+
+
+def has_loss(output: Any) -> bool:
+    if isinstance(output, tuple):
+        return isinstance(output[0], Tensor) and output[0].ndim == 0
+    return getattr(output, "loss", None) is not None
+
+
+def add_stats(output: Any, stats: dict[str, Tensor]) -> Any:
+    if isinstance(output, tuple):
+        return (*output, *stats.values()) if stats else output
+    if not hasattr(output, "to_tuple"):
+        return output
+    if not stats:
+        if not torch.compiler.is_compiling():
+            for name in _FIELDS:
+                vars(output).setdefault(name, None)
+        return output
+    # Wrappers such as DDP's rebuild an output from its fields, so these must be fields.
+    declared = {part.name for part in fields(output)}
+    extended = with_stat_fields(type(output))(**{**{key: output[key] for key in output if key in declared}, **stats})
+    for key in output:
+        if key not in declared:
+            extended[key] = output[key]
+    return extended
+
+
+@torch.compiler.assume_constant_result
+def with_stat_fields(cls: type) -> Any:
+    return _with_stat_fields(cls)
+
+
+@functools.cache
+def _with_stat_fields(cls: type) -> type:
+    if hasattr(cls, "token_accuracy"):
+        return cls
+    added = [(name, Tensor | None, field(default=None)) for name in _FIELDS]
+    extended = make_dataclass(f"Liger{cls.__name__}", added, bases=(cls,), namespace={"__module__": __name__})
+    extended.__module__ = __name__
+    globals().setdefault(extended.__name__, extended)  # where pickle looks
+    return extended
