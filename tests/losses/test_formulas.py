@@ -311,6 +311,10 @@ def test_bad_arguments_are_named(name):
             getattr(losses, name)(**given | change)
 
 
+def test_the_terms_have_the_defaults_of_the_loss():
+    assert policy.policy_terms.__kwdefaults__.items() <= losses.policy_loss.__kwdefaults__.items()
+
+
 def test_an_unknown_kind_lists_the_valid_ones():
     with pytest.raises(ValueError, match=r"'ppo'; expected one of \['grpo', .*'vespo'\]"):
         losses.policy_loss(**arguments("policy_loss"), kind="ppo")
