@@ -212,10 +212,10 @@ def test_fusing_nothing_warns():
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
-        ({"model": "gpt2"}, TypeError, "model must be a torch.nn.Module, got str"),
-        ({"rope": "no"}, TypeError, "rope must be True or False, got 'no'"),
-        ({"memory_budget": "2GB"}, TypeError, "memory_budget must be .* bytes .* '2GB'"),
-        ({"memory_budget": -1}, ValueError, "memory_budget must be at least 0, got -1"),
+        ({"model": "gpt2"}, TypeError, "model is a str; expected a torch.nn.Module"),
+        ({"rope": "no"}, TypeError, "rope is 'no'; expected True or False"),
+        ({"memory_budget": "2GB"}, TypeError, "memory_budget is '2GB'; expected .* bytes"),
+        ({"memory_budget": -1}, ValueError, "memory_budget is -1; expected at least 0"),
     ],
 )
 def test_a_bad_argument_is_named_and_changes_nothing(plain, options, error, message):

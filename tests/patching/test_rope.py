@@ -180,7 +180,7 @@ def test_forms_compile_whole_and_reach_the_kernel(form, device):
     indirect=["form"],
 )
 def test_the_fusion_tells_the_half_split_form(form, plain):
-    assert (fusion_of(form[0]).half_split("apply_rotary") is not None) == plain
+    assert fusion_of(form[0]).half_split_functions() == (("apply_rotary",) if plain else ())
 
 
 def test_rotary_is_fused_under_its_decorators_and_only_for_calls_that_fit():

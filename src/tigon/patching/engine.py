@@ -15,6 +15,7 @@ from tigon.patching.blocks import rewriting, whole_mlp
 from tigon.patching.probe import Unrecognised, probing
 from tigon.patching.report import PatchReport
 from tigon.patching.swap import Fusion, fuse, fusion_of, runs_class_forward, unfuse
+from tigon.runtime.checks import check_flag
 
 # Each has three functions of a module: `is_candidate`; `recognise`, which returns a `Fusion` or raises
 # `Unrecognised`; and `fingerprint`, which is equal for modules that `recognise` cannot tell apart. One whose fusion
@@ -68,7 +69,8 @@ def patch(
     """
     features = {"loss": loss, "norms": norms, "mlp": mlp, "rope": rope, "experts": experts, "embedding": embedding}
     features |= {"residuals": residuals, "qk_norms": qk_norms, "projections": projections}
-    _check_switches(features | {"recompute": recompute, "epilogues": epilogues})
+    for name, switch in (features | {"recompute": recompute, "epilogues": epilogues}).items():
+        check_flag(name, switch)
     _check_count("memory_budget", memory_budget, "bytes", least=0)
     _check_count("mlp_tile", mlp_tile, "tokens", least=1)
     if mlp_tile is not None and not (mlp and projections):
@@ -89,25 +91,19 @@ def patch(
 def unpatch(model: nn.Module) -> None:
     """Give every module of the model its own code back. A model that is not patched stays as it is."""
     if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+        raise TypeError(f"model is a {type(model).__name__}; expected a torch.nn.Module")
     for module in model.modules():
         fused_loss.release(module)
         unfuse(module)
-
-
-def _check_switches(switches: dict[str, bool]) -> None:
-    for name, wanted in switches.items():
-        if not isinstance(wanted, bool):
-            raise TypeError(f"{name} must be True or False, got {wanted!r}")
 
 
 def _check_count(name: str, value: int | None, unit: str, least: int) -> None:
     if value is None:
         return
     if type(value) is not int:
-        raise TypeError(f"{name} must be a whole number of {unit} or None, got {value!r}")
+        raise TypeError(f"{name} is {value!r}; expected a whole number of {unit}, or None")
     if value < least:
-        raise ValueError(f"{name} must be at least {least}, got {value}")
+        raise ValueError(f"{name} is {value}; expected at least {least}")
 
 
 def _patch_layers(model: nn.Module, recogniser: ModuleType, fused: list[str], skipped: dict[str, str]) -> None:

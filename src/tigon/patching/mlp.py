@@ -82,7 +82,8 @@ def is_as_probed(
     for name, cls in bypassed:
         child = children[name]
         hooked = child._forward_hooks or child._forward_pre_hooks or child._backward_hooks or child._backward_pre_hooks
-        if hooked or type(child) is not cls or ("forward" in child.__dict__ and not runs_class_forward(child)):
+        replaced = "forward" in child.__dict__ and not runs_class_forward(child)
+        if hooked or replaced or type(child) is not cls:
             return False
     return not same_dtype or all(getattr(children[name].weight, "dtype", None) == x.dtype for name in same_dtype)
 

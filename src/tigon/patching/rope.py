@@ -47,10 +47,11 @@ class Attention:
             members[method.name] = staticmethod(built) if _is_static(base, method.name) else built
         return members
 
-    def half_split(self, name: str) -> Rotation | None:
-        """The rotation, if forward's global `name` takes `(q, k, cos, sin)` and computes what `rope` does of them."""
-        rotations = (rotation for each in self.functions if each.name == name for _, rotation in each.rotations)
-        return next((rotation for rotation in rotations if rotation.is_half_split()), None)
+    def half_split_functions(self) -> tuple[str, ...]:
+        """The names of forward's globals that take `(q, k, cos, sin)` and compute what `rope` does of them."""
+        return tuple(
+            each.name for each in self.functions if any(rotation.is_half_split() for _, rotation in each.rotations)
+        )
 
 
 fingerprint = type  # only code is probed, and no setting of the instance

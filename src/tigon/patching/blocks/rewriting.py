@@ -53,9 +53,7 @@ def recognise(module: nn.Module, features: tuple[str, ...], recompute: bool) -> 
     projections = tuple(name for name, child in children if hasattr(child, "in_features"))
     if not norms and len(projections) < 2:
         return None
-    rotations: tuple[str, ...] = ()
-    if isinstance(attention := fusion_of(module), Attention):
-        rotations = tuple(function.name for function in attention.functions if attention.half_split(function.name))
+    rotations = fusion.half_split_functions() if isinstance(fusion := fusion_of(module), Attention) else ()
     return _narrowed(Rewritten(features, norms, projections, rotations, recompute), type(module).forward)
 
 
