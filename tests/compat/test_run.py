@@ -124,3 +124,8 @@ def test_a_command_that_cannot_be_started_is_explained(without_liger, tmp_path, 
     monkeypatch.setattr("signal.signal", lambda *_: None)
     result = CliRunner().invoke(app, ["run", "./train"])
     assert result.exit_code == 2 and "cannot be started" in result.output
+
+
+def test_the_usage_line_brackets_the_arguments_once():
+    usage = CliRunner().invoke(app, ["run", "--help"]).output
+    assert "ARGS" in usage and "[[" not in usage

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import textwrap
 import traceback
 import warnings
 from collections.abc import Iterator
@@ -98,4 +99,4 @@ def _patched(model: Any) -> Iterator[tigon.PatchReport]:
 def _summary(error: BaseException) -> str:
     if isinstance(error, ImportError) and (found := re.search(r"requires the (\w+)|module named '(\w+)", str(error))):
         return f"needs {found[1] or found[2]}"
-    return " ".join(f"{type(error).__name__}: {error}".split())[:120]
+    return textwrap.shorten(f"{type(error).__name__}: {error}", 120, placeholder=" ...")

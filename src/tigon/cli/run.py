@@ -19,7 +19,7 @@ def run(
     program: Annotated[
         str, typer.Argument(metavar="PROGRAM", help="A Python script, or a command such as torchrun or accelerate.")
     ],
-    arguments: Annotated[list[str] | None, typer.Argument(metavar="[ARGS]...", help="They all go to PROGRAM.")] = None,
+    arguments: Annotated[list[str] | None, typer.Argument(metavar="ARGS", help="They all go to PROGRAM.")] = None,
     module: Annotated[bool, typer.Option("-m", help="PROGRAM is a module, as with python -m.")] = False,
 ) -> None:
     """Run a program that uses Liger Kernel on Tigon instead, with every Python process that it starts."""
