@@ -15,6 +15,8 @@ elif triton.__version__.startswith(("3.2.", "3.3.")):
     bridge()
 
 LOG2_E = tl.constexpr(1.4426950408889634)
+# The least shift of a softmax. It is finite, so that a logit of -inf gives exp(-inf) = 0 and not exp(NaN).
+LOWEST = tl.constexpr(-3.4028234663852886e38)
 
 
 @triton.jit

@@ -10,14 +10,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tigon.ops.cross_entropy.kernels import LOWEST, Squash, load_four, settings, squash
+from tigon.ops.cross_entropy.pieces import Squash, load_four, squash, tile_settings
 from tigon.ops.divergence import reference
 from tigon.ops.divergence.objective import Objective, Pair, Squashing
 from tigon.ops.token_stats.runs import in_runs
 from tigon.runtime.device import limits
 from tigon.runtime.gate import INTERPRETED
 from tigon.runtime.launch import kernel
-from tigon.runtime.pieces import LOG2_E, exp, load_tile, span, store_tile, tile_positions
+from tigon.runtime.pieces import LOG2_E, LOWEST, exp, load_tile, span, store_tile, tile_positions
 from tigon.runtime.sizes import ceil_div
 
 COMPILED = tl.constexpr(not INTERPRETED)
@@ -48,7 +48,7 @@ def backward(
 def write_sums(pair: Pair, objective: Objective, classes: int, sums: Tensor) -> None:
     """From whole rows. Padding after the `classes` is loaded and left out, which keeps the loads wide."""
     rows, width = pair.student.shape
-    tile_rows, tile_columns, warps = settings(width, limits(sums.device))
+    tile_rows, tile_columns, warps = tile_settings(width, limits(sums.device))
     _sums[(ceil_div(rows, tile_rows),)](
         *_operands(pair, objective), sums, rows, width, classes,
         objective.kind, objective.hard, objective.normalize, tile_rows, tile_columns,
@@ -62,7 +62,7 @@ def write_gradient(
     """The gradient of the student's scores, for the classes from `first_class` on. It may be written over them."""
     rows, width = pair.student.shape
     upstream = upstream.expand(rows)
-    tile_rows, tile_columns, warps = settings(first_class + width, limits(sums.device))
+    tile_rows, tile_columns, warps = tile_settings(first_class + width, limits(sums.device))
     _gradient[(ceil_div(rows, tile_rows) * ceil_div(width, tile_columns),)](
         *_operands(pair, objective), sums, gradient, gradient.stride(0), upstream, upstream.stride(0),
         rows, width, first_class, objective.soft_weight, objective.hard_weight or None,

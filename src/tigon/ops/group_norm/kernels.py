@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tigon.ops.norm.kernels import add_up
+from tigon.ops.norm.column_sums import add_up
 from tigon.runtime.device import Limits, limits
 from tigon.runtime.launch import kernel
 from tigon.runtime.layout import dense_vector, zero

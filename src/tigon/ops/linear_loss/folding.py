@@ -11,12 +11,12 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from tigon.ops.cross_entropy.kernels import LOWEST, first_largest, load_four, logit_slopes
+from tigon.ops.cross_entropy.pieces import first_largest, load_four, logit_slopes
 from tigon.ops.linear_loss.problem import Problem
 from tigon.ops.linear_loss.projection import TileSums, squash_of
 from tigon.runtime.device import limits
 from tigon.runtime.launch import kernel
-from tigon.runtime.pieces import exp, load_tile, span, store_tile
+from tigon.runtime.pieces import LOWEST, exp, load_tile, span, store_tile
 from tigon.runtime.sizes import ceil_div
 
 

@@ -16,8 +16,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tigon.ops.cross_entropy.kernels import (
-    LOWEST,
+from tigon.ops.cross_entropy.pieces import (
     NO_CLASS,
     Squash,
     first_largest,
@@ -31,7 +30,7 @@ from tigon.ops.linear_loss.problem import ALIGNMENT, Problem, Running
 from tigon.runtime.device import limits
 from tigon.runtime.launch import TensorDescriptor, kernel
 from tigon.runtime.layout import describable
-from tigon.runtime.pieces import exp, halves, load_tile, place_in_groups, span, store_tile
+from tigon.runtime.pieces import LOWEST, exp, halves, load_tile, place_in_groups, span, store_tile
 from tigon.runtime.sizes import ceil_div, row_tile
 from tigon.runtime.tiles import product_precision, product_tile
 
@@ -75,7 +74,7 @@ def project(problem: Problem, running: Running, classes: slice, kept: Tensor | N
     """Computes the logits of `classes`, stores them in `kept` if there is one, and merges them into `running`."""
     hidden, weight, device = problem.hidden, problem.weight[classes], limits(problem.hidden.device)
     (tokens, depth), width = hidden.shape, weight.shape[0]
-    tile, squash = product_tile(hidden, persistent=True), squash_of(problem)
+    tile, shaping = product_tile(hidden, persistent=True), squash_of(problem)
     down, across, strip_width = ceil_div(tokens, tile.rows), ceil_div(width, tile.columns), tile.columns // 2
 
     def per_tile(dtype: torch.dtype = torch.float32) -> Tensor:
@@ -99,10 +98,10 @@ def project(problem: Problem, running: Running, classes: slice, kept: Tensor | N
         *operands, *weight.stride(), kept.shape[0], kept.stride(0),
         problem.bias, problem.class_weight if problem.smoothed else None, problem.target, running.sums,
         *parts, *((problem.target, 0) if bet is None else (bet.count, bet.least)),
-        tokens, width, depth, classes.start, *squash,
+        tokens, width, depth, classes.start, *shaping,
         _TRITON_DTYPES[hidden.dtype], not problem.foldable, problem.folded, problem.weight.shape[0] % strip_width != 0,
         described, product_precision(hidden), tile.rows, tile.columns, tile.depth, _GROUP, device.processors,
-        num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=squash.may_fuse,
+        num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=shaping.may_fuse,
     )  # fmt: skip
     if merge:
         rows = 16 * device.tile_growth

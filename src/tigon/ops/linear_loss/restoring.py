@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tigon.ops.cross_entropy.kernels import NO_CLASS
+from tigon.ops.cross_entropy.pieces import NO_CLASS
 from tigon.ops.linear_loss.folding import Folding
 from tigon.ops.linear_loss.projection import IGNORED_LOGIT
 from tigon.runtime.device import limits

@@ -11,51 +11,21 @@ A modulation has a row of `other` and of `bias` for each `section` of rows. DyT 
 and a tanh around n.
 """
 
-from typing import NamedTuple
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from tigon.runtime.device import Limits, limits
+from tigon.ops.norm.column_sums import add_up
+from tigon.ops.norm.settings import backward_settings, forward_settings
+from tigon.runtime.device import limits
 from tigon.runtime.launch import kernel
 from tigon.runtime.layout import dense_vector, strided_rows, zero
 from tigon.runtime.pieces import exp, load_tile, span, store_tile, tanh
-from tigon.runtime.sizes import ceil_div, power_of_two_above, row_tile, warps_for
+from tigon.runtime.sizes import ceil_div
 
 _SHARED = ("modulate", "tanh")  # joins in which rows share `other`, so that its gradient is a sum
 _ROUNDINGS = {None: tl.float32, torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
-
-
-class Settings(NamedTuple):
-    rows: int
-    columns: int
-    warps: int
-    stages: int = 1
-
-
-def forward_settings(width: int, device: Limits) -> Settings:
-    rows, columns = row_tile(width, device.max_block // 8, device.max_block)
-    return Settings(rows, columns, warps_for(rows * columns, 16, device))
-
-
-def backward_settings(width: int, bytes_read: int, join: str, device: Limits) -> Settings:
-    """`bytes_read` is for one element of every input together."""
-    # Backward holds the input, its gradient, the scale and the running sum, so its blocks are half as wide.
-    elements = device.max_block // 2
-    # A gate before the norm adds itself and its slope. Only a row that needs the whole block then spills registers.
-    tile = row_tile(width, elements // 2 if join == "gate_before" else elements, elements)
-    found = walker_settings(*tile, elements, bytes_read, device)
-    # A modulation spills unless each thread has twice the registers.
-    return found._replace(warps=max(found.warps // 2, 1)) if join == "modulate" else found
-
-
-def walker_settings(rows: int, columns: int, elements: int, bytes_read: int, device: Limits) -> Settings:
-    """For a program that has a processor to itself, with warps for `elements`, and loads as far ahead as fits."""
-    stage_bytes = rows * columns * bytes_read + 8 * rows + 1024
-    stages = min(1 + (device.shared_memory - 4 * elements) // stage_bytes, 4)
-    return Settings(rows, columns, warps_for(elements, 16, device), max(stages, 1))
 
 
 def forward(
@@ -128,23 +98,6 @@ def backward(
     elif join == "tanh":
         add_up(other_sums, d_other, None, None, walkers * strips, 1, device)
     add_up(weight_sums, d_weight, bias_sums, d_bias, walkers * sections, channels, device)
-
-
-def add_up(
-    first_sums: Tensor | None, first: Tensor | None, second_sums: Tensor | None, second: Tensor | None,
-    rows: int, width: int, device: Limits, tallest: int = 256,
-) -> None:  # fmt: skip
-    """Writes the column sums of up to two fp32 [rows, width] matrices, each rounded once to its result's dtype."""
-    if first is None and second is None:
-        return
-    # The work is too small to hide any latency, so a tile spans a row from every processor.
-    elements = min(device.max_block, 4096)
-    tile_rows = min(power_of_two_above(device.processors), elements // 16, tallest)
-    tile_columns = elements // tile_rows
-    _add_up[(ceil_div(width, tile_columns),)](
-        first_sums, first, second_sums, second, rows, width, tile_rows, tile_columns,
-        num_warps=warps_for(elements, 16, device),
-    )  # fmt: skip
 
 
 def _section(x: Tensor, other: Tensor | None, join: str) -> int | None:
@@ -362,20 +315,3 @@ def _backward(
         tl.store(weight_sums + mine, d_scale, inside)
     if bias_sums is not None:
         tl.store(bias_sums + mine, tl.sum(d_bias, 0, keep_dims=True), inside)
-
-
-@kernel(do_not_specialize=["rows"])
-def _add_up(first_sums, first, second_sums, second, rows, width, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
-    column = span(tl.program_id(0), COLUMNS)
-    first_total, second_total = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
-    for block in range(tl.cdiv(rows, ROWS)):
-        row = span(block, ROWS)
-        mask = (row < rows)[:, None] & (column < width)
-        if first is not None:
-            first_total += load_tile(first_sums, width, row, column, mask)
-        if second is not None:
-            second_total += load_tile(second_sums, width, row, column, mask)
-    if first is not None:
-        tl.store(first + column, tl.sum(first_total, 0).to(first.dtype.element_ty), column < width)
-    if second is not None:
-        tl.store(second + column, tl.sum(second_total, 0).to(second.dtype.element_ty), column < width)

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tigon.ops.norm.kernels import add_up
+from tigon.ops.norm.column_sums import add_up
 from tigon.ops.norm_rope.op import MAX_CHANNELS
 from tigon.runtime.device import Limits, limits
 from tigon.runtime.launch import kernel

@@ -11,7 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tigon.ops.norm.kernels import add_up, forward_settings, walker_settings
+from tigon.ops.norm.column_sums import add_up
+from tigon.ops.norm.settings import forward_settings, walker_settings
 from tigon.runtime.device import limits
 from tigon.runtime.launch import kernel
 from tigon.runtime.layout import strided_rows, zero

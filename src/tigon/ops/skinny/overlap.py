@@ -4,8 +4,6 @@ A kernel launched so must neither load nor store before `wait_for_previous`. It 
 or not that knows of this. With `OVERLAP` off, all of these do nothing and launches run one after another.
 """
 
-# mypy: allow-untyped-defs
-
 import triton
 import triton.language as tl
 

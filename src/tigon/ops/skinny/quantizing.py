@@ -5,8 +5,6 @@ activations a few times from the cache costs less than a second launch would. On
 the peaks of its parts found first.
 """
 
-# mypy: allow-untyped-defs
-
 import torch
 import triton
 import triton.language as tl

@@ -16,11 +16,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tigon.ops.cross_entropy.kernels import LOWEST
 from tigon.runtime.device import Limits, limits
 from tigon.runtime.launch import kernel
 from tigon.runtime.layout import strided_rows
-from tigon.runtime.pieces import exp, span
+from tigon.runtime.pieces import LOWEST, exp, span
 from tigon.runtime.sizes import ceil_div, power_of_two_above, row_tile, warps_to_reduce
 
 ABSENT = tl.constexpr(-math.inf)

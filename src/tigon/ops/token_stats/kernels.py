@@ -7,7 +7,7 @@ wide for any number of classes.
 import triton.language as tl
 from torch import Tensor
 
-from tigon.ops.cross_entropy.kernels import Squash, first_largest, settings, squash
+from tigon.ops.cross_entropy.pieces import Squash, first_largest, squash, tile_settings
 from tigon.ops.token_stats import sums as definition
 from tigon.ops.token_stats.sums import Found, Question, Slopes
 from tigon.runtime.device import limits
@@ -22,7 +22,7 @@ _IDS = 64  # a step
 def read(question: Question, found: Found, scores: Tensor, classes: slice, predicted: Tensor | None = None) -> None:
     """Adds the tile to `found`. Every schedule cuts at multiples of a step's columns, so the sums have one order."""
     rows, extent = scores.shape
-    tile_rows, tile_columns, warps = settings(classes.stop, limits(scores.device))
+    tile_rows, tile_columns, warps = tile_settings(classes.stop, limits(scores.device))
     shaping = Squash.of(question.softcap, question.scale, question.temperature)
     _read[(ceil_div(rows, tile_rows),)](
         scores, scores.stride(0), question.ids, *found, predicted, rows, extent, classes.stop - classes.start,
@@ -34,7 +34,7 @@ def read(question: Question, found: Found, scores: Tensor, classes: slice, predi
 def write_gradient(question: Question, slopes: Slopes, scores: Tensor, classes: slice, gradient: Tensor) -> None:
     """`gradient` may be `scores`."""
     (rows, extent), listed = scores.shape, slopes.ids.shape[1]
-    tile_rows, tile_columns, warps = settings(classes.stop, limits(scores.device))
+    tile_rows, tile_columns, warps = tile_settings(classes.stop, limits(scores.device))
     shaping = Squash.of(question.softcap, question.scale, question.temperature)
     _dense_gradient[(ceil_div(rows, tile_rows) * ceil_div(extent, tile_columns),)](
         scores, scores.stride(0), gradient, gradient.stride(0), slopes.ids, slopes.line, rows, extent, listed,

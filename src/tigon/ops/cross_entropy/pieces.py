@@ -1,0 +1,92 @@
+"""What the kernels of every loss over classes share. `objective.py` defines `sums` and `coefficients`."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from tigon.runtime.device import Limits
+from tigon.runtime.pieces import exp, tanh
+from tigon.runtime.sizes import row_tile, warps_for
+
+NO_CLASS = tl.constexpr(2**31 - 1)
+
+
+class Squash(NamedTuple):
+    """Maps a raw score u to a logit: `inner * u`, or `outer * tanh(inner * u)`. None stands for a step left out."""
+
+    inner: float | None
+    outer: float | None
+
+    @classmethod
+    def of(cls, softcap: float | None, scale: float = 1.0, temperature: float = 1.0) -> "Squash":
+        if softcap is not None:
+            return cls(scale / softcap, softcap / temperature)
+        return cls(None if scale == temperature else scale / temperature, None)
+
+    @property
+    def may_fuse(self) -> bool:
+        """Fused into `inner * u - shift`, an unbounded logit would miss its own rounded shift by any amount."""
+        return self.inner is None or self.outer is not None
+
+
+def tile_settings(classes: int, device: Limits) -> tuple[int, int, int]:
+    """Rows, columns and warps of a tile of logits."""
+    elements = min(16 * device.max_block, 4096) * device.tile_growth
+    return *row_tile(classes, elements, min(elements, device.max_block)), warps_for(elements, 32, device)
+
+
+@triton.jit
+def squash(score, inner, outer):
+    """The logit, and its derivative by the score."""
+    logit, slope = score, 1.0
+    if outer is not None:
+        bent = tanh(score * inner)
+        logit, slope = bent * outer, (1 - bent * bent) * (inner * outer)
+    elif inner is not None:
+        logit, slope = score * inner, inner
+    return logit, slope
+
+
+@triton.jit
+def load_class_weights(class_weight, column, valid):
+    if class_weight is None:
+        return valid.to(tl.float32)
+    else:
+        return tl.load(class_weight + column, valid, 0.0)
+
+
+@triton.jit
+def first_largest(values, index, AXIS: tl.constexpr):
+    """The largest value along an axis, and the least index that holds it."""
+    best = tl.max(values, AXIS)
+    return best, tl.min(tl.where(values == tl.expand_dims(best, AXIS), index, NO_CLASS), AXIS)
+
+
+@triton.jit
+def store_sums(sums, row, live, target_logit, shift, rest, logit_sum):
+    tl.store(sums + row * 4, target_logit, live)
+    tl.store(sums + row * 4 + 1, shift, live)
+    tl.store(sums + row * 4 + 2, rest, live)
+    tl.store(sums + row * 4 + 3, logit_sum, live)
+
+
+@triton.jit
+def load_four(table, row, live):
+    """The fields of rows of `sums` or of `coefficients`."""
+    at = table + row * 4
+    return tl.load(at, live, 0.0), tl.load(at + 1, live, 0.0), tl.load(at + 2, live, 0.0), tl.load(at + 3, live, 0.0)
+
+
+@triton.jit
+def logit_slopes(sums, coefficients, row, live):
+    """Returns shift, per_exp, at_target and per_weight, where the loss's derivative by logit c is
+
+    per_weight * class_weight[c] + (at_target if c is the target else per_exp * exp(z[c] - shift)).
+    """
+    target_logit, shift, rest, _ = load_four(sums, row, live)
+    d_logprob, d_lse, per_weight, z_loss = load_four(coefficients, row, live)
+    own = exp(target_logit - shift)
+    total = own + rest
+    d_lse += 2 * z_loss * (shift + tl.log(total))
+    return shift, (d_lse - d_logprob) / total, (d_logprob * rest + d_lse * own) / total, per_weight
