@@ -1,5 +1,6 @@
 """Triton functions that kernels share. Every kernel module imports this one, which readies the interpreter."""
 
+import torch
 import triton
 import triton.language as tl
 
@@ -14,6 +15,7 @@ elif triton.__version__.startswith(("3.2.", "3.3.")):
 
     bridge()
 
+TRITON_DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 LOG2_E = tl.constexpr(1.4426950408889634)
 # The least shift of a softmax. It is finite, so that a logit of -inf gives exp(-inf) = 0 and not exp(NaN).
 LOWEST = tl.constexpr(-3.4028234663852886e38)
@@ -47,6 +49,15 @@ def place_in_groups(tile, down, across, GROUP: tl.constexpr):
 def load_tile(matrix, stride, row, column, mask):
     """Rows and columns of a matrix with dense rows, in fp32, and 0 outside the mask."""
     return tl.load(matrix + row[:, None] * stride + column[None, :], mask, 0.0).to(tl.float32)
+
+
+@triton.jit
+def load_or(default, source, offsets, mask):
+    """An optional operand in fp32, and 0 outside the mask; or `default` where the `source` is None."""
+    values = default
+    if source is not None:
+        values = tl.load(source + offsets, mask, 0.0).to(tl.float32)
+    return values
 
 
 @triton.jit
@@ -84,5 +95,5 @@ def tanh(x):
     """Within a few ulps. Near 0, where the quotient cancels, the series takes over."""
     square = x * x
     series = x + x * square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835))))
-    root = tl.rsqrt(tl.exp2(x * (2 * LOG2_E)) + 1)  # squared, it is a reciprocal at a quarter of a division's cost
+    root = tl.rsqrt(tl.exp2(x * (2 * LOG2_E)) + 1)  # squared, it is a reciprocal that costs less than a division
     return tl.where(square < 0.09, series, 1 - 2 * root * root)

@@ -12,11 +12,12 @@ class ProductTile(NamedTuple):
     rows: int
     columns: int
     depth: int
+    group: int  # tiles down before the next across, as in `pieces.place_in_groups`
     stages: int
     warps: int
 
 
-def product_tile(operand: Tensor, persistent: bool = False) -> ProductTile:
+def product_tile(operand: Tensor, persistent: bool = False, group: int = 16) -> ProductTile:
     """A `persistent` kernel stores half a tile while the next one's operands arrive, so both need shared memory."""
     device, size = limits(operand.device), operand.element_size()
     rows, columns, depth = device.product_tile
@@ -24,7 +25,8 @@ def product_tile(operand: Tensor, persistent: bool = False) -> ProductTile:
         columns, depth = max(columns // 2, 32), max(depth // 2, 16)
     staging = rows * columns // 2 * size + 2048 if persistent else 0
     stages = (device.shared_memory - staging) // ((rows + columns) * depth * size)
-    return ProductTile(rows, columns, depth, max(min(stages, 4), 1), warps_for(rows * columns * size // 2, 128, device))
+    warps = warps_for(rows * columns * size // 2, 128, device)
+    return ProductTile(rows, columns, depth, group, max(min(stages, 4), 1), warps)
 
 
 def product_precision(operand: Tensor) -> str:

@@ -67,7 +67,7 @@ def relu_squared_backward(d_y: Tensor, x: Tensor, d_x: Tensor) -> None:
 
 
 def _launch(
-    kernel: triton.JITFunction, like_y: Tensor, activation: Sequence[float], interleaved: bool, *matrices: object
+    function: triton.JITFunction, like_y: Tensor, activation: Sequence[float], interleaved: bool, *matrices: object
 ) -> None:
     if (count := like_y.numel()) == 0:
         return
@@ -76,7 +76,7 @@ def _launch(
     width = like_y.shape[-1] if like_y.ndim else 1
     rows = count // width
     tile_rows, tile_columns, warps = settings(width, limits(like_y.device))
-    kernel[(ceil_div(rows, tile_rows) * ceil_div(width, tile_columns),)](
+    function[(ceil_div(rows, tile_rows) * ceil_div(width, tile_columns),)](
         *matrices, rows, width, activation, interleaved, tile_rows, tile_columns, num_warps=warps
     )
 
@@ -135,7 +135,7 @@ def _activate(x, CURVE: tl.constexpr, ALPHA: tl.constexpr):
             inner, inner_slope = x * ALPHA, ALPHA
         else:  # (1 + tanh(u)) / 2 = sigmoid(2u)
             inner, inner_slope = x * (GELU_LINEAR + GELU_CUBIC * x * x), GELU_LINEAR + 3 * GELU_CUBIC * x * x
-        root = tl.rsqrt(1 + exp(-inner))  # squared, it is a reciprocal at a third of a division's cost
+        root = tl.rsqrt(1 + exp(-inner))  # squared, it is a reciprocal that costs less than a division
         sigmoid = root * root
         value = x * sigmoid
         slope = sigmoid + value * (1 - sigmoid) * inner_slope

@@ -18,7 +18,7 @@ from tigon.ops.norm.column_sums import add_up
 from tigon.runtime.device import Limits, limits
 from tigon.runtime.launch import kernel
 from tigon.runtime.layout import dense_vector, zero
-from tigon.runtime.pieces import span
+from tigon.runtime.pieces import load_or, span
 from tigon.runtime.sizes import ceil_div, power_of_two_above, warps_to_reduce
 
 MOST_PARTS = tl.constexpr(256)
@@ -134,14 +134,6 @@ def _load_parts(table, row, parts, FIELDS: tl.constexpr, FIELD: tl.constexpr):
     return tl.load(table + (row[:, None, None] * parts + part) * FIELDS + FIELD, part < parts, 0.0)
 
 
-@triton.jit
-def _load_parameter(parameter, column, live, absent):
-    value = absent
-    if parameter is not None:
-        value = tl.load(parameter + column, live, 0.0).to(tl.float32)
-    return value
-
-
 @kernel(do_not_specialize=["rows", "groups", "tiles", "share"])
 def _forward(
     x, weight, bias, y, statistics, moments, eps, rows, groups, channels, positions, tiles, share,
@@ -186,7 +178,7 @@ def _forward(
                 index = stop - 1 - step
                 at, mask, column, live, more = _tile(index, row, rows, groups, channels, positions, CHANNELS, POSITIONS)
                 values = tl.load(x + at, mask, 0.0).to(tl.float32)
-            scale, shift = _load_parameter(weight, column, live, 1.0), _load_parameter(bias, column, live, 0.0)
+            scale, shift = load_or(1.0, weight, column, live), load_or(0.0, bias, column, live)
             tl.store(y + at, ((values - mean) * (inverse * scale) + shift).to(y.dtype.element_ty), mask)
     else:
         tl.store(moments + (own * parts + part) * 3, count)
@@ -222,7 +214,7 @@ def _backward(
                 tl.store(weight_sums + mine, d_weight, live)
             if bias_sums is not None:
                 tl.store(bias_sums + mine, d_bias, live)
-            scale = _load_parameter(weight, column, live, 1.0)
+            scale = load_or(1.0, weight, column, live)
             products, sums = products + scale * d_weight, sums + scale * d_bias
     else:
         products, sums = _load_parts(overlaps, row, parts, 2, 0), _load_parts(overlaps, row, parts, 2, 1)
@@ -235,7 +227,7 @@ def _backward(
             at, mask, column, live, _ = _tile(index, row, rows, groups, channels, positions, CHANNELS, POSITIONS)
             if not ONE_TILE:
                 upstream, normed = _load_terms(d_y, x, at, mask, mean, inverse)
-            d_normed = upstream * _load_parameter(weight, column, live, 1.0)
+            d_normed = upstream * load_or(1.0, weight, column, live)
             tl.store(d_x + at, ((d_normed - normed * along - level) * inverse).to(d_x.dtype.element_ty), mask)
     elif overlaps is not None:
         tl.store(overlaps + (own * parts + part) * 2, _total(products))

@@ -30,7 +30,7 @@ from tigon.ops.linear_loss.problem import ALIGNMENT, Problem, Running
 from tigon.runtime.device import limits
 from tigon.runtime.launch import TensorDescriptor, kernel
 from tigon.runtime.layout import describable
-from tigon.runtime.pieces import LOWEST, exp, halves, load_tile, place_in_groups, span, store_tile
+from tigon.runtime.pieces import LOWEST, TRITON_DTYPES, exp, halves, load_tile, place_in_groups, span, store_tile
 from tigon.runtime.sizes import ceil_div, row_tile
 from tigon.runtime.tiles import product_precision, product_tile
 
@@ -40,8 +40,6 @@ HEADROOM = tl.constexpr(28.0)
 
 # The logit given to an ignored token's target: every other class vanishes beside it.
 IGNORED_LOGIT = tl.constexpr(1e30)
-
-_GROUP = 16
 
 
 class TileSums(NamedTuple):
@@ -99,8 +97,8 @@ def project(problem: Problem, running: Running, classes: slice, kept: Tensor | N
         problem.bias, problem.class_weight if problem.smoothed else None, problem.target, running.sums,
         *parts, *((problem.target, 0) if bet is None else (bet.count, bet.least)),
         tokens, width, depth, classes.start, *shaping,
-        _TRITON_DTYPES[hidden.dtype], not problem.foldable, problem.folded, problem.weight.shape[0] % strip_width != 0,
-        described, product_precision(hidden), tile.rows, tile.columns, tile.depth, _GROUP, device.processors,
+        TRITON_DTYPES[hidden.dtype], not problem.foldable, problem.folded, problem.weight.shape[0] % strip_width != 0,
+        described, product_precision(hidden), tile.rows, tile.columns, tile.depth, tile.group, device.processors,
         num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=shaping.may_fuse,
     )  # fmt: skip
     if merge:
@@ -109,9 +107,6 @@ def project(problem: Problem, running: Running, classes: slice, kept: Tensor | N
             *parts, *running[:3], tokens, across, rows, granule(device) // tile.columns, num_warps=1
         )
     return TileSums(shifts, rests, tile.columns)
-
-
-_TRITON_DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 
 
 @kernel(do_not_specialize=["tokens"])

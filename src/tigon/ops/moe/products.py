@@ -16,7 +16,9 @@ from tigon.runtime.pieces import halves, place_in_groups, span
 from tigon.runtime.sizes import ceil_div
 from tigon.runtime.tiles import ProductTile, product_precision, product_tile
 
-_GROUP = 8
+
+def expert_tile(operand: Tensor, persistent: bool = False) -> ProductTile:
+    return product_tile(operand, persistent, group=8)
 
 
 def _launch(
@@ -32,7 +34,7 @@ def _launch(
     down = len(routes.slots) // tile.rows + experts
     function[(down * across,)](
         *args, routes.bounds, experts, down, depth, depth % tile.depth == 0, product_precision(operand),
-        tile.rows, tile.columns, tile.depth, _GROUP, num_warps=tile.warps, num_stages=tile.stages,
+        tile.rows, tile.columns, tile.depth, tile.group, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
 
 
@@ -41,7 +43,7 @@ def expand(
     packed: Tensor | None, activated: Tensor,
 ) -> None:  # fmt: skip
     """`packed` gets each choice's gate and up, in the order of the weight's rows, and `activated` their gating."""
-    width, tile = activated.shape[1], product_tile(x)
+    width, tile = activated.shape[1], expert_tile(x)
     _launch(
         _expand, tile, routes, ceil_div(2 * width, tile.columns), x, x.shape[1],
         x, x.stride(0), routes.tokens, gate_up, *gate_up.stride(), bias, packed, activated, width,
@@ -58,7 +60,7 @@ def expand_backward(
     A routing weight's gradient is d_y . (down @ activated), which is also (d_y @ down) . activated. The second form
     needs no expert's output, and both its factors are in registers here.
     """
-    width, tile = down.shape[2], product_tile(d_y)
+    width, tile = down.shape[2], expert_tile(d_y)
     across = ceil_div(width, tile.columns)
     parts = None if d_weights is None else d_weights.new_zeros(d_weights.numel(), across)
     _launch(
@@ -72,7 +74,7 @@ def expand_backward(
 
 def contract(rows: Tensor, weight: Tensor, bias: Tensor | None, routes: Routes, terms: Tensor) -> None:
     """`terms[slot] = weight[expert] @ row + bias[expert]`, for each choice that has an expert here."""
-    (_, width, depth), tile = weight.shape, product_tile(rows)
+    (_, width, depth), tile = weight.shape, expert_tile(rows)
     _launch(
         _contract, tile, routes, ceil_div(width, tile.columns), rows, depth,
         rows, routes.slots, weight, *weight.stride(), bias, terms, width,

@@ -8,14 +8,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tigon.ops.moe.products import expert_tile
 from tigon.ops.moe.routing import Routes
 from tigon.runtime.device import limits
 from tigon.runtime.launch import kernel
 from tigon.runtime.pieces import halves, inside, place_in_groups, span, store_tile, tile_from
 from tigon.runtime.sizes import ceil_div, row_tile
-from tigon.runtime.tiles import product_precision, product_tile
-
-_GROUP = 8
+from tigon.runtime.tiles import product_precision
 
 
 def multiply(by_choice: Tensor, by_token: Tensor, weights: Tensor | None, routes: Routes, out: Tensor) -> None:
@@ -26,10 +25,10 @@ def multiply(by_choice: Tensor, by_token: Tensor, weights: Tensor | None, routes
     left, right = by_choice, _in_sorted_order(by_token, weights, routes)
     if not out.is_contiguous():
         left, right, out = right, left, out.mT
-    tile, programs = product_tile(left, persistent=True), limits(out.device).processors
+    tile, programs = expert_tile(left, persistent=True), limits(out.device).processors
     _multiply_runs[(programs,)](
         left, right, routes.bounds, out, *out.shape, product_precision(left), tile.rows, tile.columns, tile.depth,
-        _GROUP, programs, num_warps=tile.warps, num_stages=tile.stages,
+        tile.group, programs, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
 
 

@@ -21,11 +21,10 @@ from tigon.ops.norm.settings import backward_settings, forward_settings
 from tigon.runtime.device import limits
 from tigon.runtime.launch import kernel
 from tigon.runtime.layout import dense_vector, strided_rows, zero
-from tigon.runtime.pieces import exp, load_tile, span, store_tile, tanh
+from tigon.runtime.pieces import TRITON_DTYPES, exp, load_tile, span, store_tile, tanh
 from tigon.runtime.sizes import ceil_div
 
 _SHARED = ("modulate", "tanh")  # joins in which rows share `other`, so that its gradient is a sum
-_ROUNDINGS = {None: tl.float32, torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 
 
 def forward(
@@ -44,8 +43,8 @@ def forward(
     tile = forward_settings(width, limits(x.device))
     _forward[(ceil_div(rows, tile.rows) * groups,)](
         *strided_rows(x), *strided_rows(other), dense_vector(weight), *strided_rows(bias), y, total, mean, inverse_rms,
-        rows, _section(x, other, join), width, eps, offset, join, activation, _ROUNDINGS[rounding], groups,
-        width <= tile.columns, tile.rows, tile.columns, num_warps=tile.warps,
+        rows, _section(x, other, join), width, eps, offset, join, activation, TRITON_DTYPES[rounding or torch.float32],
+        groups, width <= tile.columns, tile.rows, tile.columns, num_warps=tile.warps,
     )  # fmt: skip
 
 

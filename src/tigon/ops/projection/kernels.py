@@ -14,12 +14,11 @@ from tigon.runtime.device import Limits, limits
 from tigon.runtime.launch import TensorDescriptor, kernel
 from tigon.runtime.layout import describable
 from tigon.runtime.pieces import halves, inside, place_in_groups, tile_from
-from tigon.runtime.sizes import ceil_div, warps_for
+from tigon.runtime.sizes import ceil_div
+from tigon.runtime.tiles import product_tile
 
 _LEAST_FILL = 0.93  # of the processors over all waves; the library has more tile shapes, and wins below this
 _LEAST_WAVES = 3  # in fewer, the device saves less time than the descriptors cost the host
-_GROUP = 16
-_STAGES = 4
 
 
 def forward_pays(x: Tensor, gate_weight: Tensor, up_weight: Tensor) -> bool:
@@ -56,15 +55,15 @@ def forward(
 ) -> None:
     """`gate` and `up` have one distance between their rows, and `y` is dense."""
     device, (tokens, depth), width = limits(x.device), x.shape, y.shape[1]
-    rows, columns, step = device.product_tile
+    rows, columns, step, group, stages, warps = product_tile(x, persistent=True)
     # To the copy engine the two weights are one tensor, whose first stride is the distance between them.
     distance = (up_weight.data_ptr() - gate_weight.data_ptr()) // x.element_size()
     lower = gate_weight if distance > 0 else up_weight
     both = TensorDescriptor(lower, [2, width, depth], [abs(distance), lower.stride(0), 1], [2, columns // 2, step])
     _forward[(device.processors,)](
         TensorDescriptor.from_tensor(x, [rows, step]), both, gate, up, gate.stride(0), y,
-        tokens, width, depth, activation, distance < 0, rows, columns // 2, step, _GROUP, device.processors,
-        num_warps=warps_for(rows * columns, 128, device), num_stages=_STAGES,
+        tokens, width, depth, activation, distance < 0, rows, columns // 2, step, group, device.processors,
+        num_warps=warps, num_stages=stages,
     )  # fmt: skip
 
 
@@ -74,12 +73,12 @@ def backward(
 ) -> None:  # fmt: skip
     """The halves and their gradients, which may be the same tensors, have one distance between their rows."""
     device, (tokens, depth) = limits(d_y.device), d_y.shape
-    rows, columns, step = device.product_tile
+    rows, columns, step, group, stages, warps = product_tile(d_y, persistent=True)
     _backward[(device.processors,)](
         TensorDescriptor.from_tensor(d_y, [rows, step]), TensorDescriptor.from_tensor(down_weight, [step, columns]),
         gate, up, d_gate, d_up, gate.stride(0), y,
-        tokens, down_weight.shape[1], depth, activation, rows, columns, step, _GROUP, device.processors,
-        num_warps=warps_for(rows * columns, 128, device), num_stages=_STAGES,
+        tokens, down_weight.shape[1], depth, activation, rows, columns, step, group, device.processors,
+        num_warps=warps, num_stages=stages,
     )  # fmt: skip
 
 

@@ -19,7 +19,7 @@ from tigon.ops.skinny.overlap import let_next_start, overlapping, prefetch, wait
 from tigon.runtime.device import Limits, fp32_product, limits
 from tigon.runtime.launch import kernel
 from tigon.runtime.layout import as_rows
-from tigon.runtime.pieces import span
+from tigon.runtime.pieces import load_or, span
 from tigon.runtime.products import multiply
 from tigon.runtime.sizes import ceil_div, power_of_two_above, round_up
 
@@ -140,14 +140,6 @@ def _by_library(
 
 
 @triton.jit
-def _load_or(default, source, offsets, mask):
-    values = default
-    if source is not None:
-        values = tl.load(source + offsets, mask, 0.0).to(tl.float32)
-    return values
-
-
-@triton.jit
 def _load_turns(matrix, stride, row, rows, at, length, dtype: tl.constexpr):
     """`[warps, rows, turn]` of a matrix, in this dtype."""
     row, at = row[None, :, None], at[:, None, :]
@@ -195,9 +187,9 @@ def _multiply(
 
     inside = (column < width) & (row < rows)
     if sums is None:  # loaded now, so that they have arrived when the sum ends
-        row_scale = _load_or(1.0, x_scale, row * x_scale_stride, row < rows)
-        column_scale = _load_or(1.0, weight_scale, column * weight_scale_stride, column < width)
-        offset = _load_or(0.0, bias, row * bias_stride + column * bias_step, inside)
+        row_scale = load_or(1.0, x_scale, row * x_scale_stride, row < rows)
+        column_scale = load_or(1.0, weight_scale, column * weight_scale_stride, column < width)
+        offset = load_or(0.0, bias, row * bias_stride + column * bias_step, inside)
 
     dtype: tl.constexpr = tl.float16 if x.dtype.element_ty.is_fp8() else x.dtype.element_ty
     turns = tl.arange(0, WARPS)[:, None] * TURN + tl.arange(0, TURN)[None, :]
@@ -225,8 +217,8 @@ def _join(
     wait_for_previous(OVERLAP)
     column, row, split = span(tl.program_id(0), COLUMNS), tl.program_id(1).to(tl.int64), tl.arange(0, SPLITS)[:, None]
     inside = column < width
-    row_scale = _load_or(1.0, x_scale, row * x_scale_stride, row < rows)
-    column_scale = _load_or(1.0, weight_scale, column * weight_scale_stride, inside)
-    offset = _load_or(0.0, bias, row * bias_stride + column * bias_step, inside)
+    row_scale = load_or(1.0, x_scale, row * x_scale_stride, row < rows)
+    column_scale = load_or(1.0, weight_scale, column * weight_scale_stride, inside)
+    offset = load_or(0.0, bias, row * bias_stride + column * bias_step, inside)
     total = tl.sum(tl.load(sums + (split * rows + row) * width + column, (split < splits) & inside, 0.0), 0)
     tl.store(y + row * width + column, (total * row_scale * column_scale + offset).to(y.dtype.element_ty), inside)
