@@ -13,8 +13,9 @@ import tigon
 from tigon.ops.linear_loss import plain
 from tigon.ops.linear_loss.spec import inputs
 from tigon.ops.spec import Draw, all_specs
-from tigon.ops.token_stats import reference, runs
+from tigon.ops.token_stats import reference
 from tigon.ops.token_stats.reference import STATS
+from tigon.runtime import runs
 from tigon.runtime.device import CRAMPED, force_limits
 from tigon.testing import assert_accurate
 

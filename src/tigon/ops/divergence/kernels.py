@@ -13,11 +13,11 @@ from torch import Tensor
 from tigon.ops.cross_entropy.pieces import Squash, load_four, squash, tile_settings
 from tigon.ops.divergence import reference
 from tigon.ops.divergence.objective import Objective, Pair, Squashing
-from tigon.ops.token_stats.runs import in_runs
 from tigon.runtime.device import limits
 from tigon.runtime.gate import INTERPRETED
 from tigon.runtime.launch import kernel
 from tigon.runtime.pieces import LOG2_E, LOWEST, exp, load_tile, span, store_tile, tile_positions
+from tigon.runtime.runs import in_runs
 from tigon.runtime.sizes import ceil_div
 
 COMPILED = tl.constexpr(not INTERPRETED)

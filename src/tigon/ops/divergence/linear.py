@@ -14,7 +14,7 @@ from tigon.ops.divergence.objective import Objective, check_constant, scored_tar
 from tigon.ops.divergence.schedule import Head, Task
 from tigon.ops.linear_loss.bet import tokens_to_keep
 from tigon.ops.linear_loss.posing import check_head, pose
-from tigon.ops.linear_loss.problem import GRADIENT_SUMS, TENSORS, Cache, Gradients, Problem
+from tigon.ops.linear_loss.problem import GRADIENT_SUMS, TENSORS, Cache, Gradients, Problem, writable
 from tigon.runtime.checks import check_choice, check_floats, check_number, check_positive, check_shape
 from tigon.runtime.operator import Operator, Values, is_traced, refuse_second_order, schema
 from tigon.runtime.precision import product_dtype
@@ -159,8 +159,7 @@ class _Eager(torch.autograd.Function):
         if upstream is None:
             return (None,) * len(ctx.needs_input_grad)
         task, sums, cache = _restore(ctx)
-        # Writes through `.data` leave the version counters alone, which a second backward would check.
-        cache = [None if buffer is None else buffer.data for buffer in cache]
+        cache = writable(cache)
         ctx.maybe_clear_saved_tensors()
         if ctx.spent and task.forms_gradients:  # the first backward wrote over the cache
             _, cache = schedule.forward(task)

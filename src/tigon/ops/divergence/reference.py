@@ -3,10 +3,10 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from tigon.ops.cross_entropy.reference import cap, cross_entropy
+from tigon.ops.linear_loss.reference import head_logits
 from tigon.runtime.precision import widen
 
 # Stands in for a log-probability of -inf where the divergence stays finite, so that 0 times it is 0.
@@ -56,8 +56,8 @@ def linear_divergence(
     memory_budget: int | None = None,
     **options: Any,
 ) -> Tensor:
-    student = widen(F.linear(student_hidden, student_weight, student_bias)) * student_logit_scale
-    teacher = widen(F.linear(teacher_hidden, teacher_weight, teacher_bias)) * teacher_logit_scale
+    student = head_logits(student_hidden, student_weight, student_bias, student_logit_scale)
+    teacher = head_logits(teacher_hidden, teacher_weight, teacher_bias, teacher_logit_scale)
     return divergence(cap(student, student_softcap), cap(teacher, teacher_softcap), **options)
 
 

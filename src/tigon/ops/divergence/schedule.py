@@ -13,7 +13,17 @@ from torch import Tensor
 from tigon.ops.divergence import plain
 from tigon.ops.divergence.objective import SUMS, UNBOUNDED, Objective, Pair, Squashing
 from tigon.ops.linear_loss import engine, plan
-from tigon.ops.linear_loss.problem import Cache, Gradients, Problem, Running, new_tile, split, tile_in, with_padding
+from tigon.ops.linear_loss.problem import (
+    Cache,
+    Gradients,
+    Problem,
+    Running,
+    new_tile,
+    no_logits,
+    split,
+    tile_in,
+    with_padding,
+)
 from tigon.runtime.operator import on_device_of
 
 _PLAIN_LOGITS, _PLAIN_CLASSES = 2**23, 2048  # of a chunk in PyTorch code, and of the head widened at a time
@@ -73,7 +83,7 @@ def forward(task: Task) -> tuple[Tensor, Cache]:
 
 def backward(task: Task, chosen: plan.Plan, sums: Tensor, cache: Cache, upstream: Tensor, overwrite: bool) -> Gradients:
     reader = _Reader(task, sums)
-    cache = cache if isinstance(chosen, plan.ByToken) else [None, None]
+    cache = cache if isinstance(chosen, plan.ByToken) else no_logits()
     return engine.backward(reader.student, chosen, _no_sums(reader.student).sums, cache, upstream, overwrite, reader)
 
 

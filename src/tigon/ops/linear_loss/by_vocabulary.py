@@ -20,7 +20,7 @@ _UNSPLIT_OUTPUTS = 2**23
 
 
 def forward(problem: Problem, plan: ByVocabulary, running: Running, reader: Reader | None) -> Cache:
-    """The cache starts with the weight gradient's buffer and the kept block, so `[None, None]` holds no logits."""
+    """The cache starts with the weight gradient's buffer and the kept block. Either may be None."""
     tokens = len(problem.hidden)
     d_weight = _new_weight_gradient(problem) if plan.hosted else None
     blocks, kept = _hosted_blocks(problem, plan, d_weight), None

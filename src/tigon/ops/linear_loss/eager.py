@@ -9,7 +9,7 @@ from torch import Tensor
 from tigon.ops.cross_entropy.objective import loss_from
 from tigon.ops.linear_loss import engine, plan
 from tigon.ops.linear_loss.bet import Lost, place
-from tigon.ops.linear_loss.problem import TENSORS, Problem
+from tigon.ops.linear_loss.problem import TENSORS, Problem, writable
 from tigon.runtime.operator import Values, refuse_second_order
 
 
@@ -49,8 +49,7 @@ class LinearLoss(torch.autograd.Function):
             return (None,) * len(ctx.needs_input_grad)
         saved = ctx.saved_tensors
         problem, (scored, sums) = Problem(*saved[:TENSORS], *ctx.options), saved[TENSORS : TENSORS + 2]
-        # Writes through `.data` leave the version counters alone, which a second backward would check.
-        cache = [None if buffer is None else buffer.data for buffer in saved[TENSORS + 2 :]]
+        cache = writable(saved[TENSORS + 2 :])
         del saved
         ctx.maybe_clear_saved_tensors()
         if ctx.spent and cache:  # the first backward wrote over the cache

@@ -1,5 +1,6 @@
 """What a linear loss is asked to compute, and what it keeps between forward and backward."""
 
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 import torch
@@ -143,6 +144,16 @@ class Reader(Protocol):
 Cache = list[Tensor | None]
 # A registered operator's cache is always `Problem.new_gradient_sums`. These are its arguments in a schema.
 GRADIENT_SUMS = dict.fromkeys(("hidden_sum", "weight_sum", "bias_sum"), Tensor | None)
+
+
+def no_logits() -> Cache:
+    """The cache from which the schedule by vocabulary recomputes everything."""
+    return [None, None]
+
+
+def writable(saved: Sequence[Tensor | None]) -> Cache:
+    """A saved cache for backward to write over. `.data` leaves the version counters alone, for a second backward."""
+    return [None if buffer is None else buffer.data for buffer in saved]
 
 
 def split(start: int, stop: int, size: int) -> list[slice]:

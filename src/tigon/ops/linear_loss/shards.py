@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tigon.ops.cross_entropy import exchange
 from tigon.ops.linear_loss.plan import ByToken, Plan
-from tigon.ops.linear_loss.problem import Cache, Gradients, Problem, Running, split
+from tigon.ops.linear_loss.problem import Cache, Gradients, Problem, Running, no_logits, split
 
 
 def of(problem: Problem, shard: exchange.ClassShard) -> Problem:
@@ -57,7 +57,7 @@ def stand_by(problem: Problem, plan: Plan, running: Running) -> Cache:
     tokens, by_token = problem.hidden.shape[0], isinstance(plan, ByToken)
     for rows in split(0, tokens, plan.chunk if isinstance(plan, ByToken) else tokens):
         join(problem, running.rows(rows))
-    return list(problem.new_gradient_sums()) if by_token else [None, None]  # as theirs are, but never read
+    return list(problem.new_gradient_sums()) if by_token else no_logits()  # as theirs are, but never read
 
 
 def add_up(problem: Problem, d_hidden: Tensor | None, d_weight: Tensor | None, d_bias: Tensor | None) -> Gradients:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tigon.ops.cross_entropy.objective import loss_from
 from tigon.ops.linear_loss import engine, plan
-from tigon.ops.linear_loss.problem import GRADIENT_SUMS, TENSORS, Gradients, Problem
+from tigon.ops.linear_loss.problem import GRADIENT_SUMS, TENSORS, Gradients, Problem, no_logits
 from tigon.runtime.operator import Operator, Values, schema
 
 
@@ -39,7 +39,7 @@ def _new_cache(problem: Problem) -> Gradients:
 def _backward(upstream: Tensor, sums: Tensor, *cache_and_fields: Any) -> Gradients:
     problem = Problem(*cache_and_fields[len(GRADIENT_SUMS) :])
     chosen = plan.choose_without_keeping(problem)
-    cache = list(cache_and_fields[: len(GRADIENT_SUMS)]) if isinstance(chosen, plan.ByToken) else [None, None]
+    cache = list(cache_and_fields[: len(GRADIENT_SUMS)]) if isinstance(chosen, plan.ByToken) else no_logits()
     return engine.backward(problem, chosen, sums, cache, upstream, overwrite=False)
 
 

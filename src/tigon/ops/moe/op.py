@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from tigon.ops.cross_entropy.objective import safe_indices
 from tigon.ops.gated.activation import GELU_TANH, SILU, Activation
 from tigon.ops.gated.op import checked_silu
 from tigon.ops.moe import reference
@@ -11,6 +10,7 @@ from tigon.ops.moe.routing import route
 from tigon.ops.moe.steps import layer
 from tigon.runtime.checks import check_choice, check_flag, check_floats, check_integers, check_shape
 from tigon.runtime.gate import runs_kernels
+from tigon.runtime.indices import safe_indices
 from tigon.runtime.layout import dense_vector
 from tigon.runtime.precision import product_dtype
 from tigon.runtime.sharding import refuse_dtensors

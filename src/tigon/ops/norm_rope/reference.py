@@ -1,9 +1,9 @@
 """The norm of each head, then the rotary embedding, in plain PyTorch."""
 
-import torch
 from torch import Tensor
 
 from tigon.ops.norm.reference import rms_norm
+from tigon.ops.rope.reference import rope
 
 
 def norm_rope(
@@ -19,9 +19,6 @@ def norm_rope(
     offset: float = 0.0,
     cast: str = "late",
 ) -> tuple[Tensor, Tensor]:
-    def turned(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
-        x = rms_norm(x, weight, eps=eps, offset=offset, cast=cast)
-        a, b = x.chunk(2, -1)
-        return (x * cos[:, None] + torch.cat((-b, a), -1) * sin[:, None]).to(x.dtype)
-
-    return turned(q, q_weight, q_eps), turned(k, k_weight, k_eps)
+    q = rms_norm(q, q_weight, eps=q_eps, offset=offset, cast=cast)
+    k = rms_norm(k, k_weight, eps=k_eps, offset=offset, cast=cast)
+    return rope(q, k, cos, sin)

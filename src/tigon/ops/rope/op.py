@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tigon.ops.rope import reference
 from tigon.ops.rope.reference import HALVES, INTERLEAVED, Layout
-from tigon.runtime.checks import check_floats, check_shape
+from tigon.runtime.checks import check_flag, check_floats, check_shape
 from tigon.runtime.gate import runs_kernels
 from tigon.runtime.layout import empty_heads
 from tigon.runtime.operator import Values, kernel_operator
@@ -52,8 +52,7 @@ def _check(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) ->
             f"cos has shape {list(cos.shape)}; expected [{batch} or 1, {tokens}, an even number up to {channels}]"
         )
     check_shape("sin", sin, cos.shape, "as cos has")
-    if type(interleaved) is not bool:
-        raise TypeError(f"interleaved is {interleaved!r}; expected True or False")
+    check_flag("interleaved", interleaved)
 
 
 @kernel_operator("rope", "tigon.ops.rope.kernels:rotate")

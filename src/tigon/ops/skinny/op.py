@@ -6,7 +6,7 @@ from torch.autograd import forward_ad
 
 from tigon.ops.skinny import reference
 from tigon.ops.skinny.reference import FP8
-from tigon.runtime.checks import MissingDtype, check_device_has, check_dtype, check_floats, check_integer
+from tigon.runtime.checks import MissingDtype, check_axis, check_device_has, check_dtype, check_floats
 from tigon.runtime.device import limits
 from tigon.runtime.gate import runs_kernels
 from tigon.runtime.operator import kernel_operator
@@ -57,15 +57,12 @@ def quantize_fp8(x: Tensor, *, dim: int | None = None) -> tuple[Tensor, Tensor]:
             row of activations, or for each output channel of a weight. With None, all share one.
     """
     refuse_dtensors(x=x)
-    check_floats("x", x)
-    if dim is not None:
-        check_integer("dim", dim)
-        if not -x.ndim <= dim < x.ndim:
-            raise ValueError(f"dim is {dim}; expected None or an axis of x, which has {x.ndim}")
+    check_floats("x", x, min_axes=0 if dim is None else 1)
+    dim = None if dim is None else check_axis("dim", dim, x)
     x = x.detach()
     if not runs_kernels(x):
         return reference.quantize_fp8(x, dim, torch.float8_e4m3fn)
-    if dim is None or dim in (-1, x.ndim - 1):
+    if dim is None or dim == x.ndim - 1:
         return _quantize(x, dim is not None)
     values, scale = _quantize(x.movedim(dim, -1), True)
     return values.movedim(-1, dim), scale.movedim(-1, dim)

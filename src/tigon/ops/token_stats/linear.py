@@ -11,13 +11,12 @@ from torch import Tensor
 
 from tigon.ops.cross_entropy.objective import loss_from
 from tigon.ops.linear_loss import engine, plan
-from tigon.ops.linear_loss.problem import TENSORS, Cache, Gradients, Problem, with_padding
+from tigon.ops.linear_loss.problem import TENSORS, Cache, Gradients, Problem, no_logits, with_padding, writable
 from tigon.ops.token_stats.passes import UPSTREAM, fake_results, passes_for
 from tigon.ops.token_stats.sums import Answers, Found, Question, Slopes, answers, slopes
 from tigon.runtime.operator import Operator, Values, refuse_second_order, schema
 
 _ASKED = len(Question._fields)
-_NO_LOGITS: Cache = [None, None]
 
 
 class _Reader:
@@ -101,11 +100,10 @@ class Eager(torch.autograd.Function):
         if all(grad is None for grad in upstream):
             return (None,) * len(ctx.needs_input_grad)
         question, problem, found, cache = _restore(ctx)
-        # Writes through `.data` leave the version counters alone, which a second backward would check.
-        cache = [None if buffer is None else buffer.data for buffer in cache]
+        cache = writable(cache)
         ctx.maybe_clear_saved_tensors()
         if isinstance(chosen, plan.ByToken) and any(grad is not None for grad in upstream[1:]):
-            chosen, cache = plan.choose_by_vocabulary(problem, keep=False), list(_NO_LOGITS)
+            chosen, cache = plan.choose_by_vocabulary(problem, keep=False), no_logits()
         elif ctx.spent and cache:  # the first backward wrote over the cache
             _, cache = _forward(question, problem, chosen, predict=False)
         ctx.spent = True
@@ -129,7 +127,7 @@ def _fake_forward(parameter: Tensor, predict: bool, *fields: Any) -> Values:
 def _traced_backward(sums: Tensor, picked: Tensor, *rest: Any) -> Gradients:
     question, problem = _unpack(rest[len(UPSTREAM) :])
     chosen, upstream = plan.choose_by_vocabulary(problem, keep=False), Answers(*rest[: len(UPSTREAM)])
-    return _backward(question, problem, chosen, Found(sums, picked), list(_NO_LOGITS), upstream)
+    return _backward(question, problem, chosen, Found(sums, picked), no_logits(), upstream)
 
 
 def _fake_backward(sums: Tensor, picked: Tensor, *rest: Any) -> Gradients:

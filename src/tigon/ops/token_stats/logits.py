@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from tigon.ops.token_stats.passes import UPSTREAM, fake_results, passes_for
-from tigon.ops.token_stats.runs import in_runs
 from tigon.ops.token_stats.sums import Answers, Found, Question, answers, slopes
 from tigon.runtime.operator import Operator, Values, on_device_of, schema
+from tigon.runtime.runs import in_runs
 
 
 def _forward(logits: Tensor, predict: bool, *fields: Any) -> Values:

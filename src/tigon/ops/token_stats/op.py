@@ -16,6 +16,7 @@ from tigon.ops.token_stats.reference import STATS, TokenStats
 from tigon.ops.token_stats.sums import Found, Question
 from tigon.runtime.checks import check_integers, check_positive
 from tigon.runtime.gate import runs_kernels
+from tigon.runtime.indices import safe_indices
 from tigon.runtime.operator import Values, is_traced
 from tigon.runtime.sharding import refuse_dtensors
 
@@ -122,7 +123,7 @@ def _listed(
 
     def safe(name: str, ids: Tensor) -> Tensor:  # an ignored token's may be anything
         ids = ids.reshape(first.shape[0], ids.shape[-1]).long().masked_fill(first < 0, -1)
-        return objective.safe_indices(name, ids, classes, -1, "padding").view(ids.shape)
+        return safe_indices(name, ids, classes, -1, "padding").view(ids.shape)
 
     parts = [first] if token_ids is None else [first, safe("token_ids", token_ids)]
     if support is not None:
