@@ -72,7 +72,8 @@ def backward(
     switches = (join, activation, groups, tile.rows, tile.columns)
 
     overlaps = None
-    through_norm = d_x is not None or (d_other is not None and join in ("add", "gate_before"))
+    # After an add whose sum is unused, the join is "none" and `d_other` is still the residual's gradient.
+    through_norm = d_x is not None or (d_other is not None and join in ("none", "add", "gate_before"))
     if width > tile.columns and join != "tanh" and through_norm:
         overlaps = inverse_rms.new_empty((rows, groups, 2))
         _overlaps[(ceil_div(rows, tile.rows) * groups,)](
