@@ -66,6 +66,17 @@ def test_a_mean_over_no_tokens_is_zero(op, draw):
     assert not any(x.any() for x in outputs_and_gradients(op, given))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("op", [divergence, linear_divergence])
+def test_an_unmasked_mean_compiles(op, device):
+    """Inductor sums 1025 to 2048 tokens in a loop of one turn, which Triton 3.6 fails to compile for a constant."""
+    build = logit_inputs(1500, 48) if op is divergence else head_inputs(1500, (16, 16), 48)
+    given = build(Draw(torch.float32, device))
+    assert "mask" not in given and "target" not in given
+    torch.compiler.reset()
+    tigon.testing.assert_accurate(torch.compile(op, fullgraph=True), getattr(reference, op.__name__), **given)
+
+
 def test_a_hard_loss_needs_a_target():
     with pytest.raises(ValueError, match=r"hard_weight is 0\.5; expected 0, since there is no target"):
         divergence(torch.ones(2), torch.ones(2), hard_weight=0.5)

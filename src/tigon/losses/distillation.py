@@ -9,6 +9,7 @@ from torch import Tensor
 from tigon.losses.common import constant, counts, log1mexp
 from tigon.ops.cross_entropy.objective import REDUCTIONS
 from tigon.ops.cross_entropy.op import Reduction
+from tigon.ops.divergence.reference import reduce
 from tigon.runtime.checks import check_choice, check_flag, check_floats, check_integers, check_number, check_shape
 from tigon.runtime.precision import widen
 
@@ -63,9 +64,7 @@ def top_k_divergence(
         mixture = torch.logaddexp(teacher + math.log(beta), student + math.log1p(-beta))
         terms = beta * _kl_terms(teacher, mixture) + (1 - beta) * _kl_terms(student, mixture)
     losses = terms.sum(-1).where(given.any(-1), 0)
-    if reduction != "mean":
-        return losses if reduction == "none" else losses.sum()
-    return losses.sum() / (max(losses.numel(), 1) if mask is None else mask.sum().clamp(min=1))
+    return reduce(losses, mask, reduction)
 
 
 def _distribution(logprobs: Tensor, given: Tensor, add_tail: bool) -> Tensor:

@@ -11,6 +11,7 @@ from torch import Tensor
 from tigon.ops.cross_entropy.objective import REDUCTIONS
 from tigon.ops.divergence import schedule
 from tigon.ops.divergence.objective import Objective, check_constant, scored_targets
+from tigon.ops.divergence.reference import mean_divisor
 from tigon.ops.divergence.schedule import Head, Task
 from tigon.ops.linear_loss.bet import tokens_to_keep
 from tigon.ops.linear_loss.posing import check_head, pose
@@ -40,7 +41,8 @@ def compute(
     indices = scored_targets(student.hidden, classes, mask, target, ignore_index)
     hidden, teacher_hidden = (x.reshape(indices.shape[0], x.shape[-1]) for x in (student.hidden, teacher.hidden))
     traced = is_traced(*student[:_HEAD_TENSORS], *teacher[:_HEAD_TENSORS]) or hidden.is_meta
-    kept = None if traced or (mask is None and target is None) else tokens_to_keep(indices)
+    all_scored = mask is None and target is None
+    kept = None if traced or all_scored else tokens_to_keep(indices)
     if kept is not None:
         indices, hidden, teacher_hidden = (x.index_select(0, kept) for x in (indices, hidden, teacher_hidden))
 
@@ -63,7 +65,7 @@ def compute(
     )
     loss, sums = (_operator.registered if traced else _Eager.apply)(parameter, *problem, *teacher, *objective)[:2]
     if reduction == "mean":
-        return loss / (indices >= 0).sum().clamp(min=1), sums
+        return loss / mean_divisor(None if all_scored else indices >= 0, shape.numel()), sums
     if reduction == "none":
         loss = (loss if kept is None else loss.new_zeros(shape.numel()).index_copy(0, kept, loss)).view(shape)
     return loss, sums

@@ -62,7 +62,8 @@ def divergence(
         )  # fmt: skip
     cap = None if softcap is None else float(softcap)
     losses, _ = _forward(student_logits, teacher_logits, indices, cap, *objective[:-1], normalize)
-    return reference.reduce(losses.view(shape[:-1]), indices >= 0, reduction)
+    scored = None if mask is None and target is None else indices >= 0
+    return reference.reduce(losses.view(shape[:-1]), scored, reduction)
 
 
 def linear_divergence(

@@ -38,7 +38,7 @@ def divergence(
     losses = soft_weight * per_token(student, teacher, kind, beta, temperature, normalize)
     if target is not None and hard_weight:
         losses = losses + hard_weight * cross_entropy(student, target.where(scored, 0), reduction="none")
-    return reduce(losses.where(scored, 0), scored, reduction)
+    return reduce(losses.where(scored, 0), None if mask is None and target is None else scored, reduction)
 
 
 def linear_divergence(
@@ -101,7 +101,12 @@ def squared_length(x: Tensor) -> Tensor:
     return (x * x).sum(-1) + LEAST_SQUARE
 
 
-def reduce(losses: Tensor, scored: Tensor, reduction: str) -> Tensor:
+def reduce(losses: Tensor, scored: Tensor | None, reduction: str) -> Tensor:
     if reduction == "none":
         return losses
-    return losses.sum() / scored.sum().clamp(min=1) if reduction == "mean" else losses.sum()
+    return losses.sum() / mean_divisor(scored, losses.numel()) if reduction == "mean" else losses.sum()
+
+
+def mean_divisor(scored: Tensor | None, tokens: int) -> Tensor | int:
+    """None means that all are scored. Triton 3.6 cannot always compile Inductor's sum of a constant."""
+    return max(tokens, 1) if scored is None else scored.sum().clamp(min=1)
