@@ -42,7 +42,7 @@ def is_lora(module: nn.Module) -> bool:
     """Whether its class runs the code of PEFT's LoRA layer for `nn.Linear`."""
     # Where PEFT is not in `sys.modules`, Dynamo guards on their count, and would compile again after any import.
     layers = sys.modules.get(_PEFT_LORA) if "lora_A" in module._modules else None
-    return layers is not None and type(module).forward is layers.Linear.forward
+    return layers is not None and type(module).forward is layers.Linear.forward and has_plain_call(module)
 
 
 def applied_adapters(layer: Any) -> list[str] | None:
@@ -56,6 +56,11 @@ def applied_adapters(layer: Any) -> list[str] | None:
     if variants is None or any(name in variants for name in names) or not layer.cast_input_dtype_enabled:
         return None
     return names
+
+
+def has_plain_call(module: nn.Module) -> bool:
+    """Whether its class leaves `__call__` as PyTorch has it."""
+    return type(module).__call__ is nn.Module.__call__
 
 
 def has_global_hooks() -> bool:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 
-from tigon.patching.probe import OnlyOps, Unrecognised, run_forward, sample, stand_in
+from tigon.patching.probe import OnlyOps, Unrecognised, run_forward, sample, stand_in, unchanged
 
 
 @dataclass(frozen=True)
@@ -71,6 +71,7 @@ class Recording(TorchFunctionMode):
         self.weights_seen: set[str] = set()  # the children whose weight the forward looked at
         self.widths, self.scales, self.dtype, self.seeds = widths, scales, dtype, itertools.count()
         self.double = stand_in(module, training=training)
+        self.parts = list(self.double.modules())[1:]
         for name, child in self.double._modules.items():
             if child is not None:
                 self.double._modules[name] = _Stub(self, name, child if name in real else None)
@@ -81,7 +82,7 @@ class Recording(TorchFunctionMode):
 
     def run(self, x: Tensor, ops: OnlyOps) -> Any:
         try:
-            with self:
+            with unchanged(self.parts), self:
                 return run_forward(self.double, x, ops)
         except (LookupError, RuntimeError, ValueError) as error:
             cause = f"{type(error).__name__}: {error}".splitlines()[0]

@@ -11,7 +11,7 @@ from torch.nn.utils import parametrize
 from tigon.ops.gated.activation import Activation
 from tigon.ops.moe import reference
 from tigon.patching.gating import GatingOps, find_gating
-from tigon.patching.probe import Unrecognised, agree, sample, stand_in
+from tigon.patching.probe import Unrecognised, agree, sample, stand_in, unchanged
 
 WEIGHTS, BIASES = ("gate_up_proj", "down_proj"), ("gate_up_proj_bias", "down_proj_bias")
 
@@ -94,7 +94,7 @@ def _check_whole(double: Any, layer: Layer, hidden: int, ids: Tensor, routed: bo
 
     sizes = torch.tensor(_SIZES).repeat(len(ids) // len(_SIZES))[:, None]
     x = tokens * sizes
-    with torch.random.fork_rng(devices=[]):
+    with unchanged(list(double.modules())), torch.random.fork_rng(devices=[]):
         actual = double.forward(x, ids, shares) if routed else double.forward(x)
     gate_up_bias, down_bias = biases or (None, None)
     expected = reference.experts(

@@ -13,19 +13,19 @@ from torch import Tensor, nn
 
 from tigon.ops.linear_loss.op import linear_cross_entropy
 from tigon.ops.linear_loss.problem import ALIGNMENT
-from tigon.patching.adapters import applied_adapters, is_dense, is_lora
+from tigon.patching.adapters import applied_adapters, has_plain_call, is_dense, is_lora
 from tigon.patching.callers import is_called_from, is_training_step, warn_of_logits
 from tigon.patching.embedding import passed_on
 from tigon.patching.lazy import LazyLogits, call_for_loss
 from tigon.patching.parallel import column_style, lazy_logits
-from tigon.patching.swap import fuse, fusion_of, hooks_of, runs_class_forward
+from tigon.patching.swap import fuse, fusion_of, hooks_of, is_overridden, is_wrapped
 from tigon.runtime.precision import product_dtype
 from tigon.runtime.sharding import any_dtensor
 
 HOOKED = "a hook expects to see the head's logits"
 # Hooks from these packages only move weights and inputs into place, which the fused loss needs too. One of ZeRO-3's
 # is wrapped for profiling, and goes by the wrapper's module.
-_PLACEMENT_PACKAGES = ("torch.distributed.fsdp", "deepspeed.runtime.zero", "deepspeed.utils.nvtx", "accelerate.hooks")
+_PLACEMENT_PACKAGES = ("torch.distributed.fsdp", "deepspeed.runtime.zero", "deepspeed.utils.nvtx")
 
 LowRank = tuple[tuple[Tensor, Tensor], ...]  # adds `low @ up` to the logits, for each [tokens, rank], [rank, classes]
 Keep = Callable[[Any], Any]  # see `call_for_loss`
@@ -100,7 +100,7 @@ def obstacle(head: Any) -> str | None:
         style = column_style(head)
         return _linear_obstacle(head) if style is None else _linear_obstacle(head, style.hooks, wrapped=True)
     names = applied_adapters(head)
-    if names is None or not runs_class_forward(head) or any(head.lora_bias[name] for name in names):
+    if names is None or is_wrapped(head) or any(head.lora_bias[name] for name in names):
         return "the head's adapter is not plain LoRA"
     for linear in (head.base_layer, *[head.lora_B[name] for name in names]):
         if reason := _linear_obstacle(linear):
@@ -140,16 +140,19 @@ def _widened(hidden: Tensor, weight: Tensor, low_rank: LowRank) -> tuple[Tensor,
 
 
 def _is_lora(head: nn.Module) -> bool:
-    return isinstance(fusion_of(head), LoraHead) or is_lora(head)
+    return not is_overridden(head) if isinstance(fusion_of(head), LoraHead) else is_lora(head)
 
 
 def _linear_obstacle(module: nn.Module, known_hooks: tuple[Any, ...] = (), wrapped: bool = False) -> str | None:
-    is_linear = isinstance(fusion_of(module), Head) or type(module).forward is nn.Linear.forward
-    if not is_linear or not (wrapped or runs_class_forward(module)):
+    if isinstance(fusion_of(module), Head):
+        is_linear = not is_overridden(module)
+    else:
+        is_linear = type(module).forward is nn.Linear.forward and has_plain_call(module)
+    if not is_linear or (not wrapped and is_wrapped(module)):
         return "the head is not a plain nn.Linear: it is quantised or wrapped, or has code of its own"
     return HOOKED if _has_foreign_hooks(module, known_hooks) else None
 
 
 def _has_foreign_hooks(module: nn.Module, known: tuple[Any, ...] = ()) -> bool:
-    hooks = [hook for hook in (*hooks_of(module), module.__dict__.get("_hf_hook")) if hook not in (None, *known)]
+    hooks = [hook for hook in hooks_of(module) if hook not in known]
     return any(not getattr(hook, "__module__", "").startswith(_PLACEMENT_PACKAGES) for hook in hooks)

@@ -16,10 +16,11 @@ from torch import Tensor, nn
 from tigon.ops.gated import reference
 from tigon.ops.gated.activation import Activation
 from tigon.ops.gated.op import gated
+from tigon.patching.adapters import has_global_hooks
 from tigon.patching.chains import Call, Recording, Step
 from tigon.patching.gating import GatingOps, find_gating
 from tigon.patching.probe import FLOATS, Unrecognised, describe, takes_one_input
-from tigon.patching.swap import runs_class_forward
+from tigon.patching.swap import is_wrapped
 
 
 @dataclass(frozen=True)
@@ -82,9 +83,10 @@ def is_as_probed(
     for name, cls in bypassed:
         child = children[name]
         hooked = child._forward_hooks or child._forward_pre_hooks or child._backward_hooks or child._backward_pre_hooks
-        replaced = "forward" in child.__dict__ and not runs_class_forward(child)
-        if hooked or replaced or type(child) is not cls:
+        if hooked or ("forward" in child.__dict__ and is_wrapped(child)) or type(child) is not cls:
             return False
+    if bypassed and has_global_hooks():
+        return False
     return not same_dtype or all(getattr(children[name].weight, "dtype", None) == x.dtype for name in same_dtype)
 
 

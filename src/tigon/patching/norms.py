@@ -42,7 +42,8 @@ class RMSNorm:
             if len(args) == 1 and not kwargs and (type(x := args[0]) is Tensor or any_dtensor(x)) and x.dtype in FLOATS:
                 weight = parameter_of(self, weight_name)
                 alike = is_dense(weight) if type(x) is Tensor else any_dtensor(weight)
-                if weight is None or (alike and weight.shape == x.shape[-1:]):
+                suits = weight is None or (alike and weight.shape == x.shape[-1:])
+                if suits and not has_more_parameters(self, weight is not None):
                     y = rms_norm(x, weight, eps=getattr(self, eps_name), offset=offset, cast=cast)
                     return _laid_out(y, x, keeps)
             return base.forward(self, *args, **kwargs)
@@ -69,6 +70,8 @@ class Norm:
             if type(x) is not Tensor or x.is_nested or x.ndim == 0 or (shape and x.shape[-len(shape) :] != shape):
                 return None
             if not (fits(gate, x.shape, x) and fits(weight, shape, x) and fits(bias, shape, x)):
+                return None
+            if has_more_parameters(module, (weight is not None) + (bias is not None)):
                 return None
             autocast = torch.get_autocast_dtype(x.device.type) if autocast_widens(x) else None
             dtypes = table.get((x.dtype, _dtype(gate), _dtype(weight), autocast))
@@ -120,6 +123,12 @@ def parameter_of(module: Any, name: str | None) -> Any:
         return None
     found = module._parameters.get(name)  # several times quicker than `nn.Module.__getattr__`
     return getattr(module, name) if found is None else found
+
+
+def has_more_parameters(module: Any, count: int) -> bool:
+    """Such as a bias that was None when the module was probed."""
+    own = module._parameters
+    return len(own) > count and len([name for name in own if own[name] is not None]) > count
 
 
 def fits(value: Any, shape: object, x: Tensor) -> bool:

@@ -3,7 +3,9 @@
 The real module is never called, so its weights may be sharded, quantised or on the meta device.
 """
 
+import collections
 import contextlib
+import copy
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
@@ -16,6 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
 
 _BOOKKEEPING = frozenset(vars(nn.Module()))
+_CONTAINERS = list, dict, set, collections.deque, collections.OrderedDict, collections.defaultdict
 _LAYOUT_OPS = frozenset({
     "_to_copy", "_unsafe_view", "alias", "cat", "clone", "detach", "expand", "permute", "select", "slice", "split",
     "split_with_sizes", "squeeze", "stack", "transpose", "unbind", "unsqueeze", "view",
@@ -71,7 +74,8 @@ def stand_in(module: nn.Module, *, training: bool) -> Any:
     """A module with the same class, settings and children, but no tensors and no hooks."""
     double = object.__new__(type(module))
     nn.Module.__init__(double)
-    vars(double).update(settings(module), training=training)
+    own = {name: copy.copy(x) if type(x) in _CONTAINERS else x for name, x in settings(module).items()}
+    vars(double).update(own, training=training)
     double._parameters.update({name: None for name, value in module._parameters.items() if value is None})
     for name, child in module._modules.items():
         double._modules[name] = None if child is None else stand_in(child, training=training)
@@ -79,12 +83,25 @@ def stand_in(module: nn.Module, *, training: bool) -> Any:
 
 
 def run_forward(double: nn.Module, x: Tensor, ops: OnlyOps) -> Any:
-    before = dict(vars(double))
-    with ops:
-        y = double.forward(x)
-    if vars(double).keys() != before.keys() or any(vars(double)[name] is not before[name] for name in before):
+    with unchanged([double]), ops:
+        return double.forward(x)
+
+
+@contextlib.contextmanager
+def unchanged(doubles: Sequence[nn.Module]) -> Iterator[None]:
+    """Refuses stand-ins that keep something of a call, as for a loss on their activations. A kernel would not."""
+    before = [held for double in doubles for held in _held(double)]
+    yield
+    after = [held for double in doubles for held in _held(double)]
+    if list(map(id, before)) != list(map(id, after)):
         raise Unrecognised("its forward changes its attributes")
-    return y
+
+
+def _held(double: nn.Module) -> Iterator[object]:
+    for value in vars(double).values():
+        yield value
+        if isinstance(value, _CONTAINERS):
+            yield from value.values() if isinstance(value, dict) else value
 
 
 def settings(module: nn.Module) -> dict[str, Any]:

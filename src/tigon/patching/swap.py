@@ -10,6 +10,8 @@ from torch import nn
 
 from tigon.patching.probe import Unrecognised
 
+_ACCELERATE = "accelerate.hooks"
+
 
 class Fusion(Hashable, Protocol):
     """How to fuse one kind of module: a frozen dataclass of plain values, so that it hashes and pickles.
@@ -50,10 +52,29 @@ def runs_class_forward(module: nn.Module) -> bool:
     return forward is None or _is_method(forward, module, type(module).forward)
 
 
+def is_wrapped(module: nn.Module) -> bool:
+    """Whether code on the instance surrounds the class's `forward`, apart from the hooks that accelerate has itself."""
+    forward = module.__dict__.get("forward")
+    if forward is None or _is_method(forward, module, type(module).forward):
+        return False
+    by_accelerate = type(forward) is functools.partial and getattr(forward.func, "__module__", None) == _ACCELERATE
+    return not (by_accelerate and runs_class_forward(module) and _only_places(module.__dict__.get("_hf_hook")))
+
+
+def is_overridden(fused: Any) -> bool:
+    """Whether the class of a fused module has been given another `forward` since, or a subclass that has one."""
+    cls: Any = type(fused)
+    return cls.forward is not cls._tigon_fused_forward
+
+
 def hooks_of(module: nn.Module) -> list[Callable[..., Any]]:
     """The hooks that see this module's inputs, outputs or gradients."""
     tables = module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
     return [hook for table in tables for hook in table.values()]
+
+
+def _only_places(hook: Any) -> bool:
+    return type(hook).__module__ == _ACCELERATE and all(_only_places(part) for part in getattr(hook, "hooks", ()))
 
 
 def _subclass(base: Any, *fusions: Fusion) -> type[nn.Module]:
@@ -78,7 +99,8 @@ def _subclass_for(forward: object, base: Any, *fusions: Fusion) -> type[nn.Modul
     }
     parent = _subclass(base, *fusions[:-1]) if fusions[:-1] else base
     beneath = getattr(fusions[-1], "beneath", lambda parent: ())(parent)  # classes for the parent's `super()` to find
-    cls = type(base.__name__, (parent, *beneath), members | fusions[-1].members(parent))
+    cls: Any = type(base.__name__, (parent, *beneath), members | fusions[-1].members(parent))
+    cls._tigon_fused_forward = cls.forward
     return cls
 
 

@@ -16,11 +16,11 @@ from tigon.ops.norm_rope.op import MAX_CHANNELS, norm_rope
 from tigon.ops.projection import op as products
 from tigon.ops.projection.reference import Projection
 from tigon.ops.projection.saving import Recipe
-from tigon.patching.adapters import has_global_hooks, is_hooked, projection_of
+from tigon.patching.adapters import has_global_hooks, has_plain_call, is_hooked, projection_of
 from tigon.patching.blocks import recipes
-from tigon.patching.norms import RMSNorm, fits, parameter_of
+from tigon.patching.norms import RMSNorm, fits, has_more_parameters, parameter_of
 from tigon.patching.probe import FLOATS
-from tigon.patching.swap import fusion_of
+from tigon.patching.swap import fusion_of, is_overridden
 from tigon.runtime.precision import product_dtype
 
 
@@ -100,12 +100,14 @@ def _is_plain(x: Any) -> bool:
 
 
 def _norm_arguments(norm: Any, x: Any) -> _Norm | None:
-    """The weight and options with which `norm(x)` would call `rms_norm`, if no hook waits for that call."""
+    """The weight and options with which `norm(x)` would call `rms_norm`, if no other code waits for that call."""
     fusion = fusion_of(norm)
     if type(fusion) is not RMSNorm or not _is_plain(x) or is_hooked(norm) or has_global_hooks():
         return None
+    if is_overridden(norm) or not has_plain_call(norm):
+        return None
     weight = parameter_of(norm, fusion.weight_name)
-    if not fits(weight, x.shape[-1:], x):
+    if not fits(weight, x.shape[-1:], x) or has_more_parameters(norm, weight is not None):
         return None
     return _Norm(weight, getattr(norm, fusion.eps_name), fusion.offset, fusion.cast)
 
