@@ -2,10 +2,13 @@
 
 import copy
 
+import peft
 import pytest
 import torch
 import torch.nn.functional as F
-from patching.compare import assert_as_close
+import transformers
+from patching.compare import assert_as_close, patched_copy, step
+from tiny_models import tiny_model
 from torch import nn
 
 from tigon.patching.head import Head
@@ -32,10 +35,10 @@ def write_through_an_alias(z):
     return loss(alias)
 
 
-def look_without_gradients(z):
-    with torch.no_grad():
+def look_without_gradients(z, mode=torch.no_grad):
+    with mode():
         best = z.argmax(-1)
-    return loss(z, best)
+    return loss(z, best.clone())
 
 
 def inspect_first(z):
@@ -65,6 +68,7 @@ BECOMES_REAL = {
     "two caps": lambda z: loss(z.tanh().tanh()),
     "bias added": lambda z: loss(z + torch.arange(11)),
     "first classes dropped": lambda z: loss(z[..., 2:]),
+    "two ellipses": lambda z: loss(z[..., ..., :9]),
     "classes regrouped": lambda z: loss(z.reshape(5, 22), TARGET[0]),
     "classes in the middle": lambda z: F.cross_entropy(z.transpose(1, 2), TARGET),
     "class weights": lambda z: loss(z, weight=torch.arange(11, dtype=z.dtype)),
@@ -75,6 +79,7 @@ BECOMES_REAL = {
     "written after deriving": write_after_deriving,
     "written through an alias": write_through_an_alias,
     "looked at without gradients": look_without_gradients,
+    "looked at in inference mode": lambda z: look_without_gradients(z, torch.inference_mode),
 }
 
 
@@ -110,11 +115,56 @@ def test_the_head_runs_in_the_autocast_state_in_which_it_was_called(head):
     assert logits.dtype == logits.materialise().dtype == torch.bfloat16
 
 
-def test_a_custom_autograd_function_is_an_error_and_not_a_lost_gradient(head):
+@pytest.mark.parametrize("used_before", [False, True])
+def test_a_custom_autograd_function_is_an_error_and_not_a_lost_gradient(used_before, head):
     class Total(torch.autograd.Function):
         @staticmethod
         def forward(ctx, logits):
             return logits.sum()
 
+    logits = LazyLogits.of(head, torch.ones(2, 6))
+    if used_before:
+        logits.argmax(-1)
     with pytest.raises(RuntimeError, match="loss=False"):
-        Total.apply(LazyLogits.of(head, torch.ones(2, 6)))
+        Total.apply(logits)
+
+
+@pytest.mark.parametrize("use", [loss, torch.sum])
+def test_a_write_to_the_heads_input_is_an_error_and_not_another_loss(use, head):
+    hidden = torch.ones(2, 5, 6)
+    logits = LazyLogits.of(head.requires_grad_(False), hidden)
+    hidden += 1
+    with pytest.raises(RuntimeError, match="writes to its head's input"):
+        use(logits)
+
+
+class SelfDistilling(transformers.LlamaForCausalLM):
+    """Its teacher is itself without adapters."""
+
+    teacher_mode = torch.no_grad
+
+    def forward(self, input_ids, labels):
+        self.lm_head.enable_adapters(False)
+        with self.teacher_mode():
+            teacher = super().forward(input_ids).logits
+        self.lm_head.enable_adapters(True)
+        output = super().forward(input_ids, labels=labels)
+        output.loss = output.loss + F.mse_loss(output.logits, teacher.detach())
+        return output
+
+
+@pytest.fixture
+def self_distilling():
+    model = SelfDistilling(tiny_model(num_hidden_layers=1).config)
+    config = peft.LoraConfig(r=2, target_modules=["lm_head"], init_lora_weights=False)
+    return peft.inject_adapter_in_model(config, model)
+
+
+def test_a_teachers_pass_inside_the_model_gets_the_logits_of_that_moment(self_distilling):
+    torch.testing.assert_close(step(patched_copy(self_distilling)), step(self_distilling), rtol=1e-4, atol=1e-5)
+
+
+def test_a_switch_of_the_heads_adapters_is_an_error_and_not_other_logits(self_distilling):
+    self_distilling.teacher_mode = torch.enable_grad
+    with pytest.raises(RuntimeError, match="switches the head's adapters"):
+        step(patched_copy(self_distilling))

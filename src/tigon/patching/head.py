@@ -41,7 +41,7 @@ class Head:
         memory_budget = self.memory_budget
 
         def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
-            if self._tigon_defers and (style := column_style(self)) is not None:
+            if _may_defer(self) and (style := column_style(self)) is not None:
                 if len(args) == 1 and not kwargs and isinstance(args[0], Tensor) and not args[0].is_meta:
                     return lazy_logits(self, style, args[0])
             elif _defers(self, args, kwargs):
@@ -123,8 +123,13 @@ def fuse_head(head: nn.Module, memory_budget: int | None) -> None:
         fuse(head, LoraHead())
 
 
+def _may_defer(head: Any) -> bool:
+    """A pass without gradients within one that has them is a teacher's, whose weights may be gone by the next line."""
+    return head._tigon_defers and (torch.is_grad_enabled() or not head._tigon_with_grad)
+
+
 def _defers(head: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    return head._tigon_defers and len(args) == 1 and not kwargs and type(args[0]) is Tensor and not args[0].is_meta
+    return _may_defer(head) and len(args) == 1 and not kwargs and type(args[0]) is Tensor and not args[0].is_meta
 
 
 def _widened(hidden: Tensor, weight: Tensor, low_rank: LowRank) -> tuple[Tensor, Tensor]:

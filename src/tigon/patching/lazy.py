@@ -4,6 +4,7 @@ The model's own code scales, caps, casts, slices and flattens them. If it then t
 head runs the fused loss. On any other use they become the tensors that they would have been.
 """
 
+import contextlib
 import math
 from collections.abc import Callable
 from typing import Any
@@ -12,9 +13,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from tigon.patching.adapters import applied_adapters
 from tigon.patching.callers import warn_of_logits
 
 Step = Callable[[Tensor], Tensor]
+
+_UNFUSE = "Use tigon.patch(model, loss=False)."
 
 
 def call_for_loss(head: nn.Module, hidden: Tensor, **arguments: Any) -> Any:
@@ -40,6 +44,7 @@ class Tape:
         self.head, self.hidden = head, hidden
         self.grad_enabled = torch.is_grad_enabled()
         self.autocast_dtype = _autocast_dtype(hidden)
+        self.state = self._state()
         self.steps: list[tuple[int, Step]] = []  # the position of the operand, and what was done to it
         self.tensors: list[Tensor] | None = None
         self.fused = False
@@ -50,6 +55,11 @@ class Tape:
 
     def call_head(self, call: Callable[..., Any], hidden: Tensor, **arguments: Any) -> Any:
         """In the autocast state in which the model called it."""
+        if self.state is not None and self._state() not in (None, self.state):
+            raise RuntimeError(
+                "This model writes to its head's input, or switches the head's adapters, before it uses the logits. "
+                f"The fused loss cannot follow that. {_UNFUSE}"
+            )
         dtype = self.autocast_dtype
         if dtype == _autocast_dtype(hidden):
             return call(self.head, hidden, **arguments)
@@ -58,19 +68,31 @@ class Tape:
 
     def replay(self) -> list[Tensor]:
         """Every step at once, so that a later write to one tensor reaches its views and nothing else."""
+        if self.grad_enabled and _inside_autograd_function():
+            raise RuntimeError(
+                "This model hands its logits to a custom autograd.Function, which the fused loss cannot follow. "
+                f"{_UNFUSE}"
+            )
         if self.tensors is None:
-            if self.grad_enabled and _inside_autograd_function():
-                raise RuntimeError(
-                    "This model hands its logits to a custom autograd.Function, which the fused loss cannot follow. "
-                    "Use tigon.patch(model, loss=False)."
-                )
             warn_of_logits(self.head, self.why_real)
-            with torch.set_grad_enabled(self.grad_enabled):
+            with self._outside_inference_mode(), torch.set_grad_enabled(self.grad_enabled):
                 tensors = [self.call_head(nn.Module.__call__, self.hidden)]
                 for operand, step in self.steps:
                     tensors.append(step(tensors[operand]))
             self.tensors = tensors
         return self.tensors
+
+    def _state(self) -> tuple[Any, ...] | None:
+        """What must stay as it was when the model called the head. Compiled code cannot read it."""
+        if torch.compiler.is_compiling():
+            return None
+        version = None if self.hidden.is_inference() else self.hidden._version
+        return version, applied_adapters(self.head) if "lora_A" in self.head._modules else None
+
+    def _outside_inference_mode(self) -> contextlib.AbstractContextManager[Any]:
+        """In it no graph is recorded, whatever the grad mode."""
+        is_inside = self.grad_enabled and not torch.compiler.is_compiling() and torch.is_inference_mode_enabled()
+        return torch.inference_mode(False) if is_inside else contextlib.nullcontext()
 
 
 class LazyLogits:
@@ -173,7 +195,8 @@ class LazyLogits:
         if isinstance(index, Tensor) and index.dtype == torch.bool and index.ndim < self.ndim:
             return self._then(step, hidden=self.hidden[index])
         parts: tuple[Any, ...] = index if isinstance(index, tuple) else (index,)
-        if not parts or not all(part is ... or isinstance(part, slice) for part in parts):
+        others = [part for part in parts if not isinstance(part, slice)]
+        if not parts or len(others) > 1 or any(part is not ... for part in others):  # PyTorch takes several ellipses
             return step(self.materialise())
         if len(parts) > self.ndim and parts[-1] is ...:  # it stands for no axis
             parts = parts[:-1]

@@ -112,6 +112,7 @@ def release(module: nn.Module) -> None:
     """Remove what this file put on the instance."""
     attributes = vars(module)
     attributes.pop("_tigon_defers", None)
+    attributes.pop("_tigon_with_grad", None)
     attributes.pop("_tigon_loss", None)
     if "_tigon_wrapper" in attributes and getattr(module.forward, "__globals__", None) is globals():
         attributes["forward"] = attributes.pop("_tigon_wrapper")
@@ -181,7 +182,7 @@ def _owner_forward(
         if head is None or isinstance(head, str):
             output = inner(self, *args, **kwargs)
             return with_shifted_loss(self, output, kwargs) if only_shifted else output
-        head._tigon_defers = True
+        head._tigon_defers, head._tigon_with_grad = True, torch.is_grad_enabled()
         try:
             output = with_tied_weights(inner, self, *args, **kwargs)
         finally:
