@@ -318,3 +318,14 @@ def test_the_terms_have_the_defaults_of_the_loss():
 def test_an_unknown_kind_lists_the_valid_ones():
     with pytest.raises(ValueError, match=r"'ppo'; expected one of \['grpo', .*'vespo'\]"):
         losses.policy_loss(**arguments("policy_loss"), kind="ppo")
+
+
+@pytest.mark.parametrize(("advantage", "clipped"), [(1.0, 0.0), (-1.0, 0.25)])
+def test_a_ratio_that_delta_caps_within_the_bounds_is_not_counted_as_clipped(advantage, clipped):
+    """As in TRL. Of these ratios, only the first is outside 0.8 to 2 once it is capped."""
+    logprobs = torch.tensor([[0.5, 1.0, 1.8, 3.0]]).log()
+    found = losses.policy_loss(
+        logprobs, torch.tensor([advantage]), torch.ones(1, 4), old_logprobs=torch.zeros(1, 4), epsilon_high=1.0,
+        delta=1.5,
+    )  # fmt: skip
+    assert found.clip_fraction == clipped

@@ -175,8 +175,11 @@ def _clipped_ratio(
     ratio = log_ratio.clamp(max=_LARGEST_EXPONENT).exp()  # an infinite ratio would turn a clipped slope into NaN
     bounded = ratio.clamp(low, high)
     ratio = ratio if delta is None else ratio.clamp(max=delta)
-    clipped = advantages * (ratio.detach() - bounded.detach()) > 0
-    return bounded.where(clipped, ratio), clipped
+    capped = ratio.detach()
+    takes_bounded = advantages * (capped - bounded.detach()) > 0
+    # A `delta` below `high` can make the bounded term the smaller one, though the ratio is within its bounds.
+    clipped = takes_bounded if delta is None else advantages * (capped - capped.clamp(low, high)) > 0
+    return bounded.where(takes_bounded, ratio), clipped
 
 
 def _k3(gap: Tensor) -> Tensor:

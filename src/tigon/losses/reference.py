@@ -76,7 +76,7 @@ def policy_loss(
         low, high = 1 - epsilon, 1 + (epsilon if epsilon_high is None else epsilon_high)
         capped = ratio if delta is None else ratio.clamp(max=delta)
         objective = torch.minimum(capped * advantage, ratio.clamp(low, high) * advantage) * correction
-        clipped = ((ratio < low) & (advantage < 0)) | ((ratio > high) & (advantage > 0))
+        clipped = ((capped < low) & (advantage < 0)) | ((capped > high) & (advantage > 0))
     kl = None
     if ref is not None:
         k3 = ((ref - logprobs).exp() - (ref - logprobs) - 1) * (log_ratio.exp() if use_bias_correction_kl else 1)
