@@ -3,9 +3,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from calls import assert_same_bits
+from calls import assert_same_bits, outputs_and_gradients
 
 import tigon
+from tigon.ops.divergence.reference import linear_divergence
 from tigon.ops.rope.reference import rope
 from tigon.ops.spec import FLOATS, Draw
 from tigon.runtime.device import force_limits
@@ -200,3 +201,13 @@ def test_ties_predict_the_first_class(draw):
         == tigon.cross_entropy_stats(bias.expand(4, -1), target).predicted.tolist()
         == [300] * 4
     )
+
+
+@pytest.mark.parametrize("depths", [(0, 8), (8, 0)], ids=["student", "teacher"])
+def test_a_divergence_where_one_head_is_only_its_bias(depths, device):
+    given, draw = {}, Draw(torch.float32, device)
+    for role, depth in zip(("student", "teacher"), depths, strict=True):
+        for name, shape in {"hidden": (3, depth), "weight": (30, depth), "bias": (30,)}.items():
+            given[f"{role}_{name}"] = draw.normal(*shape, grad=role == "student")
+    found, expected = (outputs_and_gradients(op, given) for op in (tigon.linear_divergence, linear_divergence))
+    torch.testing.assert_close(found, expected)

@@ -94,7 +94,9 @@ class _Reader:
         student, teacher, self.objective = task
         self.squashings = Squashing(student.scale, student.softcap), Squashing(teacher.logit_scale, teacher.softcap)
         self.student = student._replace(softcap=None)  # nothing uses the products' own sums, so keep them cheap
-        self.teacher = self.student._replace(hidden=teacher.hidden, weight=teacher.weight, bias=teacher.bias, scale=1.0)
+        self.teacher = self.student._replace(  # the two tiles must come from the same code, to have one layout
+            hidden=teacher.hidden, weight=teacher.weight, bias=teacher.bias, scale=1.0, kernels=student.launches_kernels
+        )
         self.sums = sums
         self.teacher_scores: Tensor | None = None
 
