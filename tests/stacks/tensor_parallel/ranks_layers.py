@@ -85,6 +85,12 @@ def test_kernels_on_mixed_layouts(name, line, place):
     assert_same(op, arguments(name, place), line, {first: [Shard(1)]} | {key: [Shard(0)] for key in rest})
 
 
+def test_rope_where_a_rank_has_no_query_head(line, place):
+    given = arguments("rope", place)
+    given["q"] = given["q"].detach()[:, :1].requires_grad_()
+    assert_same(rope, given, line, {"q": [Shard(1)], "k": [Shard(1)]})
+
+
 @pytest.mark.parametrize("name", CALLS)
 def test_nothing_is_sent(name, line, place, pytorch_path):
     op, activations, others, _ = CALLS[name]
