@@ -43,7 +43,8 @@ def test_every_op_compiles_and_fits(target, matrix, tmp_path):
     assert first["linear_loss.projection._project"]["matrix_instructions"] == matrix
     assert first.keys() == kernels_in_the_source() - (set() if target == "sm90" else HOPPER_ONLY)
     calls = [build["call"] for build in report["builds"] if build["kernel"] == "skinny._multiply"]
-    assert {"batch of 1, weight 4096 x 4096, fp8", "fp8-weight-model-sized"} <= set(calls)  # both operands, and the weight alone
+    # Both operands in fp8, and the weight alone.
+    assert {"batch of 1, weight 4096 x 4096, fp8", "fp8-weight-model-sized"} <= set(calls)
 
 
 def variants_after_the_first_call(target):

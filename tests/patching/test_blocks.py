@@ -141,6 +141,16 @@ def test_projections_that_must_be_called_are_tiled_where_their_sums_stay_exact(p
         tiled.bfloat16()(**tiny_batch())
 
 
+def test_called_tiles_are_repeated_with_the_weights_of_a_functional_call(pytorch_path):
+    plain = with_lora(tiny_model(), use_dora=True)
+    lent = {name: (x.detach() * 2).requires_grad_() for name, x in plain.named_parameters() if x.requires_grad}
+
+    def gradients(model):
+        return torch.autograd.grad(torch.func.functional_call(model, lent, (), tiny_batch()).loss, [*lent.values()])
+
+    torch.testing.assert_close(gradients(patched_copy(plain, mlp_tile=5)), gradients(plain))
+
+
 @pytest.mark.parametrize(
     "name", ["input_layernorm", "post_attention_layernorm", "self_attn", "self_attn.k_proj", "self_attn.q_norm", "mlp",
              "mlp.down_proj"],

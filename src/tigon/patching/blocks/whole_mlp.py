@@ -66,10 +66,19 @@ def _call_in_tiles(module: nn.Module, call: Callable[[Tensor], Tensor], x: Tenso
     elif any(hooks_of(part) for child in module.children() for part in child.modules()):
         reason = "a hook on one of its projections expects all tokens at once"
     else:
-        tiles = [checkpoint(call, rows[None], use_reentrant=False)[0] for rows in x.flatten(0, -2).split(tile)]
+        bound = _with_present_weights(module, call)
+        tiles = [checkpoint(bound, rows[None], use_reentrant=False)[0] for rows in x.flatten(0, -2).split(tile)]
         return torch.cat(tiles).unflatten(0, x.shape[:-1])
     _warn_of_no_tiles(module, reason)
     return call(x)
+
+
+def _with_present_weights(module: nn.Module, call: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """Backward repeats the call, by when a caller's `functional_call` has put other weights back."""
+    holder: Any = nn.ModuleList([module])
+    holder.forward = call
+    weights = dict(holder.named_parameters()) | dict(holder.named_buffers())
+    return functools.partial(torch.func.functional_call, holder, weights)
 
 
 def _warn_of_no_tiles(module: nn.Module, reason: str) -> None:

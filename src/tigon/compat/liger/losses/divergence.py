@@ -11,6 +11,7 @@ from tigon.compat.liger.losses.base import Loss, constant, keeps_options
 from tigon.ops.cross_entropy.op import check_logits, cross_entropy
 from tigon.ops.divergence.linear import to_probabilities
 from tigon.ops.divergence.op import divergence, linear_divergence
+from tigon.ops.divergence.reference import mean_divisor
 from tigon.patching.lazy import materialised
 from tigon.runtime.checks import check_choice, check_floats, check_number, check_shape
 
@@ -211,5 +212,5 @@ def _reduced(terms: Tensor, shape: torch.Size, scored: Tensor | None, reduction:
     """A "batchmean" is over the scored tokens, and a "mean" over their classes too."""
     if reduction in ("none", "sum"):
         return terms if reduction == "none" else terms.sum()
-    mean = terms.sum() / (max(shape[:-1].numel(), 1) if scored is None else scored.sum().clamp(min=1))
+    mean = terms.sum() / mean_divisor(scored, shape[:-1].numel())
     return mean / shape[-1] if reduction == "mean" else mean
