@@ -52,6 +52,22 @@ def local(x: Any, mesh: DeviceMesh, layout: Layout, work: Layout | None = None) 
     return (x if x.placements == layout else x.redistribute(mesh, layout)).to_local(grad_placements=gradient)
 
 
+def always_with_gradient(part: Tensor | None) -> Tensor | None:
+    """Gives zeros where the op gives no gradient, as for an unused result. `redistribute` cannot take None."""
+    wanted = part is not None and part.requires_grad and not torch.compiler.is_compiling()
+    return _Identity.apply(part) if wanted else part
+
+
+class _Identity(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> Tensor:
+        return upstream
+
+
 def distributed(part: Tensor, mesh: DeviceMesh, layout: Layout, like: Any) -> Tensor:
     """The DTensor of these parts. Shards may be uneven, so `like` gives the sizes of the sharded axes."""
     shape = list(part.shape)

@@ -41,7 +41,7 @@ def on_shards(
     shards = [dtensors.local(x, mesh, layout) for x in activations]
     for x in operands:
         shards.append(None if x is None else dtensors.local(x, mesh, dtensors.broadcast(x, lead, layout), layout))
-    found = op(*shards, **options)
+    found = op(*map(dtensors.always_with_gradient, shards), **options)
     if isinstance(found, Tensor):
         return dtensors.distributed(found, mesh, layout, lead)
     pairs = zip(found, activations, strict=True)

@@ -85,6 +85,20 @@ def test_kernels_on_mixed_layouts(name, line, place):
     assert_same(op, arguments(name, place), line, {first: [Shard(1)]} | {key: [Shard(0)] for key in rest})
 
 
+@pytest.mark.parametrize(("name", "used"), [("rope", 0), ("add_rms_norm", 1)])
+def test_a_moved_input_that_only_an_unused_result_needs_gets_zeros(name, used, line, place):
+    op, activations, others, _ = CALLS[name]
+    first, *rest = [*activations, *others]
+    given = arguments(name, place)
+    moved = spread_arguments(given, line, {first: [Shard(1)]} | {key: [Shard(0)] for key in rest})
+    inputs = [given[key] for key in (first, *rest)]
+    found, expected = (
+        torch.autograd.grad(gathered(op(**each)[used]).square().sum(), inputs, materialize_grads=True)
+        for each in (moved, given)
+    )
+    torch.testing.assert_close(found, expected)
+
+
 def test_rope_where_a_rank_has_no_query_head(line, place):
     given = arguments("rope", place)
     given["q"] = given["q"].detach()[:, :1].requires_grad_()
