@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test test-convergence sweep chart lint
+.PHONY: demo test test-convergence sweep figures lint
 
 demo: $(INSTALLED)
 	$(BIN)/tigon demo $(ARGS)
@@ -16,9 +16,8 @@ test-convergence: $(INSTALLED)
 sweep: $(INSTALLED)
 	PYTHONPATH=tests $(BIN)/python -m sweep $(ARGS)
 
-chart: $(INSTALLED)
-	$(BIN)/python -m pip install matplotlib
-	$(BIN)/python docs/chart.py
+figures: $(INSTALLED)
+	$(BIN)/python docs/figures.py $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -8,7 +8,6 @@ import json
 import os
 import re
 import statistics
-import textwrap
 from collections import Counter
 from pathlib import Path
 from urllib.parse import quote, unquote
@@ -56,7 +55,7 @@ def generate(root: Path, path: Path) -> dict[Path, str]:
             elif kind == "verify":
                 body = _verified(path.with_suffix(".verify.json.gz"), page)
             elif kind == "chart" and root / CHART not in files:
-                files[root / CHART] = _chart(_lines(result, _ops(result, names, page)))
+                files[root / CHART] = _chart(_lines(result, _ops(result, names, page)), result.device)
                 body = f"![Time and peak memory of Tigon and its peers]({_link(root / CHART, page)})"
             else:
                 raise ResultsError(f"{page}: a region's kind is {kind!r}; expected source, table, verify or one chart")
@@ -215,7 +214,7 @@ def _number(value: float | None) -> str:
     return "" if value is None else f"{value:.0f}" if value >= 99.95 else f"{value:#.3g}"
 
 
-def _chart(lines: list[Line]) -> str:
+def _chart(lines: list[Line], device: str) -> str:
     import matplotlib
     from matplotlib.figure import Figure
     from matplotlib.patches import Patch
@@ -234,7 +233,7 @@ def _chart(lines: list[Line]) -> str:
     }
     # Text stays text, and a rerun changes nothing.
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "tigon", "text.parse_math": False}):
-        figure = Figure(figsize=(9, 0.8 + 0.19 * (len(bars) + len(lines))), layout="constrained")
+        figure = Figure(figsize=(9, 1.1 + 0.19 * (len(bars) + len(lines))), layout="constrained")
         for axes, (title, (value_of, form)) in zip(figure.subplots(1, 2, sharey=True), panels.items(), strict=True):
             for place, row in bars:
                 value = value_of(row) if row.status is Status.OK else None
@@ -243,10 +242,11 @@ def _chart(lines: list[Line]) -> str:
             axes.set(title=title, xticks=[])
             axes.margins(x=0.1, y=0.02)
             axes.spines[["top", "right", "bottom"]].set_visible(False)
-        figure.axes[0].set_yticks(middles, [textwrap.fill(line.label, 26) for line in lines])
+        figure.axes[0].set_yticks(middles, [line.label.replace(", ", "\n") for line in lines])
         figure.axes[0].invert_yaxis()
         keys = [Patch(color=colours[rival], label=_TITLES.get(rival, rival).strip("`")) for rival in rivals]
         figure.legend(handles=keys, loc="outside lower center", ncols=min(len(keys), 5), frameon=False)
+        figure.suptitle(f"A training step on one {device}", weight="bold")
         figure.savefig(svg := io.StringIO(), format="svg", metadata={"Date": None, "Creator": None})
     return svg.getvalue()
 

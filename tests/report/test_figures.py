@@ -118,9 +118,10 @@ def test_the_chart(tmp_path, result):
     files = figures.generate(tmp_path, result)
     assert "](docs/steps.svg)" in files[tmp_path / "README.md"]
     assert labels(files[tmp_path / "docs" / "steps.svg"]) == [
-        "Qwen3-0.6B, 512 tokens",
+        *("Qwen3-0.6B", "512 tokens"),
         *("100", "80", "out of memory", "Step time, ms"),
         *("10.0", "20.0", "out of memory", "Peak memory, GB"),
+        "A training step on one Made-up GPU",
         *("Tigon", "torch.compile", "Liger"),
     ]
 

@@ -99,4 +99,5 @@ def _patched(model: Any) -> Iterator[tigon.PatchReport]:
 def _summary(error: BaseException) -> str:
     if isinstance(error, ImportError) and (found := re.search(r"requires the (\w+)|module named '(\w+)", str(error))):
         return f"needs {found[1] or found[2]}"
+    error = error.__cause__ or error  # a config's validator wraps what went wrong
     return textwrap.shorten(f"{type(error).__name__}: {error}", 120, placeholder=" ...")
