@@ -151,6 +151,21 @@ def test_called_tiles_are_repeated_with_the_weights_of_a_functional_call(pytorch
     torch.testing.assert_close(gradients(patched_copy(plain, mlp_tile=5)), gradients(plain))
 
 
+class CountingLinear(nn.Linear):
+    def forward(self, x):
+        self.seen = self.seen + x.shape[:-1].numel()
+        return super().forward(x)
+
+
+def test_a_called_projection_replaces_its_buffer_once_a_tile(pytorch_path):
+    model = patched_copy(tiny_model(), mlp_tile=5)
+    up = model.model.layers[0].mlp.up_proj
+    up.__class__ = CountingLinear
+    up.register_buffer("seen", torch.zeros(()))
+    step(model)
+    assert up.seen == TOKENS
+
+
 @pytest.mark.parametrize(
     "name", ["input_layernorm", "post_attention_layernorm", "self_attn", "self_attn.k_proj", "self_attn.q_norm", "mlp",
              "mlp.down_proj"],

@@ -66,19 +66,23 @@ def _call_in_tiles(module: nn.Module, call: Callable[[Tensor], Tensor], x: Tenso
     elif any(hooks_of(part) for child in module.children() for part in child.modules()):
         reason = "a hook on one of its projections expects all tokens at once"
     else:
-        bound = _with_present_weights(module, call)
-        tiles = [checkpoint(bound, rows[None], use_reentrant=False)[0] for rows in x.flatten(0, -2).split(tile)]
+        tiles = [_checkpointed(module, call, rows[None])[0] for rows in x.flatten(0, -2).split(tile)]
         return torch.cat(tiles).unflatten(0, x.shape[:-1])
     _warn_of_no_tiles(module, reason)
     return call(x)
 
 
-def _with_present_weights(module: nn.Module, call: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-    """Backward repeats the call, by when a caller's `functional_call` has put other weights back."""
+def _checkpointed(module: nn.Module, call: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """Backward repeats the call with the present weights, since a caller's `functional_call` puts others back."""
     holder: Any = nn.ModuleList([module])
     holder.forward = call
     weights = dict(holder.named_parameters()) | dict(holder.named_buffers())
-    return functools.partial(torch.func.functional_call, holder, weights)
+    first = [call]  # as it is, so that a buffer which it replaces stays replaced
+
+    def run(x: Tensor) -> Tensor:
+        return first.pop()(x) if first else torch.func.functional_call(holder, dict(weights), x)
+
+    return checkpoint(run, x, use_reentrant=False)
 
 
 def _warn_of_no_tiles(module: nn.Module, reason: str) -> None:
