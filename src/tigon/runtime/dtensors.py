@@ -33,9 +33,10 @@ def shards_of(x: Tensor, mesh: DeviceMesh, axes: range) -> Layout:
 
 
 def broadcast(x: Tensor, lead: Tensor, layout: Layout) -> Layout:
-    """The layout of an operand that broadcasts against `lead`, which has `layout`."""
+    """The layout of an operand that broadcasts against `lead`, which has `layout`. An axis of 1 stays whole."""
     axes = [p.dim - lead.ndim if isinstance(p, Shard) else 0 for p in layout]  # from the end
-    return tuple([Shard(x.ndim + a) if 0 < -a <= x.ndim and x.shape[a] == lead.shape[a] else Replicate() for a in axes])
+    follows = [0 < -a <= x.ndim and 1 != x.shape[a] == lead.shape[a] for a in axes]
+    return tuple([Shard(x.ndim + a) if shared else Replicate() for a, shared in zip(axes, follows, strict=True)])
 
 
 def local(x: Any, mesh: DeviceMesh, layout: Layout, work: Layout | None = None) -> Any:

@@ -30,8 +30,6 @@ def rotate(q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, layout: Layout
     """`rope` in any layout, of one tensor or two, for a caller that has checked its arguments."""
     if any_dtensor(q, k, cos, sin):  # with an axis for the heads, the tables broadcast
         tables = cos.unsqueeze(1), sin.unsqueeze(1)
-        if q.shape[1] == 1:  # an axis as long as that of q would be sharded with it, and leave some ranks no table
-            tables = tables[0].expand(-1, 2, -1, -1), tables[1].expand(-1, 2, -1, -1)
         return on_shards(lambda q, k, c, s: rotate(q, k, c[:, 0], s[:, 0], layout, token_major), (q, k), tables)
     if not runs_kernels(q, k, cos, sin):
         return tuple(None if x is None else reference.rotate(x, cos, sin, layout) for x in (q, k))
