@@ -16,7 +16,7 @@ from tigon.compat.liger.losses.cross_entropy import (
     over_items,
     unpack_cross_entropy_result,
 )
-from tigon.compat.liger.outputs import add_stats, has_loss
+from tigon.compat.liger.outputs import STATS, add_stats, has_loss
 from tigon.ops.cross_entropy.op import cross_entropy, cross_entropy_stats
 from tigon.ops.cross_entropy.reference import CrossEntropyStats
 from tigon.ops.linear_loss.op import linear_cross_entropy, linear_cross_entropy_stats
@@ -31,13 +31,9 @@ _OPTIONS = {
     "lse_square_scale": ("z_loss", 0),
     "use_token_scaling": ("scale_by_probability", False),
 }
-_STATS = {
-    "return_token_accuracy": ("token_accuracy", "accuracy"),
-    "return_predicted_tokens": ("predicted_tokens", "predicted"),
-}
 _WITHOUT_EFFECT = ("accum_dtype", "chunk_mem_const", "return_z_loss")  # Liger's models drop the z-loss that they get
 _REFUSED = ("bias", "final_logit_softcapping")
-_ARGUMENTS = (*_OPTIONS, *_STATS, *_WITHOUT_EFFECT, *_REFUSED)
+_ARGUMENTS = (*_OPTIONS, *STATS, *_WITHOUT_EFFECT, *_REFUSED)
 
 
 class _Forward(NamedTuple):
@@ -74,7 +70,7 @@ class _Request:
         kept = {name: options[name] for name in ("ignore_index", "reduction", "label_smoothing", "softcap")}
         found = function(
             hidden * scale, head, options["target"], bias=None if bias is None else bias * scale,
-            **{**kept, **self.given}, **dict.fromkeys(_STATS, self.wants_stats),
+            **{**kept, **self.given}, **dict.fromkeys(STATS, self.wants_stats),
         )  # fmt: skip
         return self._record(CrossEntropyStats(*unpack_cross_entropy_result(found)), by_replacement=True)
 
@@ -111,7 +107,7 @@ def _with_arguments(
         if taken.get(name) is not None:
             raise NotProvidedError(f"{name} as an argument of a model's forward, where the model's own is used")
     given = _options_in(taken)
-    stats = [names for switch, names in _STATS.items() if with_stats and taken.get(switch)]
+    stats = [names for switch, names in STATS.items() if with_stats and taken.get(switch)]
     if shifted := own.calls_loss_function and _needs_labels(model, args, kwargs):
         kwargs["labels"] = kwargs["shift_labels"]
     is_replaced = fused_cross_entropy() is not liger_fused_linear_cross_entropy
@@ -194,7 +190,7 @@ def _causal_loss(
     **kwargs: Any,
 ) -> Tensor:  # fmt: skip
     """transformers' loss. Logits that exist go to Tigon's cross entropy as they are, with no copy in fp32."""
-    if missed := [*_options_in(kwargs), *[name for name in _STATS if kwargs.get(name)]]:
+    if missed := [*_options_in(kwargs), *[name for name in STATS if kwargs.get(name)]]:
         raise NotProvidedError(f"{', '.join(missed)} in a call that goes through neither the model nor super().forward")
     request = _Request({}, False, False, None) if model._tigon_loss is None else model._tigon_loss
     if request.shifted and shift_labels is None:

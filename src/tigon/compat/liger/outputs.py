@@ -7,7 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_FIELDS = "token_accuracy", "predicted_tokens"
+# For each of Liger's switches: the field that it fills, and that statistic's name in Tigon.
+STATS = {
+    "return_token_accuracy": ("token_accuracy", "accuracy"),
+    "return_predicted_tokens": ("predicted_tokens", "predicted"),
+}
 
 
 def has_loss(output: Any) -> bool:
@@ -23,7 +27,7 @@ def add_stats(output: Any, stats: dict[str, Tensor]) -> Any:
         return output
     if not stats:
         if not torch.compiler.is_compiling():
-            for name in _FIELDS:
+            for name, _ in STATS.values():
                 vars(output).setdefault(name, None)
         return output
     # Wrappers such as DDP's rebuild an output from its fields, so these must be fields.
@@ -44,7 +48,7 @@ def with_stat_fields(cls: type) -> Any:
 def _with_stat_fields(cls: type) -> type:
     if hasattr(cls, "token_accuracy"):
         return cls
-    added = [(name, Tensor | None, field(default=None)) for name in _FIELDS]
+    added = [(name, Tensor | None, field(default=None)) for name, _ in STATS.values()]
     extended = make_dataclass(f"Liger{cls.__name__}", added, bases=(cls,), namespace={"__module__": __name__})
     extended.__module__ = __name__
     globals().setdefault(extended.__name__, extended)  # where pickle looks
