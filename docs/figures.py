@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import functools
 import gzip
 import io
 import json
@@ -131,10 +132,15 @@ def _ops(result: Result, names: list[str], page: Path) -> list[str]:
     return chosen
 
 
+@functools.cache
+def _series_only() -> set[tuple[str, str]]:
+    every, own = ({(job.op, job.workload) for job in choose_jobs(known_names(), series=on)} for on in (True, False))
+    return every - own
+
+
 def _lines(result: Result, ops: list[str]) -> list[Line]:
     """Forward plus backward, or the one pass that a workload has. The sizes that only fill a series are left out."""
-    every, own = ({(job.op, job.workload) for job in choose_jobs(known_names(), series=on)} for on in (True, False))
-    shown = [row for row in result.by_series() if row.op in ops and (row.op, row.workload) not in every - own]
+    shown = [row for row in result.by_series() if row.op in ops and (row.op, row.workload) not in _series_only()]
     workloads: dict[tuple[str, str, str], list[Row]] = {}
     for row in sorted(shown, key=lambda row: ops.index(row.op)):
         workloads.setdefault((row.op, row.workload, row.dtype), []).append(row)
