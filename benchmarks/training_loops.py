@@ -1,0 +1,84 @@
+"""A scenario's step in a plain loop and through `Trainer`, with and without `graphs=True`. It needs a GPU.
+
+    python benchmarks/training_loops.py short padded-small qlora-8b padded
+
+Each run has the device to itself, so that its reserved memory is its own. It makes four passes over the scenario's 12
+batches. The time is the last pass's mean step, by the host's clock, and the memory is the peak of all four. `Trainer`
+has its defaults, so it also clips the gradients and reads each loss.
+"""
+
+import gc
+import tempfile
+import time
+
+import torch
+import transformers
+import typer
+
+import tigon
+from tigon.bench import ragged
+from tigon.bench.scenarios import SCENARIOS
+from tigon.bench.step import Step, draw_inputs, optimizer_for, prepare
+
+PASSES = 4
+
+
+def now():
+    torch.accelerator.synchronize()
+    return time.perf_counter()
+
+
+def plain_loop(model, scenario, batches):
+    """Returns when each pass ended."""
+    step, ends = Step(model, optimizer_for(model, scenario), scenario), []
+    for _ in range(PASSES):
+        for batch in batches:
+            step(**batch)
+        ends.append(now())
+    return ends
+
+
+def trainer(model, scenario, batches):
+    class Clock(transformers.TrainerCallback):
+        def on_epoch_end(self, *_, **__):
+            ends.append(now())
+
+    ends, data = [], [{name: x.cpu() for name, x in batch.items()} for batch in batches]
+    options = {"num_train_epochs": PASSES, "per_device_train_batch_size": 1, "learning_rate": 1e-6}
+    options |= {"bf16": scenario.autocast, "save_strategy": "no", "report_to": "none", "disable_tqdm": True}
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = transformers.TrainingArguments(folder, remove_unused_columns=False, **options)
+        run = transformers.Trainer(model, arguments, lambda rows: rows[0], data, callbacks=[Clock])
+        run.remove_callback(transformers.PrinterCallback)
+        run.train()
+    run.accelerator.unwrap_model(model, keep_fp32_wrapper=False)
+    run.accelerator.free_memory()
+    return ends
+
+
+def main(names: list[str]):
+    device = torch.device("cuda")
+    print(torch.cuda.get_device_name())
+    for name in names:
+        model, _ = prepare(scenario := SCENARIOS[name], device)
+        if scenario.checkpointing:
+            model.gradient_checkpointing_enable()
+        if scenario.ragged:
+            batches = ragged.draw_batches(scenario, [name], model.config.vocab_size, device).timed[name]
+        else:
+            batches = [draw_inputs(model, scenario) for _ in range(ragged.TIMED)]
+        for loop in (plain_loop, trainer):
+            for graphs in (False, True):
+                gc.collect()
+                torch.accelerator.empty_cache()
+                torch.accelerator.reset_peak_memory_stats()
+                tigon.patch(model, graphs=graphs)
+                *_, start, end = loop(model, scenario, batches)
+                milliseconds, reserved = 1e3 * (end - start) / len(batches), torch.accelerator.max_memory_reserved()
+                print(f"{name}, {loop.__name__}, graphs={graphs}: {milliseconds:.1f} ms, {reserved / 1e9:.2f} GB")
+                tigon.unpatch(model)
+        del model, _
+
+
+if __name__ == "__main__":
+    typer.run(main)
