@@ -2,9 +2,9 @@
 
     python benchmarks/training_loops.py short padded-small qlora-8b padded
 
-Each run has the device to itself, so that its reserved memory is its own. It makes four passes over the scenario's 12
-batches. The time is the last pass's mean step, by the host's clock, and the memory is the peak of all four. `Trainer`
-has its defaults, so it also clips the gradients and reads each loss.
+Each run has the device to itself, so that its reserved memory is its own. It makes two passes over the scenario's 12
+batches, or five to capture every bucket. The time is the last pass's mean step, by the host's clock, and the memory is
+the peak of all passes. `Trainer` has its defaults, so it also clips the gradients and reads each loss.
 """
 
 import gc
@@ -20,31 +20,29 @@ from tigon.bench import ragged
 from tigon.bench.scenarios import SCENARIOS
 from tigon.bench.step import Step, draw_inputs, optimizer_for, prepare
 
-PASSES = 4
-
 
 def now():
     torch.accelerator.synchronize()
     return time.perf_counter()
 
 
-def plain_loop(model, scenario, batches):
+def plain_loop(model, scenario, batches, passes):
     """Returns when each pass ended."""
     step, ends = Step(model, optimizer_for(model, scenario), scenario), []
-    for _ in range(PASSES):
+    for _ in range(passes):
         for batch in batches:
             step(**batch)
         ends.append(now())
     return ends
 
 
-def trainer(model, scenario, batches):
+def trainer(model, scenario, batches, passes):
     class Clock(transformers.TrainerCallback):
         def on_epoch_end(self, *_, **__):
             ends.append(now())
 
     ends, data = [], [{name: x.cpu() for name, x in batch.items()} for batch in batches]
-    options = {"num_train_epochs": PASSES, "per_device_train_batch_size": 1, "learning_rate": 1e-6}
+    options = {"num_train_epochs": passes, "per_device_train_batch_size": 1, "learning_rate": 1e-6}
     options |= {"bf16": scenario.autocast, "save_strategy": "no", "report_to": "none", "disable_tqdm": True}
     with tempfile.TemporaryDirectory() as folder:
         arguments = transformers.TrainingArguments(folder, remove_unused_columns=False, **options)
@@ -73,7 +71,7 @@ def main(names: list[str]):
                 torch.accelerator.empty_cache()
                 torch.accelerator.reset_peak_memory_stats()
                 tigon.patch(model, graphs=graphs)
-                *_, start, end = loop(model, scenario, batches)
+                *_, start, end = loop(model, scenario, batches, 5 if graphs else 2)
                 milliseconds, reserved = 1e3 * (end - start) / len(batches), torch.accelerator.max_memory_reserved()
                 print(f"{name}, {loop.__name__}, graphs={graphs}: {milliseconds:.1f} ms, {reserved / 1e9:.2f} GB")
                 tigon.unpatch(model)

@@ -18,7 +18,7 @@ from torch import nn
 
 from tigon.patching.batch import flash_samples, masks, outputs
 from tigon.patching.batch.bounds import Bounds, Padding
-from tigon.patching.batch.graphs import Graphs, graphs_of, require_unsharded
+from tigon.patching.batch.graphs import Graphs, graphs_of, is_sharded
 from tigon.patching.batch.layer_probe import WATCHED, is_watched
 from tigon.patching.batch.passes import Mode, PaddingIsRead, Pass, autograd_modes
 from tigon.patching.batch.scored import Scored, trl_labels
@@ -76,6 +76,10 @@ class Scope:
         self.graphs = graphs_of(model)
         stacks = [stack for stack in self.stacks() if isinstance(stack, nn.ModuleList) and len(stack)]
         self.last_layer = stacks[-1][-1] if stacks else None
+
+    @functools.cached_property
+    def is_sharded(self) -> bool:
+        return self.last_layer is not None and is_sharded(self.last_layer)
 
     def stacks(self) -> Iterator[Any]:
         for path in self.fusion.stacks:
@@ -218,7 +222,8 @@ class Call:
     def _require_replayable(self) -> None:
         if (last := self.scopes[-1].last_layer) is None or vars(last).get("_is_replica"):
             raise Unrecognised("its layers are wrapped, or are copies that DataParallel has made")
-        require_unsharded(last)
+        if self.scopes[-1].is_sharded:
+            raise Unrecognised("FSDP or ZeRO shards it")
         self._require_repeatable()
         for each in self.scopes:
             for name in filter(each.asks_for, {"hidden_states", *each.model.can_record_outputs}):

@@ -17,7 +17,8 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from tigon.patching.batch.bounds import Bounds, Padding
-from tigon.patching.batch.layer_graph import LayerCall, LayerGraph, Row, SharedMemory
+from tigon.patching.batch.graph_memory import Row, SharedMemory
+from tigon.patching.batch.layer_graph import LayerCall, LayerGraph
 from tigon.patching.batch.masks import IMPLEMENTATIONS
 from tigon.patching.batch.unpadded import Unpadded
 from tigon.patching.guards import Unrecognised
@@ -141,7 +142,7 @@ class Graphs:
             self._memory, self._captured[key] = self._memory or SharedMemory(Pool(device), bucket), []
         assert self._memory is not None
         self._reason, self._credit = None, self._credit + (-_CAPTURE_COST if is_new else 1)
-        row = Row(tokens, torch.arange(bucket, device=device) % tokens, sequences)
+        row = Row(tokens, bucket, torch.arange(bucket, device=device) % tokens, sequences)
         return Replay(self, self._captured[key], row, self._memory if is_new else None)
 
     def give_up(self, reason: str) -> None:
@@ -222,12 +223,13 @@ def graph_bytes(model: nn.Module) -> int:
     return sum(graphs_of(part).bytes for part in model.modules() if "_tigon_graphs" in vars(part))
 
 
-def require_unsharded(layer: nn.Module) -> None:
+def is_sharded(layer: nn.Module) -> bool:
     """FSDP marks the modules that it manages, and ZeRO the weights."""
     for part in layer.modules():
         weights = [vars(x) for x in part._parameters.values() if x is not None]
         if "_is_fsdp_managed_module" in vars(part) or any("ds_id" in x or "_hp_mapping" in x for x in weights):
-            raise Unrecognised("FSDP or ZeRO shards it")
+            return True
+    return False
 
 
 def _obstacle(device: torch.device) -> str | None:

@@ -3,36 +3,30 @@
 Nothing that a graph writes is handed out: inputs are copied into buffers, and results out of the pool. So a replay
 overwrites nothing that the user holds. It may overwrite another call's saved activations, and that call's backward then
 replays its forward first.
-
-The row is filled up with copies of its own tokens, which are as finite as those. They are a sequence of their own, and
-their upstream gradient is zero, so they add nothing to any gradient.
 """
 
 import contextlib
 import functools
-import math
-import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_unflatten
 from torch.utils.checkpoint import checkpoint
 
-from tigon.patching import four_bit
 from tigon.patching.batch import cache
+from tigon.patching.batch.graph_memory import Input, Row, SharedMemory
+from tigon.patching.batch.graph_weights import Weights, set_until
 from tigon.patching.batch.layer_probe import Other, RealTokens, Shared, map_arguments
 from tigon.patching.batch.masks import LazyMask, Sequences
 from tigon.patching.batch.tokenwise import Tokens
 from tigon.patching.guards import Unrecognised
 from tigon.patching.modules.code_guards import noting_code
-from tigon.patching.modules.probe import settings
 from tigon.patching.modules.rebind import home_of
 from tigon.patching.variants import Variant, noting_variants
-from tigon.runtime.codegen import Constants
-from tigon.runtime.graphs import Pool, borrowed
-from tigon.runtime.operator import direct_apply, in_memory, is_traced, keeps_graph, refuse_second_order
+from tigon.runtime.graphs import borrowed
+from tigon.runtime.operator import direct_apply, keeps_graph, refuse_second_order
 
 # Their layers keep their settings on modules and configs, where the guards see them.
 _LIBRARIES: tuple[str, ...] = "torch.", "transformers.", "peft.", "bitsandbytes.", "triton.", "numpy.", "packaging."
@@ -86,134 +80,6 @@ def _is_mask(kind: Any) -> bool:
     return kind is Other.BOOL_MASK or kind is Other.FLOAT_MASK or type(kind) is RealTokens
 
 
-class Row(NamedTuple):
-    tokens: int
-    sources: Tensor  # [bucket]: the token that each place gets
-    sequences: int  # that a graph has room for, the filler's included
-
-
-class _Buffer:
-    def __init__(self, memory: Tensor) -> None:
-        self.memory = memory
-        self.content: tuple[Any, ...] = (None,)  # so that what all layers are given is copied once
-
-
-class _Input(NamedTuple):
-    """Where a graph reads a tensor."""
-
-    buffer: _Buffer
-    view: Tensor
-    axis: int | None  # of the tokens. None is for the sequences' bounds.
-
-    def load(self, x: Tensor, row: Row) -> None:
-        source, *state = self.buffer.content
-        if state == [x._version, len(row.sources)] and source() is x:
-            return
-        if self.axis is None:
-            self.view.fill_(len(row.sources))[: len(x)] = x
-        else:
-            torch.index_select(x, self.axis, row.sources, out=self.view)
-        self.buffer.content = weakref.ref(x), x._version, len(row.sources)
-
-    def load_gradient(self, x: Tensor | None, row: Row) -> None:
-        assert self.axis is not None
-        if x is not None:
-            self.view.narrow(self.axis, 0, row.tokens).copy_(in_memory(x))
-            self.view.narrow(self.axis, row.tokens, len(row.sources) - row.tokens).zero_()
-        elif self.buffer.content != (0,):
-            self.buffer.memory.zero_()
-        self.buffer.content = (0 if x is None else None,)
-
-
-class SharedMemory:
-    """Of all of a model's graphs."""
-
-    def __init__(self, pool: Pool, largest: int) -> None:
-        self.pool, self.largest = pool, largest  # tokens
-        self.graphs = 0
-        self.saved: dict[int, object] = {}  # by a graph's number: the call whose activations the pool holds
-        self._buffers: dict[Hashable, _Buffer] = {}
-
-    @property
-    def bytes(self) -> int:
-        return self.pool.bytes + sum(each.memory.nbytes for each in self._buffers.values())
-
-    def input(self, role: Hashable, like: Tensor, axis: int | None, row: Row) -> _Input:
-        if axis is None:
-            shape, size = [row.sequences + 1], row.sequences + 1
-        else:
-            shape = [*like.shape[:axis], len(row.sources), *like.shape[axis + 1 :]]
-            size = math.prod(shape) // len(row.sources) * self.largest
-        if (key := (role, axis, size, like.dtype)) not in self._buffers:
-            self._buffers[key] = _Buffer(torch.empty(size, dtype=like.dtype, device=self.pool.device))
-        return _Input(self._buffers[key], self._buffers[key].memory[: math.prod(shape)].view(shape), axis)
-
-
-class _Weights:
-    """All of a layer's tensors. A graph knows only their addresses, and must not keep a replaced one alive."""
-
-    def __init__(self, layer: nn.Module, device: torch.device) -> None:
-        constant, names, lines, reads = Constants(), {"": "m0"}, [], list[str]()
-        self.modules: list[nn.Module] = []
-        self.trained: list[tuple[dict[str, Any], str]] = []
-        for at, (name, part) in enumerate(layer.named_modules(remove_duplicate=False)):
-            parent, _, own = name.rpartition(".")
-            lines += [f"m{at} = {names[parent]}._modules[{own!r}]"] if name else []
-            names[name] = f"m{at}"
-            self.modules.append(part)
-            self.trained += [(part._parameters, key) for key, x in part._parameters.items() if _is_trained(x)]
-            reads += [f"*m{at}.{table}.values()" for table in ("_parameters", "_buffers")]
-            reads += [f"m{at}.__dict__[{key!r}]" for key, x in vars(part).items() if isinstance(x, Tensor)]
-            if four_bit.is_four_bit(part):
-                reads += [each.format(f"m{at}") for each in four_bit.state_tensors(part, constant)]
-            elif type(part).__module__.startswith("bitsandbytes") or _holds_tensors(settings(part)):
-                raise Unrecognised(f"{name or 'a layer'} keeps tensors where Tigon cannot follow them")
-        lines.append(f"return [{', '.join(names.values())}], [{', '.join(reads)}]")
-        self._read = constant.define("weights", "m0", lines)
-        found = self._read(layer)[1]
-        self._traits, tensors = _traits(found), [x for x in found if x is not None]
-        trained = [x for x in tensors if x.requires_grad]
-        if is_traced(*tensors) or any(x.device != device or x.is_inference() for x in tensors):
-            raise Unrecognised("a layer has weights that are not plain tensors on its input's device")
-        if len(trained) != len(self.trained) or any(type(x) is not nn.Parameter for x in trained):
-            raise Unrecognised("a layer trains a tensor that is no plain parameter")
-
-    def of(self, layer: nn.Module) -> tuple[list[Tensor], list[Tensor]] | None:
-        """The trained ones, and views of all. None if any has changed more than its values."""
-        try:
-            modules, found = self._read(layer)
-        except (AttributeError, LookupError):
-            return None
-        with torch._C.DisableTorchFunctionSubclass():  # bitsandbytes' would take most of the time
-            if modules != self.modules or _traits(found) != self._traits:
-                return None
-            return [x for x in found if _is_trained(x)], [x.detach() for x in found if x is not None]
-
-    @contextlib.contextmanager
-    def standing_in(self) -> Iterator[list[Tensor]]:
-        """New leaves for the trained ones, whose own hooks must not run, and whose nodes belong to another stream."""
-        with contextlib.ExitStack() as undo:
-            yield [_replace(undo, table, key, nn.Parameter(table[key].detach())) for table, key in self.trained]
-
-
-def _is_trained(x: Tensor | None) -> bool:
-    return x is not None and x.requires_grad
-
-
-def _holds_tensors(tree: Any) -> bool:
-    return any(isinstance(x, Tensor) for x in tree_leaves(tree))
-
-
-def _traits(tensors: Sequence[Tensor | None]) -> list[Any]:
-    return [x if x is None else (x.data_ptr(), x.dtype, x.shape, x.stride(), x.requires_grad) for x in tensors]
-
-
-def _replace(undo: contextlib.ExitStack, table: dict[str, Any], key: str, value: Any) -> Any:
-    undo.callback(table.__setitem__, key, table[key])
-    table[key] = value
-    return value
-
-
 def _checkpoint_of(layer: nn.Module) -> tuple[Any, dict[str, Any]] | None:
     """Its function and options. TRL's online trainers make a new partial of them after each generation."""
     own = getattr(layer, _CHECKPOINT, None) if layer.__dict__.get("gradient_checkpointing") else None
@@ -233,7 +99,7 @@ class LayerGraph:
         self._memory, self._first, self._number = memory, first, memory.graphs
         memory.graphs += 1
         self._proof, self._checkpoint = call.proof, _checkpoint_of(call.layer)
-        self._weights = _Weights(call.layer, memory.pool.device)
+        self._weights = Weights(call.layer, memory.pool.device)
         tensors, self._traits, _ = call.inputs()
         self._inputs = [memory.input(at, x, self._traits[at][0], row) for at, x in enumerate(tensors)]
         self._load([x.detach() for x in tensors], row)
@@ -261,7 +127,7 @@ class LayerGraph:
                     raise Unrecognised("a reentrant checkpoint has no input with a gradient")
                 # A capture cannot set the generator back. `backward` does that around the replay.
                 again = functools.partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
-                _replace(undo, vars(layer), _CHECKPOINT, again)
+                set_until(undo, vars(layer), _CHECKPOINT, again)
             yield
 
     def _run(self, call: LayerCall, row: Row, trained: list[Tensor]) -> _Pass:
@@ -279,7 +145,7 @@ class LayerGraph:
             if type(kind) is Tokens:
                 return leaf(x)
             if _is_mask(kind):
-                bounds = x.bounds._replace(cu_seqlens=next(inputs).view, max_seqlen=(bucket := len(row.sources)))
+                bounds = x.bounds._replace(cu_seqlens=next(inputs).view, max_seqlen=(bucket := row.bucket))
                 is_mixers = type(kind) is RealTokens
                 return Sequences.of((1, bucket), bounds, True) if is_mixers else LazyMask.of_row(bucket, x, bounds)
             if type(kind) is Shared:
@@ -320,12 +186,11 @@ class LayerGraph:
         versions, on_host = [x._version for x in read], torch.get_rng_state()
         noise = torch.Generator(pool.device).manual_seed(0)
         with self._weights.standing_in() as trained, pool.counting_waits() as waits:
-            done, self._upstream = self._run(call, row, trained), list[_Input | None]()
+            done, self._upstream = self._run(call, row, trained), list[Input | None]()
             for at, (y, axis) in enumerate(zip(done.outputs, self._axes, strict=True)):
                 self._upstream.append(place := self._memory.input(-1 - at, y, axis, row) if y.requires_grad else None)
                 if place is not None:
-                    place.view.normal_(std=2**-6, generator=noise)
-                    place.buffer.content = (None,)
+                    place.load_noise(noise)
             drawn = pool.generator.get_state()
             pool.generator.set_state(start)  # for a checkpoint's second pass
             gradients = self._differentiate(done)
@@ -411,7 +276,7 @@ class LayerGraph:
         self._load(tensors, row)
         self._replay(self._forward)
         ctx.token = self._memory.saved[self._number] = object()
-        outputs = [y.narrow(axis, 0, row.tokens).clone() for y, axis in zip(self._outputs, self._axes, strict=True)]
+        outputs = [y.narrow_copy(axis, 0, row.tokens) for y, axis in zip(self._outputs, self._axes, strict=True)]
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*[y for y, place in zip(outputs, self._upstream, strict=True) if place is None])
         return tuple(outputs)
@@ -431,7 +296,7 @@ class LayerGraph:
         gradients, found = iter(self._gradients), list[Tensor | None]()
         for axis, *traits in self._traits:
             x = next(gradients) if axis is not None and traits[0] else None
-            found.append(x if x is None else x.narrow(axis, 0, row.tokens).clone())
+            found.append(x if x is None else x.narrow_copy(axis, 0, row.tokens))
         of_weights = list(gradients)
         present = [x for x in of_weights if x is not None]
         copies = iter(torch._foreach_mul(present, 1) if present else ())  # in one launch
