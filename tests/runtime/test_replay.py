@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import itertools
 import weakref
 
 import pytest
@@ -300,7 +301,7 @@ def launched(monkeypatch):
 
 
 OPS = ["rms_norm", "add_rms_norm", "layer_norm", "rope", "norm_rope", "swiglu", "relu_squared"]
-OPS += ["causal_conv1d", "recurrent_mixer", "fp8_linear"]
+OPS += ["causal_conv1d", "recurrent_mixer", "fp8_linear", "attention"]
 
 
 @pytest.mark.parametrize("name", OPS)
@@ -313,6 +314,20 @@ def test_ops_are_replayed_to_the_bit(name, device, driver, launched):
         outputs_and_gradients(spec.op, spec.sample(draw, 6))
     launched.clear()
     assert_same_bits(outputs_and_gradients(spec.op, given), expected)
+    assert not launched
+
+
+def test_attentions_replay_serves_other_bounds(device, driver, launched):
+    def call(*ends):
+        draw, longest = Draw(torch.bfloat16, device), max(b - a for a, b in itertools.pairwise(ends))
+        given = {name: draw.normal(12, 2, 16) for name in "qkv"} | {"sinks": draw.normal(2), "max_seqlen": longest}
+        return outputs_and_gradients(tigon.attention, given | {"cu_seqlens": torch.tensor(ends, device=device)})
+
+    expected = call(0, 11, 12)
+    for _ in range(RECORDED):
+        call(0, 6, 12)
+    launched.clear()
+    assert_same_bits(call(0, 11, 12), expected)
     assert not launched
 
 

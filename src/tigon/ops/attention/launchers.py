@@ -1,4 +1,4 @@
-"""Launches the attention kernels. A token count is new at most steps, so nothing here is recorded for replay."""
+"""Launches the attention kernels."""
 
 import functools
 from typing import Any

@@ -15,7 +15,9 @@ from tigon.runtime.dispatch import runs_kernels
 from tigon.runtime.indices import safe_bounds
 from tigon.runtime.operator import Operator, Values, on_device_of
 from tigon.runtime.precision import matmul_dtype, without_autocast
+from tigon.runtime.replay import replayed
 from tigon.runtime.sharding import refuse_dtensors
+from tigon.runtime.tiles import matmul_precision
 
 MAX_WIDTH = 512
 
@@ -125,10 +127,21 @@ def _run(*inputs: Any) -> tuple[Tensor, Tensor]:
     if kernels and flash.serves(q, v, sinks, cu_seqlens, softcap):
         with without_autocast(q):
             return flash.forward(q, k, v, cu_seqlens, max_seqlen, causal, scale, window)
+    if kernels:
+        return _launch(matmul_precision(q), *inputs[:5], 0, *inputs[6:])
     outputs = _allocate(*inputs)
     if not q.is_meta:
-        with on_device_of(q) if kernels else without_autocast(q):
-            (_launchers() if kernels else plain).forward(*inputs, *outputs)
+        with without_autocast(q):
+            plain.forward(*inputs, *outputs)
+    return outputs
+
+
+@replayed
+def _launch(precision: str, *inputs: Any) -> tuple[Tensor, Tensor]:
+    """A replay is kept for each `precision`, which the launchers read. They ignore `max_seqlen`, so it comes as 0."""
+    outputs = _allocate(*inputs)
+    with on_device_of(inputs[0]):
+        _launchers().forward(*inputs, *outputs)
     return outputs
 
 
@@ -149,10 +162,20 @@ def _run_backward(*inputs: Any) -> Values:
         with without_autocast(q):
             found = flash.backward(d_out, q, k, v, cu_seqlens, out, lse, *options)
         return tuple([x if want else None for x, want in zip((*found, None), wanted, strict=True)])
+    if kernels:
+        return _launch_backward(matmul_precision(q), *inputs[:8], 0, *inputs[9:])
     outputs = _allocate_gradients(*inputs)
     if not q.is_meta:
-        with on_device_of(q) if kernels else without_autocast(q):
-            (_launchers() if kernels else plain).backward(*inputs[:-1], *outputs)
+        with without_autocast(q):
+            plain.backward(*inputs[:-1], *outputs)
+    return outputs
+
+
+@replayed
+def _launch_backward(precision: str, *inputs: Any) -> Values:
+    outputs = _allocate_gradients(*inputs)
+    with on_device_of(inputs[0]):
+        _launchers().backward(*inputs[:-1], *outputs)
     return outputs
 
 
