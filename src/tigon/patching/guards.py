@@ -19,7 +19,7 @@ from torch.utils._device import DeviceContext
 
 from tigon.patching import hub_kernels
 from tigon.runtime.codegen import Constants
-from tigon.runtime.operator import inside_autograd_function, run_while_compiling, saving_hooks
+from tigon.runtime.operator import inside_autograd_function, run_while_compiling
 
 HOOKED = "has a hook or a wrapper, as under a device map, tensor parallelism or ZeRO-3"
 CONVERTED = "it has a qconfig, and torch.ao converts only the classes that it knows"
@@ -128,19 +128,6 @@ def is_plain_linear(cls: Any) -> bool:
     """Whether this class's `forward` is PyTorch's own `F.linear` of its weight."""
     is_linear = is_original(cls.forward, "torch.nn.modules.linear.Linear.forward")
     return is_linear and is_original(torch.nn.functional.linear, "torch._C._nn.linear")
-
-
-def checkpoint_pass() -> tuple[object, bool] | None:
-    """The checkpoint that this call is in, if it is not a reentrant one, and whether this is its second pass."""
-    if (hooks := saving_hooks()) is None:
-        return None
-    pack = inspect.unwrap(hooks[0])
-    if getattr(pack, "__module__", None) != "torch.utils.checkpoint":
-        return None
-    cells = dict(zip(pack.__code__.co_freevars, pack.__closure__, strict=True))
-    if "frame" in cells:
-        return cells["frame"].cell_contents, False
-    return cells["target_frame_ref"].cell_contents(), True
 
 
 def reentrant_passes() -> tuple[Any, list[Any]]:

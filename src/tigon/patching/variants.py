@@ -14,8 +14,9 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import BaseTorchDispatchMode, _disable_current_modes
 
-from tigon.patching.guards import Guards, Unrecognised, checkpoint_pass, class_of, interference, reentrant_passes
+from tigon.patching.guards import Guards, Unrecognised, class_of, interference, reentrant_passes
 from tigon.patching.swap import Fusion, fusions_of, is_overridden
+from tigon.runtime.checkpoints import checkpoint_pass
 from tigon.runtime.operator import is_traced, run_while_compiling
 
 UNSUITED = "the call's arguments, dtypes or shapes do not suit the kernel"

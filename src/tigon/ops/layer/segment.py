@@ -16,6 +16,7 @@ from torch.autograd import forward_ad
 from tigon.ops.fp8.op import has_fp8
 from tigon.ops.layer.step import Bound, Setting, Step
 from tigon.runtime import replay
+from tigon.runtime.checkpoints import bundle, checkpoint_pass, unbundle
 from tigon.runtime.device import limits
 from tigon.runtime.dispatch import runs_kernels
 from tigon.runtime.operator import (
@@ -245,8 +246,10 @@ class TigonSegment(torch.autograd.Function):
         outputs, saved, counts, finish = schedule.replay(_forward, options, None, list(tensors))
         ctx.schedule, ctx.counts, ctx.is_hooked = schedule, tuple(counts), later is not None
         ctx.set_materialize_grads(False)
-        ctx.packed = {}
-        if schedule.packed:  # like bitsandbytes, it keeps these from hooks, which would offload them
+        ctx.packed, ctx.is_bundled = {}, False
+        if later is not None and (in_checkpoint := checkpoint_pass()) is not None:
+            ctx.is_bundled, saved = True, [bundle(saved, is_second_pass=in_checkpoint[1])]
+        elif schedule.packed:  # like bitsandbytes, it keeps these from hooks, which would offload them
             packed = {id(tensors[slot]) for slot in schedule.packed}
             ctx.packed = {at: x for at, x in enumerate(saved) if id(x) in packed}
             saved = [None if at in ctx.packed else x for at, x in enumerate(saved)]
@@ -260,7 +263,8 @@ class TigonSegment(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor | None) -> Values:
         refuse_second_order("fused layer")
-        args = [*[None if grad is None else in_memory(grad) for grad in upstream], *ctx.saved_tensors]
+        args = [None if grad is None else in_memory(grad) for grad in upstream]
+        args += unbundle(*ctx.saved_tensors) if ctx.is_bundled else ctx.saved_tensors
         ctx.maybe_clear_saved_tensors()
         for at, x in ctx.packed.items():
             args[len(upstream) + at] = x

@@ -23,10 +23,11 @@ from tigon.patching.batch.layer_probe import WATCHED, is_watched
 from tigon.patching.batch.passes import Mode, PaddingIsRead, Pass, autograd_modes
 from tigon.patching.batch.scored import Scored, trl_labels
 from tigon.patching.collectives import may_communicate
-from tigon.patching.guards import Unrecognised, checkpoint_pass, has_global_hooks, interference
+from tigon.patching.guards import Unrecognised, has_global_hooks, interference
 from tigon.patching.loss import logprobs
 from tigon.patching.swap import Fusion
 from tigon.patching.variants import attach_state, note_call, state_of
+from tigon.runtime.checkpoints import checkpoint_pass
 from tigon.runtime.device import is_capturing
 from tigon.runtime.operator import is_symbolic
 

@@ -13,9 +13,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tigon.patching.guards import checkpoint_pass, is_original
+from tigon.patching.guards import is_original
 from tigon.patching.loss.callers import trainer_call, trainer_wants_only_loss
 from tigon.patching.loss.lazy import LazyLogits
+from tigon.runtime.checkpoints import checkpoint_pass
 
 
 @dataclass
