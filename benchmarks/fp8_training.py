@@ -65,13 +65,18 @@ def train(text: Path, folder: Path, seed: int = 0, fp8: bool = False, steps: int
 @app.command()
 def plot(folder: Path, chart: Path):
     plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "tigon"}
-    figure, axes = plt.subplots(figsize=(7, 3.5), layout="constrained")
-    for file in sorted(folder.glob("*.json")):
-        means = np.reshape(json.loads(file.read_text()), (-1, SMOOTHING)).mean(1)
-        steps = SMOOTHING * np.arange(1, len(means) + 1)
-        axes.plot(steps, means, "--" if "FP8" in file.stem else "-", label=file.stem, linewidth=1.2)
-    axes.set(xlabel="Step", ylabel="Training loss, nats a byte")
-    axes.legend(frameon=False)
+    figure, (losses, gaps) = plt.subplots(2, figsize=(7, 4.5), sharex=True, height_ratios=(2, 1), layout="constrained")
+    for file in sorted(folder.glob("bf16*.json")):
+        pair = file, file.with_stem(file.stem.replace("bf16", "FP8"))
+        bf16, fp8 = (np.reshape(json.loads(each.read_text()), (-1, SMOOTHING)).mean(1) for each in pair)
+        steps = SMOOTHING * np.arange(1, len(bf16) + 1)
+        (line,) = losses.plot(steps, bf16, label=pair[0].stem, linewidth=3, alpha=0.35)
+        losses.plot(steps, fp8, "--", label=pair[1].stem, linewidth=1, color=line.get_color())
+        gaps.plot(steps, 100 * (fp8 / bf16 - 1), linewidth=1, color=line.get_color())
+    losses.set(ylabel="Training loss, nats a byte")
+    losses.legend(frameon=False)
+    gaps.axhline(0, color="grey", linewidth=0.5)
+    gaps.set(xlabel="Step", ylabel="FP8 over bf16, %")
     figure.savefig(chart, metadata={"Date": None})
 
 
