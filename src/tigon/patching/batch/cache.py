@@ -20,6 +20,11 @@ def is_cache(x: object) -> bool:
     return type(x).__name__ == "DynamicCache" and type(x).__module__ == _HOME
 
 
+def self_attention_cache(x: Any) -> Any:
+    """A decoder that could take an encoder's states makes a pair of caches. With no such states it fills only this."""
+    return x.self_attention_cache if type(x).__name__ == "EncoderDecoderCache" and type(x).__module__ == _HOME else x
+
+
 def records_past(x: Any) -> bool:
     """Whether it is a cache that wants earlier states too, so that it can be rolled back."""
     return is_cache(x) and any(getattr(layer, "record_past", False) for layer in x.layers)
@@ -60,7 +65,9 @@ def _collector_class() -> Any:
 class PendingLayers(collections.UserList[Any]):
     """Stands in for a cache's `layers`, until their first use calls `fill(cache)`."""
 
-    def __init__(self, cache: Any, fill: Callable[[Any], None]) -> None:
+    def __init__(self, cache: Any, fill: Callable[[Any], None], is_to_come: Callable[[int], bool]) -> None:
+        """`is_to_come(index)` tells whether the call is running, and has nothing for that layer yet."""
+        self._is_to_come = is_to_come
         self._twin = copy.copy(cache)  # has the same list, and can fill it after the cache is gone
         self._cache = weakref.ref(cache)
         self._fill: Callable[[Any], None] | None = fill
@@ -79,8 +86,31 @@ class PendingLayers(collections.UserList[Any]):
             fill(self._twin)
         return self._twin.layers
 
+    def __len__(self) -> int:
+        return len(self._twin.layers if self._twin.layer_class_to_replicate is None else self.data)
+
     def __getitem__(self, index: Any) -> Any:
-        return self.data[index]
+        return _LayerToCome(self, index) if self.is_untouched(index) else self.data[index]
+
+    def is_untouched(self, index: Any) -> bool:
+        if self._fill is None or type(index) is not int or not 0 <= index < len(self._twin.layers):
+            return False
+        return self._is_to_come(index) and getattr(self._twin.layers[index], "is_initialized", None) is False
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return list, (self.data,)
+
+
+class _LayerToCome:
+    """A model may ask whether a layer's cache is still empty. Any other use is one of the layer itself."""
+
+    def __init__(self, layers: PendingLayers, index: int) -> None:
+        object.__setattr__(self, "place", (layers, index))
+
+    def __getattribute__(self, name: str) -> Any:
+        layers, index = object.__getattribute__(self, "place")
+        return False if name == "is_initialized" and layers.is_untouched(index) else getattr(layers.data[index], name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        layers, index = object.__getattribute__(self, "place")
+        setattr(layers.data[index], name, value)

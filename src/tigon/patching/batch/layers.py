@@ -231,7 +231,7 @@ def _kind(source: Pass, x: Any) -> Hashable:
         return tuple([_kind(source, each) for each in x])
     if (cls is dict or isinstance(x, UserDict)) and (shared := source.shared_for(x)) is not None:
         return Shared(tuple([(key, tuple([(y.shape[1], y.shape[3]) for y in pair])) for key, pair in shared.items()]))
-    return Other.CACHE if cache.is_cache(x) else Other.OBJECT
+    return Other.CACHE if cache.is_cache(x) or cache.is_cache(cache.self_attention_cache(x)) else Other.OBJECT
 
 
 def _held(source: Pass, x: Any, kind: Any) -> Any:

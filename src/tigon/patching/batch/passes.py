@@ -105,6 +105,8 @@ class Pass:
         (rows, length), shape = self.padding.shape, tuple(x.shape)
         for axis in range(min(2, len(shape) - 1)) if type(x) in (Tensor, nn.Parameter) else ():
             # A mask is [rows, 1, length, keys].
+            if axis and len(shape) == 4 and shape[0] in (1, rows) and shape[1:3] == (1, length) and shape[3] != length:
+                return Tokens((1,), shape[3:], x.dtype, spans_heads=True)
             if shape[axis + 1] == length and (shape[axis] == rows or (shape[axis] == 1 and rows not in shape[:axis])):
                 return Tokens(shape[:axis], shape[axis + 2 :], x.dtype)
         return None
@@ -116,7 +118,8 @@ class Pass:
             return x
         version = 0 if x.is_inference() else x._version
         if (known := self._given.get(id(x))) is None or known[1] != version:
-            known = self._given[id(x)] = x, version, self.padding.drop(x, len(tokens.before))
+            row = self.padding.drop(x.transpose(0, 1) if tokens.spans_heads else x, len(tokens.before))
+            known = self._given[id(x)] = x, version, row
         return known[2]
 
     def wrapped(self, result: Any, places: list[Tokens | None]) -> Any:
@@ -194,11 +197,14 @@ class Pass:
         if self.mode is Mode.WATCH:
             return real
         if not self._caches:
-            self._caches.append(cache.PendingLayers(real, self._fill))
+            self._caches.append(cache.PendingLayers(cache.self_attention_cache(real), self._fill, self._is_to_come))
             self._given[id(real)] = real, 0, cache.collector(self._note_cached, self._note_states)
         elif id(real) not in self._given:
             self.fail("its layers have several caches")
         return self._given[id(real)][2]
+
+    def _is_to_come(self, layer: int) -> bool:
+        return not (self.is_over or layer in self._cached or layer in self._states)
 
     def _note_cached(self, k: Tensor, v: Tensor, layer: Any) -> None:
         if not self.is_over and self._cached.setdefault(layer, (k, v))[0] is not k:

@@ -41,15 +41,19 @@ _BY_TOKEN = frozenset({
 
 
 class Tokens(NamedTuple):
-    """A tensor of [*before, rows, length, *after], or with the two flattened into one."""
+    """A tensor of [*before, rows, length, *after], or with the two flattened into one.
+
+    If it `spans_heads`, it is [rows, 1, length, *after], and `before` is that 1.
+    """
 
     before: tuple[int, ...]
     after: tuple[int, ...]
     dtype: torch.dtype
     is_flat: bool = False
+    spans_heads: bool = False
 
     def made(self, rows: int, length: int) -> Tensor:
-        return meta((*self.before, rows, length, *self.after), self.dtype)
+        return meta((*((rows, 1) if self.spans_heads else (*self.before, rows)), length, *self.after), self.dtype)
 
 
 def meta(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
