@@ -12,6 +12,7 @@ import torch
 import transformers
 from patching.compare import gradients, patched_copy, step
 from patching.ragged import LENGTHS, Shapes, assert_steps_alike, packed, padded
+from sweep.models import build
 from tiny_models import IMAGE, IMAGE_END, IMAGE_START, PATCH_SIDE, tiny_batch, tiny_model
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -107,6 +108,9 @@ CASES = {
     "reentrant checkpointing": lambda: checkpointed(True)(tiny_model("gemma3_text")),
     "a mask among the checkpoint's arguments": lambda: checkpointed(True)(tiny_model("gpt2", **NO_DROPOUT)),
     "LoRA": lambda: with_lora(tiny_model()),
+    "a pair of caches": lambda: tiny_model(
+        "roc_bert", is_decoder=True, hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0, use_cache=True
+    ),
     "a softcap on the logits": lambda: tiny_model("gemma2", attn_logit_softcapping=None),
     # The longest row passes each threshold, and the real tokens of all rows together pass it by more.
     "dynamic rotary": lambda: tiny_model(
@@ -399,6 +403,35 @@ def test_a_caches_layers_outlive_it():
     plain, batch = tiny_model(), padded()
     ours, theirs = (model(**batch).past_key_values.layers for model in (patched_copy(plain), plain))
     torch.testing.assert_close(ours[1].values, theirs[1].values * batch["attention_mask"][:, None, :, None])
+
+
+@pytest.mark.parametrize("index", [0, 1])
+def test_a_model_may_ask_whether_a_layers_cache_is_still_empty(index):
+    class Asking(transformers.LlamaModel):
+        def forward(self, input_ids, attention_mask, **_):
+            hidden, cache = self.embed_tokens(input_ids), transformers.DynamicCache(config=self.config)
+            tables = self.rotary_emb(hidden, torch.arange(hidden.shape[1])[None])
+            mask = transformers.masking_utils.create_causal_mask(
+                self.config, hidden, attention_mask, past_key_values=None
+            )
+            hidden = self.layers[0](hidden, attention_mask=mask, position_embeddings=tables, past_key_values=cache)
+            if len(cache.layers) == 2 and not cache.layers[index].is_initialized:
+                hidden = self.layers[1](hidden, attention_mask=mask, position_embeddings=tables, past_key_values=cache)
+            return transformers.modeling_outputs.BaseModelOutputWithPast(self.norm(hidden))
+
+    (plain := tiny_model()).model.__class__ = Asking
+    assert_steps_alike(patched := patched_copy(plain), plain, padded())
+    assert is_unpadded(patched) == (index == 1)
+
+
+@pytest.mark.parametrize("positions", [None, torch.arange(ALL).view(len(LENGTHS), -1) * 100])
+def test_a_scale_for_each_token_that_spans_the_heads(positions):
+    if "beam" not in transformers.CONFIG_MAPPING:
+        pytest.skip("this transformers has no beam")
+    (plain := build("beam")[0]).set_experts_implementation("eager")  # the default does not take float64
+    batch = padded("left") | {"position_ids": positions}
+    assert_steps_alike(patched := patched_copy(plain), plain, batch)
+    assert is_unpadded(patched)
 
 
 class Backbone(transformers.LlamaModel):

@@ -75,7 +75,7 @@ def has_only_attention(model: Any) -> bool:
     return is_causal and any(re.search("Attention|Attn", x) for x in text) and not any(map(_OTHER_MIXERS.search, text))
 
 
-class _Rows(TorchDispatchMode):
+class Rows(TorchDispatchMode):
     """The most rows of any tensor that is multiplied by one of these weights."""
 
     def __init__(self, weights: list[Tensor]) -> None:
@@ -99,7 +99,7 @@ def coverage(model: Any, recipe: Recipe) -> Coverage:
     named = [(name, x) for name, x in model.named_parameters() if not re.search("vis|audio|image|expert", name)]
     tigon.patch(model)
     try:
-        with _Rows([x for name, x in named if layer.search(name)]) as seen:
+        with Rows([x for name, x in named if layer.search(name)]) as seen:
             model(**inputs)
         report = tigon.explain(model)
     finally:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import importlib
 import os
 
 import pytest
@@ -21,7 +20,7 @@ from tigon.patching.guards import HOOKED
 
 # Each type's features, which are all fused.
 TEXT = {
-    "bloom": "loss norms",
+    "bloom": "loss norms unpad",
     "cohere2": "loss norms mlp rope unpad",
     "deepseek_v2": "loss norms mlp rope experts unpad",
     "deepseek_v3": "loss norms mlp rope experts unpad",
@@ -53,10 +52,6 @@ IMAGES = {
 }
 
 
-def has_attention_interface(name):
-    return hasattr(importlib.import_module(f"transformers.models.{name}.modeling_{name}"), "ALL_ATTENTION_FUNCTIONS")
-
-
 @pytest.mark.parametrize(("name", "features"), (TEXT | IMAGES).items(), ids=TEXT | IMAGES)
 def test_a_type_keeps_its_step_and_is_fused(name, features, device, pytorch_path):
     if name not in transformers.CONFIG_MAPPING:
@@ -65,9 +60,6 @@ def test_a_type_keeps_its_step_and_is_fused(name, features, device, pytorch_path
     assert outcome.status == Status.SAME, outcome.detail
     assert outcome.inputs == (Inputs.IMAGES if name in IMAGES else Inputs.TEXT)
     found = {feature: list(x.reasons) for feature, x in outcome.coverage.items()}
-    if name in ("bloom", "falcon", "gptj") and not has_attention_interface(name):  # as in older releases
-        assert "its own code" in found.pop("unpad")[0]
-        features = features.removesuffix(" unpad")
     assert found == {x: [] for x in features.split()}
 
 

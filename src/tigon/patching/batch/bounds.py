@@ -44,6 +44,11 @@ class Padding:
         real = x.squeeze(axis) if self.kept == self.tokens else x.squeeze(axis).narrow(axis, 0, self.tokens)
         return zeros.index_copy_(axis, self.index(x.device)[: self.tokens], real).unflatten(axis, self.shape)
 
+    def spread(self, x: Tensor) -> Tensor:
+        """[1, kept, ...] -> [rows, length, ...], with copies of the first token that take no gradient."""
+        filled = x.detach()[0, :1].expand(self.is_real.size, *x.shape[2:])
+        return filled.index_copy(0, self.index(x.device), x.squeeze(0)).unflatten(0, self.shape)
+
 
 class Bounds(NamedTuple):
     """The arguments of `attention` that a mask stands for."""

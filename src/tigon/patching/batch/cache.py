@@ -30,14 +30,22 @@ def records_past(x: Any) -> bool:
     return is_cache(x) and any(getattr(layer, "record_past", False) for layer in x.layers)
 
 
-def collector(note: Callable[[Tensor, Tensor, Any], None], note_states: Callable[..., None]) -> Any:
+def collector(
+    note: Callable[[Tensor, Tensor, Any], None],
+    note_states: Callable[..., None],
+    length: Callable[..., int] | None = None,
+) -> Any:
     """What the layers get in place of an empty cache. It tells `note(k, v, layer)`, and has nothing else.
 
     A fused convolution or recurrence tells `note_states(layer, find)`. `find(padded, is_real)` is given the function
     that puts a tensor's tokens back into the batch, and the padding mask. It returns `store(cache)`.
+
+    Layers that keep the batch's layout may also ask for a layer's `length`.
     """
     found = object.__new__(_collector_class())
     found.note, found.note_states = note, note_states
+    if length is not None:
+        found.get_seq_length = length
     return found
 
 

@@ -18,7 +18,7 @@ from torch import nn
 
 from tigon.patching.batch import flash_samples, masks, outputs
 from tigon.patching.batch.bounds import Bounds, Padding
-from tigon.patching.batch.graphs import Graphs, graphs_of, require_unsharded
+from tigon.patching.batch.graphs import NOT_UNPADDED, Graphs, graphs_of, require_unsharded
 from tigon.patching.batch.layer_probe import WATCHED, is_watched
 from tigon.patching.batch.passes import Mode, PaddingIsRead, Pass, autograd_modes
 from tigon.patching.batch.scored import Scored, trl_labels
@@ -42,6 +42,7 @@ class Batches(Fusion):
     unpad: bool | None
     stacks: tuple[str, ...]  # looked up at every call, because wrappers replace layers
     graphs: bool = False
+    has_own_attention: bool = False  # none is fused, so only a padded batch has anything to gain
 
     name: ClassVar[str] = "batches"
 
@@ -75,7 +76,7 @@ class Scope:
         self.model, self.fusion, self.kwargs = model, fusion, kwargs
         self.graphs = graphs_of(model)
         stacks = [stack for stack in self.stacks() if isinstance(stack, nn.ModuleList) and len(stack)]
-        self.last_layer = stacks[-1][-1] if stacks else None
+        self.last_layer = stacks[-1][-1] if stacks and not fusion.has_own_attention else None
 
     def stacks(self) -> Iterator[Any]:
         for path in self.fusion.stacks:
@@ -174,12 +175,16 @@ class Call:
     def mask(self, build: Callable[..., Any], given: dict[str, Any]) -> masks.LazyMask | None:
         """Raises `Unrecognised`."""
         scope = self.scopes[-1]
+        if scope.fusion.has_own_attention and given.get("attention_mask") is None:
+            return None
         if reason := interference():
             raise Unrecognised(reason)
         if is_symbolic() or torch.device(given.get("device", "meta")).type == "meta":
             raise Unrecognised("the call is traced")
         wants_one_row = functools.partial(self._wants_one_row, torch.device(given["device"]))
         if (mask := masks.describe(build, given, self.paddings, wants_one_row)) is None:
+            return None
+        if scope.fusion.has_own_attention and mask.offered is None:
             return None
         if self.modes != autograd_modes():
             raise Unrecognised(CHECKPOINTS)
@@ -267,13 +272,15 @@ class Call:
         self.passes.append((scope.model, source))
         if source.mode is Mode.DROP and scope.graphs.wants(tokens, device, self._require_replayable):
             source.replay = scope.graphs.replay(scope.model, tokens, device, self.offered, kind)
+        elif source.by_parts:
+            scope.graphs.refuse(source.padding, NOT_UNPADDED)
 
-    def mode(self, is_confirmed: bool) -> Mode:
+    def mode(self, source: Pass) -> Mode:
         """Where a second attempt would repeat collectives or running statistics, a first call is only watched."""
-        scope = self.scopes[-1]
+        scope, is_confirmed = self.scopes[-1], source.history.is_confirmed
         if not is_confirmed and (may_communicate(scope.model) or _has_running_statistics(self.scopes[0].model)):
             return Mode.WATCH
-        return Mode.KEEP if scope.fusion.unpad is False else Mode.DROP
+        return Mode.KEEP if scope.fusion.unpad is False else Mode.PARTS if source.by_parts else Mode.DROP
 
 
 current_call: ContextVar[Call | None] = ContextVar("tigon_call", default=None)

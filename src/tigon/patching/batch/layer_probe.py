@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from tigon.patching.adapters import sizes_of
 from tigon.patching.batch import attention, cache
 from tigon.patching.batch.lazy import Lazy
+from tigon.patching.batch.masked_scores import OWN_MASK
 from tigon.patching.batch.masks import LazyMask, Sequences
 from tigon.patching.batch.tokenwise import Tokens, meta, results_of
 from tigon.patching.guards import (
@@ -95,13 +96,28 @@ def require_unwatched(module: nn.Module, guards: Guards) -> list[tuple[str, nn.M
     return parts
 
 
-def find_results(module: nn.Module, guards: Guards, call: Any) -> list[Tokens | None]:
-    """Where the tokens are in each leaf of its result."""
+def doubled(
+    module: nn.Module, guards: Guards, fusions: tuple[str, ...]
+) -> tuple[list[tuple[str, nn.Module, str]], Any, dict[nn.Module, nn.Module]]:
+    """Its parts, a stand-in on the meta device with stubs for those `fusions`, and each module's original."""
     parts = require_unwatched(module, guards)
     double, originals, reader = stand_in(module, training=module.training), {}, Objects(module, guards)
     for name, part, at in parts:
         originals[double.get_submodule(name)] = part
-        _prepare(double.get_submodule(name), part, at, reader)
+        _prepare(double.get_submodule(name), part, at, reader, fusions)
+    return parts, double, originals
+
+
+def sizes_in(originals: dict[nn.Module, nn.Module], kinds: Any) -> list[int]:
+    sizes = [size for each in originals for x in each.parameters(recurse=False) for size in x.shape]
+    sizes += [x for each in originals for x in vars(each).values() if type(x) is int and 0 < x < 2**20]
+    return sizes + [size for kind in leaves(kinds) if type(kind) is Tokens for size in (*kind.before, *kind.after)]
+
+
+def find_results(module: nn.Module, guards: Guards, call: Any) -> list[Tokens | None]:
+    """Where the tokens are in each leaf of its result."""
+    parts, double, originals = doubled(module, guards, ("attention", "experts", "experts_lora"))
+    for name, part, at in parts:
         if (state := state_of(part, mixers.NAME)) is not None:
             guards.require(f"{guards.constant((variant := current(part, state)).holds)}({at})")
             if variant.found is not None:
@@ -112,8 +128,8 @@ def find_results(module: nn.Module, guards: Guards, call: Any) -> list[Tokens | 
     args, names, kwargs = call
 
     def run(rows: int, length: int) -> Any:
-        made = functools.partial(_made, rows=rows, length=length, originals=originals)
-        given = made(args), dict(zip(names, made(kwargs), strict=True))
+        make = functools.partial(made, rows=rows, length=length, originals=originals)
+        given = make(args), dict(zip(names, make(kwargs), strict=True))
         hidden = given[0][0] if args else given[1].get("hidden_states")
         if not (type(hidden) is Tensor and hidden.is_floating_point()):
             raise Unrecognised("its first argument is not the hidden states")
@@ -121,9 +137,7 @@ def find_results(module: nn.Module, guards: Guards, call: Any) -> list[Tokens | 
         with unchanged(list(originals)), torch.enable_grad():
             return double.forward(*given[0], **given[1])
 
-    sizes = [size for each in originals for x in each.parameters(recurse=False) for size in x.shape]
-    sizes += [x for each in originals for name, x in vars(each).items() if type(x) is int and 0 < x < 2**20]
-    sizes += [size for kind in _leaves((args, kwargs)) if type(kind) is Tokens for size in (*kind.before, *kind.after)]
+    sizes = sizes_in(originals, (args, kwargs))
     sizes += [size for kind in kwargs if type(kind) is Shared for _, pair in kind.items for size in sum(pair, ())]
     try:
         with noting_code() as code:
@@ -132,15 +146,15 @@ def find_results(module: nn.Module, guards: Guards, call: Any) -> list[Tokens | 
         require_unchanged(guards, parts, code)
 
 
-def _leaves(kind: Any) -> Iterator[Any]:
+def leaves(kind: Any) -> Iterator[Any]:
     if type(kind) is tuple:
         for each in kind:
-            yield from _leaves(each)
+            yield from leaves(each)
     else:
         yield kind
 
 
-def _prepare(double: Any, part: Any, at: str, reader: Objects) -> None:
+def _prepare(double: Any, part: Any, at: str, reader: Objects, fusions: tuple[str, ...]) -> None:
     """Gives the stand-in meta weights, and stubs in place of code that is known to go token by token."""
     double.training = part.training
     for table in ("_parameters", "_buffers"):
@@ -151,7 +165,7 @@ def _prepare(double: Any, part: Any, at: str, reader: Objects) -> None:
         double.gradient_checkpointing = False
     if type(index := vars(double).get("layer_idx")) is int:  # so that layers which only pass it on share a finding
         double.layer_idx = LayerIndex(reader, index, Source(f"{at}.layer_idx", f"{at}.layer_idx"))
-    for fusion in ("attention", "experts", "experts_lora"):
+    for fusion in fusions:
         if (state := state_of(part, fusion)) is not None:
             variant = current(part, state)
             reader.guards.require(f"{reader.guards.constant(variant.holds)}({at})")
@@ -190,7 +204,7 @@ def _mixer(mixer: Mixer, double: nn.Module, is_inert: bool, /, *args: Any, **kwa
     if kind is None or (kind.has_padding and not (is_inert and masks)):
         raise Unrecognised("its padding would reach the state of a convolution or a recurrence")
     if states is not None and not cache.is_collector(states):
-        _refuse_argument()
+        refuse_argument()
     return formula.by_token(double, x)
 
 
@@ -201,9 +215,9 @@ class _ProbeSequences(Sequences):
         return self
 
 
-def _made(kind: Any, rows: int, length: int, originals: dict[nn.Module, nn.Module]) -> Any:
+def made(kind: Any, rows: int, length: int, originals: dict[nn.Module, nn.Module]) -> Any:
     if type(kind) is tuple:
-        return tuple(_made(each, rows, length, originals) for each in kind)
+        return tuple(made(each, rows, length, originals) for each in kind)
     if type(kind) is Constant:
         return kind.value
     if type(kind) is Tokens:
@@ -215,37 +229,37 @@ def _made(kind: Any, rows: int, length: int, originals: dict[nn.Module, nn.Modul
     if type(kind) is Shared:
         return _SharedProbe(kind, rows, length)
     if kind is Other.CACHE:
-        return cache.collector(functools.partial(_check_cached, rows, length), _refuse_argument)
+        return cache.collector(functools.partial(check_cached, rows, length), refuse_argument)
     if kind is Other.OBJECT:
         return _Untouchable()
     if kind is Other.TENSOR:
-        return _Unread((), torch.float32, torch.device("meta"), _refuse_argument)
+        return _Unread((), torch.float32, torch.device("meta"), refuse_argument)
     dtype = torch.bool if kind is Other.BOOL_MASK else torch.float32
     mask = _ProbeMask((rows, 1, length, length), dtype, torch.device("meta"), _refuse_mask)
     mask.originals = originals
     return mask
 
 
-def _refuse_argument(*_: object) -> Any:
+def refuse_argument(*_: object) -> Any:
     raise Unrecognised("it reads an argument that Tigon cannot take the padding out of")
 
 
 def _refuse_mask() -> Any:
-    raise Unrecognised("it reads its mask in code of its own")
+    raise Unrecognised(OWN_MASK)
 
 
 class _Untouchable:
-    __getattr__ = __getitem__ = __setitem__ = __bool__ = __index__ = __eq__ = __contains__ = _refuse_argument
+    __getattr__ = __getitem__ = __setitem__ = __bool__ = __index__ = __eq__ = __contains__ = refuse_argument
     __hash__ = object.__hash__
 
 
 class _Unread(Lazy):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return _refuse_argument()
+        return refuse_argument()
 
 
-def _check_cached(rows: int, length: int, k: Tensor, v: Tensor, _: object) -> None:
+def check_cached(rows: int, length: int, k: Tensor, v: Tensor, _: object) -> None:
     if any(x.ndim != 4 or (x.shape[0], x.shape[2]) != (rows, length) for x in (k, v)):
         raise Unrecognised("it caches its keys in another layout")
 
@@ -253,9 +267,9 @@ def _check_cached(rows: int, length: int, k: Tensor, v: Tensor, _: object) -> No
 class _SharedProbe(dict[Hashable, Any]):
     def __init__(self, kind: Shared, rows: int, length: int) -> None:
         for key, sizes in kind.items:
-            made = [meta((rows, heads, length, width), torch.float32).requires_grad_() for heads, width in sizes]
-            super().__setitem__(key, tuple(made))
-        self.check = functools.partial(_check_cached, rows, length)
+            pair = [meta((rows, heads, length, width), torch.float32).requires_grad_() for heads, width in sizes]
+            super().__setitem__(key, tuple(pair))
+        self.check = functools.partial(check_cached, rows, length)
 
     def __setitem__(self, key: Hashable, pair: Any) -> None:
         k, v = pair

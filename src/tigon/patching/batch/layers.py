@@ -14,16 +14,19 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from tigon.patching.batch import cache, layer_probe
+from tigon.patching.batch import cache, layer_probe, padded_layers
 from tigon.patching.batch.bounds import has_holes
 from tigon.patching.batch.calls import CHECKPOINTS, Call, current_call
 from tigon.patching.batch.layer_graph import LayerCall
 from tigon.patching.batch.layer_probe import Constant, Other, RealTokens, Shared, map_arguments
 from tigon.patching.batch.lazy import computed
-from tigon.patching.batch.masks import LazyMask, Sequences
+from tigon.patching.batch.masked_scores import Role
+from tigon.patching.batch.masks import InvertedMask, LazyMask, Sequences
 from tigon.patching.batch.outputs import UNSHOWN
-from tigon.patching.batch.passes import History, Pass, autograd_modes
+from tigon.patching.batch.padded_layers import LEAST_PADDING, Table
+from tigon.patching.batch.passes import History, Mode, Pass, autograd_modes
 from tigon.patching.batch.tokenwise import Tokens
 from tigon.patching.batch.unpadded import Unpadded
 from tigon.patching.guards import Guards, class_of
@@ -33,8 +36,10 @@ from tigon.patching.variants import Guarded, Variant, current, state_of
 from tigon.runtime.operator import saving_hooks
 
 _KINDS = 64  # of call, remembered for one model
+_KINDS_BY_PARTS = 8  # that are probed. An encoder's states make a new one with each of their lengths.
 _MASK = "attention_mask"  # how the name of a layer's argument for one ends
 _AHEAD = "hooks alone"  # a kind of call, for a layer that has had none
+_BY_PARTS = "by parts"  # ends the kind of a call that keeps the batch's layout
 
 
 @dataclass(frozen=True)
@@ -71,7 +76,8 @@ class Tokenwise(Guarded):
         if call is _AHEAD:
             layer_probe.require_unwatched(module, guards)
             return Variant(found=[])
-        return Variant(found=layer_probe.find_results(module, guards, call))
+        find = padded_layers.find_parts if call[-1] is _BY_PARTS else layer_probe.find_results
+        return Variant(found=find(module, guards, call))
 
 
 def _call_layer(call: Call, layer: nn.Module, run: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
@@ -79,12 +85,14 @@ def _call_layer(call: Call, layer: nn.Module, run: Callable[..., Any], args: Any
     source = hidden.source if type(hidden) is Unpadded else _begin(call, layer, args, kwargs)
     if source is not None:
         kind = _kind_of_call(source, layer, args, kwargs)
-        variant = source.checked.pop((layer, kind), None) or _variant(layer, kind)
+        variant = source.checked.pop((layer, kind), None) or _variant(source, layer, kind)
         source.history.calls[layer] = kind
         if variant.found is None:
             source.fail(_reason(call, layer, variant), lasts=False)
         elif call.modes != autograd_modes():
             source.fail(CHECKPOINTS)
+        elif source.by_parts:
+            return _call_by_parts(source, layer, run, kind, variant.found, (args, tuple(kwargs.values())))
         else:
             given = map_arguments(functools.partial(_held, source), (args, tuple(kwargs.values())), kind[::2])
             layer_call = LayerCall(layer, run, kind, variant, given)
@@ -96,6 +104,19 @@ def _call_layer(call: Call, layer: nn.Module, run: Callable[..., Any], args: Any
     if call.modes[0] is not None and call.modes == autograd_modes():
         args = computed(args)  # a checkpoint saves these, and the hooks would hand its second pass a built mask
     return run(layer, *map(_as_plain, args), **{name: _as_plain(x) for name, x in kwargs.items()})
+
+
+def _call_by_parts(
+    source: Pass, layer: nn.Module, run: Callable[..., Any], kind: Any, found: padded_layers.Finding, given: Any
+) -> Any:
+    args, values = map_arguments(functools.partial(_held, source), given, kind[::2])
+    twin = padded_layers.twin_of(layer, found, source.padding) if source.mode is Mode.PARTS else layer
+    leaves, structure = tree_flatten(run(twin, *args, **dict(zip(kind[1], values, strict=True))))
+    source.is_through |= layer is source.last_layer
+    for at, (x, place) in enumerate(zip(leaves, found.results, strict=True)):
+        if place is not None:
+            leaves[at] = Unpadded.of(source, x, place) if type(place) is Tokens else source.unread(x)
+    return tree_unflatten(leaves, structure)
 
 
 def _hidden_states(args: Any, kwargs: dict[str, Any]) -> Any:
@@ -140,13 +161,13 @@ def _with_samples(call: Call, layer: nn.Module, args: Any, kwargs: dict[str, Any
 
 
 def _as_plain(x: Any) -> Any:
-    return x.value if type(x) is Unpadded or (type(x) is LazyMask and x.bounds is None) else x
+    return x.value if type(x) is Unpadded or (type(x) in (LazyMask, InvertedMask) and x.bounds is None) else x
 
 
 def _begin(call: Call, layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> Pass | None:
     """At a stack's first layer, if its mask has padding that may be dropped, and no layer is known to need it."""
     given = *args, *kwargs.values(), _mask_beside(call, layer)
-    mask = next((x for x in given if type(x) is LazyMask and x.offered is not None), None)
+    mask = next((x for x in given if isinstance(x, LazyMask) and x.offered is not None), None)
     if mask is None or mask.offered is None or not call.scopes:
         return None
     scope = call.scopes[-1]
@@ -155,8 +176,26 @@ def _begin(call: Call, layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> P
             call.keep(mask.offered.padding, "other code has wrapped its layers")
         return None
     padding = mask.offered.padding
-    source = Pass(padding, stack[-1], gives_zeros=scope.fusion.unpad is True or padding.is_full)
-    kind, known = _kind_of_call(source, layer, args, kwargs), scope.model._tigon_history
+    source = Pass(padding, stack[-1], scope.fusion.unpad is True or padding.is_full, scope.fusion.has_own_attention)
+    reason = _obstacle(call, source, stack, mask, args, kwargs)
+    # If the first layer cannot take one row, its parts may.
+    if reason is not None and len(source.checked) == 1 and not source.by_parts and scope.fusion.unpad is not False:
+        source = Pass(padding, stack[-1], source.gives_zeros, by_parts=True)
+        reason = _obstacle(call, source, stack, mask, args, kwargs) and reason
+    if reason is not None:
+        call.keep(padding, reason)
+        return None
+    source.mode = call.mode(source)
+    call.begin(source, source.history.calls[layer], mask.device)
+    return source
+
+
+def _obstacle(call: Call, source: Pass, stack: Any, mask: LazyMask, args: Any, kwargs: dict[str, Any]) -> str | None:
+    """Given the first layer's arguments. It gives the pass its history, and the layers' findings."""
+    layer, padding, given = stack[0], source.padding, (*args, *kwargs.values())
+    if source.by_parts and padding.kept > (1 - LEAST_PADDING) * padding.is_real.size:
+        return f"less than {LEAST_PADDING:.0%} of the batch is padding"
+    kind, known = _kind_of_call(source, layer, args, kwargs), call.scopes[-1].model._tigon_history
     if len(known) >= _KINDS:
         known.clear()
     source.history = history = known.setdefault((call.kind, padding.is_full, weakref.ref(layer), kind), History())
@@ -176,25 +215,25 @@ def _begin(call: Call, layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> P
         reason = UNSHOWN
     for each in () if reason else dict.fromkeys((*stack, *history.calls)):
         if state_of(each, "tokenwise") is None:
-            reason = f"{_name(call, each)} is wrapped, or was added after tigon.patch"
-            break
+            return f"{_name(call, each)} is wrapped, or was added after tigon.patch"
         own = history.calls.get(each, _AHEAD)
-        if (variant := source.checked.setdefault((each, own), _variant(each, own))).found is None:
-            reason = _reason(call, each, variant)
-            break
-    if reason is not None:
-        call.keep(padding, reason)
-        return None
-    source.mode = call.mode(history.is_confirmed)
-    call.begin(source, kind, mask.device)
-    return source
+        if (variant := source.checked.setdefault((each, own), _variant(source, each, own))).found is None:
+            return _reason(call, each, variant)
+    return reason
 
 
-def _variant(layer: nn.Module, kind: Hashable) -> Variant:
+def _variant(source: Pass, layer: nn.Module, kind: Hashable) -> Variant:
     if (state := state_of(layer, "tokenwise")) is None:
         return Variant(reason="it is no longer patched")
     state.calls += 1
-    return current(layer, state, kind)
+    if not source.by_parts or kind is _AHEAD:
+        return current(layer, state, kind)
+    probed = [each for each in state.variants if type(each) is tuple and each[-1] is _BY_PARTS]
+    if kind not in state.variants and len(probed) >= _KINDS_BY_PARTS:
+        return Variant(reason="it takes arguments whose sizes change too often")
+    if (variant := current(layer, state, kind)).found is not None and source.padding.shape[1] > variant.found.longest:
+        return Variant(reason=f"it takes another path in rows of more than {variant.found.longest} tokens")
+    return variant
 
 
 def _reason(call: Call, layer: nn.Module, variant: Variant) -> str:
@@ -209,6 +248,10 @@ def _name(call: Call, layer: nn.Module) -> str:
 
 def _kind_of_call(source: Pass, layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, ...]:
     """A collator's longest length changes from batch to batch, and only flash attention reads it."""
+    if source.by_parts:
+        kind = functools.partial(_kind_by_parts, source, _hidden_states(args, kwargs))
+        own = [Other.OBJECT if name.startswith(("max_", "num_items")) else kind(x) for name, x in kwargs.items()]
+        return kind(args), tuple(kwargs), tuple(own), _BY_PARTS
     if masks := {at: x for at, x in _masks_given(layer, args, kwargs).items() if source.is_padding_mask(x)}:
         args, kwargs = _replaced(args, kwargs, {at: RealTokens(len(x) == 1) for at, x in masks.items()})
     kinds = [Other.OBJECT if name.startswith(("max_", "num_items")) else _kind(source, x) for name, x in kwargs.items()]
@@ -234,10 +277,20 @@ def _kind(source: Pass, x: Any) -> Hashable:
     return Other.CACHE if cache.is_cache(x) or cache.is_cache(cache.self_attention_cache(x)) else Other.OBJECT
 
 
+def _kind_by_parts(source: Pass, hidden: Any, x: Any) -> Hashable:
+    if type(x) is tuple:
+        return tuple([_kind_by_parts(source, hidden, each) for each in x])
+    if isinstance(x, LazyMask) and x.offered is not None and x.offered.padding is source.padding and not x.is_written():
+        return Role.HIDES if type(x) is InvertedMask else Role.SEES if x.dtype == torch.bool else Role.ADDS
+    if type(x) in (Tensor, nn.Parameter) and x is not hidden:
+        return Table.of(x, *source.padding.shape)
+    return Other.OBJECT if isinstance(x, (dict, UserDict)) else _kind(source, x)
+
+
 def _held(source: Pass, x: Any, kind: Any) -> Any:
     if type(kind) is Tokens:
         return source.held(x, kind)
-    if kind is Other.BOOL_MASK or kind is Other.FLOAT_MASK:
+    if kind is Other.BOOL_MASK or kind is Other.FLOAT_MASK or type(kind) is Role:
         return source.mask_for(x)
     if type(kind) is RealTokens:
         return source.sequences_for(x)

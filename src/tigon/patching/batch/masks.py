@@ -77,7 +77,19 @@ class LazyMask(Lazy):
                 like = torch.empty(0, dtype=mask.dtype, device=mask.device).to(*args[1:], **kwargs)
                 if like.is_floating_point() == mask.is_floating_point():
                     return mask.but(like.dtype, like.device)
+                if like.dtype == torch.bool and mask.offered is not None and mask.bounds is None:
+                    return InvertedMask.of(mask.but(like.dtype, like.device))
         return super().use(func, args, kwargs)
+
+
+class InvertedMask(LazyMask):
+    """A padded batch's additive mask as bool, so it is true where a key is hidden."""
+
+    @staticmethod
+    def of(mask: LazyMask) -> "InvertedMask":
+        inverted = InvertedMask(mask.shape, mask.dtype, mask.device, mask.make)
+        inverted.offered, inverted.built = mask.offered, mask.built
+        return inverted
 
 
 class Sequences(LazyMask):

@@ -91,8 +91,8 @@ def _padded(x: Tensor, source: Pass) -> Tensor:
     if type(x) is Unpadded:
         return source.padded(x.held, x.tokens)
     (rows, length), tokens = source.padding.shape, source.padding.kept
-    if x.shape[:2] == (rows, length) or x.shape[:1] == (rows * length,):
-        return x
+    if (is_batch := x.shape[:2] == (rows, length)) or x.shape[:1] == (rows * length,):
+        return source.padded(x, Tokens((), (), x.dtype, not is_batch)) if source.by_parts else x
     is_flat = x.shape[:2] != (1, tokens)
     if source.mode is not Mode.DROP or (is_flat and x.shape[:1] != (tokens,)):
         source.fail("it collects outputs in another layout")

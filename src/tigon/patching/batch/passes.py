@@ -28,6 +28,7 @@ class PaddingIsRead(BaseException):
 class Mode(enum.Enum):
     DROP = enum.auto()  # the layers get one row of real tokens
     KEEP = enum.auto()  # they get the padded batch, and only attention leaves the padding out
+    PARTS = enum.auto()  # they get the padded batch, and their projections and MLPs the real tokens
     WATCH = enum.auto()  # all is computed, to learn whether anything reads it
 
 
@@ -47,8 +48,9 @@ class History:
 
 
 class Pass:
-    def __init__(self, padding: Padding, last_layer: nn.Module, gives_zeros: bool) -> None:
-        """With `gives_zeros`, code after the last layer may read the padding."""
+    def __init__(self, padding: Padding, last_layer: nn.Module, gives_zeros: bool, by_parts: bool = False) -> None:
+        """With `gives_zeros`, code after the last layer may read the padding. `by_parts` is for `Mode.PARTS`."""
+        self.by_parts = by_parts
         self.padding, self.last_layer, self.gives_zeros = padding, last_layer, gives_zeros
         self.mode, self.history = Mode.WATCH, History()
         self.checked: dict[tuple[nn.Module, Hashable], Variant] = {}  # under guards that held as it began
@@ -129,6 +131,16 @@ class Pass:
         pairs = zip(leaves, places, strict=True)
         return tree_unflatten([x if at is None else Unpadded.of(self, x, at) for x, at in pairs], structure)
 
+    def unread(self, scores: Tensor) -> Tensor:
+        """For attention weights that a layer returns, and a call that asks for none drops."""
+
+        def read() -> Tensor:
+            self.fail(READ)
+            return scores
+
+        self.made.append(weakref.ref(found := Lazy(scores.shape, scores.dtype, scores.device, read)))
+        return found
+
     def real_part(self, x: Any, index: Any) -> tuple[Any, ...] | None:
         """For `x[chosen]` or `x[chosen, :]` with a bool [rows, length] that chooses only real tokens."""
         chosen, *rest = index if type(index) is tuple and index else (index,)
@@ -143,7 +155,7 @@ class Pass:
 
     def mask_for(self, mask: LazyMask) -> Tensor:
         assert mask.offered is not None
-        if self.mode is Mode.WATCH:
+        if self.mode is Mode.WATCH or self.by_parts:
             return mask.value
         if id(mask) not in self._given:
             bounds = mask.offered.bounds
@@ -198,10 +210,14 @@ class Pass:
             return real
         if not self._caches:
             self._caches.append(cache.PendingLayers(cache.self_attention_cache(real), self._fill, self._is_to_come))
-            self._given[id(real)] = real, 0, cache.collector(self._note_cached, self._note_states)
+            length = self._cached_length if self.by_parts else None
+            self._given[id(real)] = real, 0, cache.collector(self._note_cached, self._note_states, length)
         elif id(real) not in self._given:
             self.fail("its layers have several caches")
         return self._given[id(real)][2]
+
+    def _cached_length(self, layer_idx: int = 0) -> int:
+        return self.padding.shape[1] if layer_idx in self._cached else 0
 
     def _is_to_come(self, layer: int) -> bool:
         return not (self.is_over or layer in self._cached or layer in self._states)
@@ -237,7 +253,7 @@ class Pass:
     def outcome(self) -> str | None:
         """For the report: why the padding was computed, if it was."""
         watched = "this first padded call shows whether anything reads it"
-        return self.reason or {Mode.DROP: None, Mode.KEEP: "", Mode.WATCH: watched}[self.mode]
+        return self.reason or {Mode.DROP: None, Mode.PARTS: None, Mode.KEEP: "", Mode.WATCH: watched}[self.mode]
 
     def has_escaped(self) -> bool:
         """Whether anything still holds hidden states, now that the model has returned."""

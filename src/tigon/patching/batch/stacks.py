@@ -1,4 +1,7 @@
-"""Finds the stacks of layers whose attention is fused, and the models around them."""
+"""Finds the stacks of layers with attention, and the models around them."""
+
+import inspect
+from collections.abc import Callable
 
 from torch import nn
 
@@ -17,18 +20,17 @@ from tigon.patching.variants import state_of
 
 
 def patch_stacks(model: nn.Module, unpad: bool | None, graphs: bool, findings: Findings) -> None:
-    modules, stacks = dict(model.named_modules()), dict[str, nn.ModuleList]()
-    for name, module in modules.items():
-        is_inner = any(_is_within(name, other) for other in stacks)
-        if isinstance(module, nn.ModuleList) and not is_inner and _attention_in(module):
-            stacks[name] = module
+    modules = dict(model.named_modules())
+    stacks = _stacks_in(modules, _attention_in)
     if graphs and not stacks:
         findings.leave_alone("", f"{NOT_REPLAYED}no stack of layers here has fused attention")
+    if is_own := not stacks and unpad is not False:
+        stacks, graphs = _stacks_in(modules, _has_own_attention), False
     owners = [owner for _, owner, _ in find_owners(model)]
     models = [name for name, module in modules.items() if _is_model(module) and module not in owners]
     for name in models:
         if inner := [stack.removeprefix(name).lstrip(".") for stack in stacks if _is_within(stack, name)]:
-            fuse(modules[name], Batches(unpad, tuple(inner), graphs))
+            fuse(modules[name], Batches(unpad, tuple(inner), graphs, is_own))
     for name, stack in stacks.items():
         if (backbone := max((each for each in models if _is_within(name, each)), key=len, default=None)) is None:
             continue
@@ -36,10 +38,25 @@ def patch_stacks(model: nn.Module, unpad: bool | None, graphs: bool, findings: F
         for layer in (*stack, *norms):
             if state_of(layer, "tokenwise") is None:
                 fuse(layer, Tokenwise())
-        if unpad is not False:
+        if unpad is not False and not is_own:  # of the model's own code, only a call can tell
             findings.add(backbone, "unpad", reason := _obstacle(name.removeprefix(backbone).lstrip("."), stack))
             if graphs:
                 findings.add(backbone, "graphs", None if reason is None else f"{NOT_REPLAYED}{NOT_UNPADDED}")
+
+
+def _stacks_in(modules: dict[str, nn.Module], is_stack: Callable[[nn.Module], object]) -> dict[str, nn.ModuleList]:
+    stacks: dict[str, nn.ModuleList] = {}
+    for name, module in modules.items():
+        if isinstance(module, nn.ModuleList) and not any(_is_within(name, x) for x in stacks) and is_stack(module):
+            stacks[name] = module
+    return stacks
+
+
+def _has_own_attention(stack: nn.Module) -> bool:
+    """As far as can be told before a call: its layers take a mask, and none has a convolution."""
+    forwards = [inspect.getattr_static(type(layer), "forward") for layer in stack.children()]
+    takes = [inspect.isfunction(x) and "attention_mask" in inspect.signature(x).parameters for x in forwards]
+    return bool(takes) and all(takes) and not any(isinstance(part, nn.Conv1d) for part in stack.modules())
 
 
 def _is_within(name: str, outer: str) -> bool:

@@ -19,7 +19,7 @@ from tigon.patching.guards import Unrecognised
 
 MIXES = "it mixes tokens in another way than attention"
 COUNTS = "it reads the row's length, or a token's index in it"
-_LONG = 1_000_003
+LONG = 1_000_003
 
 _RESHAPES = frozenset({"view", "_unsafe_view", "_reshape_alias"})
 # What one layout needs of these, another may not.
@@ -61,24 +61,26 @@ def meta(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     return torch.empty(tuple(shape), dtype=torch.float32 if dtype.is_floating_point else dtype, device="meta")
 
 
-def results_of(run: Callable[[int, int], Any], sizes: Iterable[int]) -> list[Tokens | None]:
-    """For each leaf of `run(rows, length)`, where its tokens are. Raises `Unrecognised`.
-
-    `sizes` are those that the code works with, which the primes must not divide.
-    """
+def primes_beside(sizes: Iterable[int]) -> tuple[int, int]:
+    """Two that divide none of the sizes that the code works with."""
     taken = math.lcm(*filter(None, sizes))
     is_free = (n for n in itertools.count(7, 2) if taken % n and all(n % factor for factor in range(3, n, 2)))
-    rows, length = next(is_free), next(is_free)
-    with _Watch(rows, length) as padded:
+    return next(is_free), next(is_free)
+
+
+def results_of(run: Callable[[int, int], Any], sizes: Iterable[int]) -> list[Tokens | None]:
+    """For each leaf of `run(rows, length)`, where its tokens are. Raises `Unrecognised`."""
+    rows, length = primes_beside(sizes)
+    with Watch(rows, length) as padded:
         results = tree_leaves(run(rows, length))
-    with _Watch(_LONG) as unpadded:
-        run(1, _LONG)
+    with Watch(LONG) as unpadded:
+        run(1, LONG)
     if padded.calls != unpadded.calls:
         raise Unrecognised(COUNTS)
     return [padded.tokens_of(x) for x in results]
 
 
-class _Watch(TorchDispatchMode):
+class Watch(TorchDispatchMode):
     def __init__(self, *primes: int) -> None:
         super().__init__()
         self.primes = primes
@@ -103,15 +105,20 @@ class _Watch(TorchDispatchMode):
             raise Unrecognised("it returns its tokens in another layout")
         return Tokens(tuple(x.shape[:first]), tuple(x.shape[last + 1 :]), x.dtype, first == last)
 
+    @staticmethod
+    def result_of(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        try:
+            return func(*args, **kwargs)
+        except (NotImplementedError, RuntimeError) as error:
+            name = func.overloadpacket.__name__.removesuffix("_")
+            raise Unrecognised(f"it calls {name}, whose result depends on more than shapes") from error
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = func.overloadpacket.__name__.removesuffix("_"), kwargs or {}
         given = tree_leaves((args, kwargs))
         tensors = [x for x in given if isinstance(x, Tensor)]
         inputs = [x for x in tensors if self.axes(x)]
-        try:
-            result = func(*args, **kwargs)
-        except (NotImplementedError, RuntimeError) as error:
-            raise Unrecognised(f"it calls {name}, whose result depends on more than shapes") from error
+        result = self.result_of(func, args, kwargs)
         outputs = [x for x in tree_leaves(result) if isinstance(x, Tensor) and x.numel()]
         if name == "arange" and any(size % prime == 0 for size in result.shape for prime in self.primes):
             raise Unrecognised(COUNTS)

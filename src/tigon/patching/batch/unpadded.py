@@ -53,6 +53,8 @@ class Unpadded(Lazy):
         if is_whole and all(x.source is source for x in own) and not inside_autograd_function():
             if func in (Tensor.__getitem__, Tensor.__setitem__) and (index := source.real_part(args[0], args[1])):
                 return func(args[0].held, index, *args[2:])
+            if func is Tensor.__getitem__ and not (source.only_watches or source.gives_zeros) and _picks_one(*args):
+                return Pooled.of(func, args)
             if func in (Tensor.view, Tensor.reshape) and args[0] is own[0] and _keeps_shape(func, args, kwargs):
                 return own[0]
             if func is Tensor.to and len(own) == 1 and args[0] is own[0]:  # the meta device cannot be left
@@ -65,6 +67,27 @@ class Unpadded(Lazy):
                     return own[0]
                 return source.wrapped(result, results)
         return super().use(func, args, kwargs)
+
+
+class Pooled(Lazy):
+    """One position of each row, and what a pooler makes of it. A language model may compute that, and never use it."""
+
+    @staticmethod
+    def of(func: Callable[..., Any], args: Any) -> "Pooled":
+        shape = func(*[meta(x.shape, x.dtype) if isinstance(x, Tensor) else x for x in args]).shape
+        return Pooled(shape, args[0].dtype, args[0].device, lambda: Lazy.use(func, args, {}))
+
+    @classmethod
+    def use(cls, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        if func in (torch.nn.functional.linear, torch.tanh) and not kwargs and type(args[0]) is Pooled:
+            return Pooled.of(func, args)
+        return super().use(func, args, kwargs)
+
+
+def _picks_one(x: Any, index: Any) -> bool:
+    if type(x) is not Unpadded or type(index) is not tuple:
+        return False
+    return [type(each) for each in index] in ([slice, int], [slice, int, slice]) and not x.tokens.before
 
 
 def _keeps_shape(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> bool:

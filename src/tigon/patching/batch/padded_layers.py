@@ -1,0 +1,216 @@
+"""For a layer whose attention must run its own code: it keeps the batch's layout, and its matmuls drop the padding.
+
+So its mask, biases and positions stay as they are. Its projections and its MLP get the real tokens, and in their
+results each pad is a copy of a real token, which is as finite as that. `masked_scores.py` shows that none is read.
+"""
+
+import contextlib
+import functools
+import sys
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from tigon.patching.batch import cache, layer_probe
+from tigon.patching.batch.bounds import Padding
+from tigon.patching.batch.layer_probe import Constant, Other, map_arguments
+from tigon.patching.batch.masked_scores import Flow, Role
+from tigon.patching.batch.masks import IMPLEMENTATIONS
+from tigon.patching.batch.tokenwise import LONG, Tokens, meta, primes_beside, results_of
+from tigon.patching.guards import Guards, Unrecognised
+from tigon.patching.modules.code_guards import noting_code, require_unchanged
+from tigon.patching.modules.probe import unchanged
+from tigon.patching.variants import note_call, state_of
+
+LEAST_PADDING = 0.2  # of a batch. The copies around each part must cost less than the matmuls that they spare.
+_NO_PLAN = "its calls are not fused with each other, because only its projections and MLP drop the padding"
+
+
+class Table(NamedTuple):
+    """An argument that is not made of the layers' results, such as a bias. None stands for the batch's length."""
+
+    shape: tuple[int | None, ...]
+    dtype: torch.dtype
+
+    @staticmethod
+    def of(x: Tensor, rows: int, length: int) -> "Table":
+        """A first axis that may hold the rows is 1, so that all batches have one kind of call."""
+        shape: list[int | None] = [*x.shape]
+        if x.ndim > 1 and len(x) % rows == 0:
+            shape[0] = 1
+        with contextlib.suppress(ValueError):
+            shape[shape.index(length, x.ndim > 2)] = None
+        return Table(tuple(shape), x.dtype)
+
+
+class Finding(NamedTuple):
+    results: list[Tokens | Role | None]  # for each leaf. One with a role is of scores.
+    parts: frozenset[str]  # the outermost modules that go token by token, and hold a matrix
+    around: frozenset[str]  # the modules that hold those
+    longest: int  # up to this length, the layer's code takes the path that was proved
+
+
+def find_parts(module: nn.Module, guards: Guards, call: Any) -> Finding:
+    if (plan := state_of(module, "layer")) is not None and getattr(plan.fusion, "fp8", False):
+        raise Unrecognised("it would lose its FP8 projections")
+    parts, double, originals = layer_probe.doubled(module, guards, fusions=("experts", "experts_lora"))
+    functions = sys.modules["transformers.modeling_utils"].ALL_ATTENTION_FUNCTIONS
+    for name in IMPLEMENTATIONS:
+        guards.require(f"{guards.constant(functions)}.get({name!r}) is {guards.constant(functions.get(name))}")
+    args, names, kwargs, _ = call
+    sizes = layer_probe.sizes_in(originals, (args, kwargs))
+    sizes += [size for x in double.buffers() for size in x.shape]
+    sizes += [size for x in layer_probe.leaves((args, kwargs)) if type(x) is Table for size in x.shape if size]
+    rows, length = primes_beside(sizes)
+    flow, calls = Flow(rows, length, proves=True), dict[str, set[Any]]()
+
+    def noted(name: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        kinds = tuple([_kind_in(flow, x) for x in (*args, *kwargs.values())])
+        calls.setdefault(name, set()).add((forward, kinds[: len(args)], tuple(kwargs), kinds[len(args) :]))
+        return forward(*args, **kwargs)
+
+    def run(flow: Flow) -> Any:
+        given = map_arguments(lambda kind, _: _made(flow, kind), (args, kwargs), (args, kwargs))
+        with unchanged(list(originals)), torch.enable_grad(), flow:
+            return double.forward(*given[0], **dict(zip(names, given[1], strict=True)))
+
+    def goes_alike(longer: int) -> bool:
+        with contextlib.suppress(Unrecognised, Exception):  # as past the end of a table
+            run(other := Flow(rows, longer, proves=False))
+            return other.calls == flow.calls
+        return False
+
+    for name, inner in double.named_modules():
+        if name and _has_matrix(inner):
+            inner.forward = functools.partial(noted, name, inner.forward)
+    try:
+        with noting_code() as code:
+            results = [_place(flow, x) for x in tree_leaves(run(flow))]
+            chosen: list[str] = []
+            for name, kinds in [(name, [*kinds]) for name, kinds in calls.items()]:  # outer ones come first
+                if not any(name.startswith(f"{each}.") for each in chosen) and all(_is_part(sizes, *x) for x in kinds):
+                    chosen.append(name)
+            longer = sorted({size for size in (LONG, *sizes) if length < size <= LONG}, reverse=True)
+            longest = next(filter(goes_alike, longer), length)
+    finally:
+        require_unchanged(guards, parts, code)
+    if not chosen and _has_matrix(double):
+        raise Unrecognised("it has no projection that goes token by token")
+    around = frozenset(name[:at].rstrip(".") for name in chosen for at in range(len(name)) if name[at] == "." or not at)
+    for name, part, at in parts:
+        if name in around:
+            guards.require(f"('forward' in {at}.__dict__) is {'forward' in vars(part)}")
+            if "forward" in vars(part):  # it is bound to the module, so no twin could take its place
+                raise Unrecognised(f"{name or 'it'} {layer_probe.WATCHED}")
+    return Finding(results, frozenset(chosen), around, longest)
+
+
+def _has_matrix(double: nn.Module) -> bool:
+    return any(x.ndim > 1 for x in double.parameters())
+
+
+def _made(flow: Flow, kind: Any) -> Any:
+    rows, length = flow.primes
+    if type(kind) is Tokens:
+        return flow.given(kind.made(rows, length), Role.TOKENS)
+    if type(kind) is Table:
+        return meta([length if size is None else size for size in kind.shape], kind.dtype)
+    if type(kind) is Role:
+        return flow.given(meta((rows, 1, length, length), torch.float32 if kind is Role.ADDS else torch.bool), kind)
+    if kind is Other.CACHE:
+
+        def note(k: Tensor, v: Tensor, layer: object) -> None:
+            layer_probe.check_cached(rows, length, k, v, layer)
+            if not flow.role(k) is flow.role(v) is Role.TOKENS:
+                raise Unrecognised("its keys or values are not made of its hidden states")
+
+        # Its length is 0 or the batch's, as other layers have run or not. The code must take one path for both.
+        return cache.collector(note, layer_probe.refuse_argument, lambda layer_idx=0: 0 if flow.proves else length)
+    return layer_probe.made(kind, rows, length, {})
+
+
+def _kind_in(flow: Flow, x: Any) -> Any:
+    """Of a part's argument. None is for one that the real tokens cannot be taken out of."""
+    if x is None or type(x) is bool:
+        return Constant(x)
+    is_tokens = flow.role(x) is Role.TOKENS and x.shape[:2] == flow.primes
+    return Tokens((), tuple(x.shape[2:]), x.dtype) if is_tokens else None
+
+
+def _place(flow: Flow, x: Any) -> Tokens | Role | None:
+    return flow.tokens_of(x) if (role := flow.role(x)) is Role.TOKENS else role
+
+
+def _is_part(sizes: list[int], forward: Callable[..., Any], args: Any, names: Any, kwargs: Any) -> bool:
+    def run(rows: int, length: int) -> Any:
+        given = layer_probe.made((args, kwargs), rows, length, {})
+        result = forward(*given[0], **dict(zip(names, given[1], strict=True)))
+        if type(result) is not Tensor or any(x._version for x in tree_leaves(given) if type(x) is Tensor):
+            raise Unrecognised("it returns more than a tensor, or writes to one that would be a copy")
+        return result
+
+    kinds = *args, *kwargs
+    if None not in kinds and any(type(kind) is Tokens for kind in kinds):
+        with contextlib.suppress(Unrecognised, Exception):
+            place = results_of(run, sizes + [size for x in kinds if type(x) is Tokens for size in x.after])[0]
+            return place is not None and not place.before and not place.is_flat
+    return False
+
+
+def twin_of(layer: nn.Module, found: Finding, padding: Padding) -> nn.Module:
+    """A shallow copy for one batch. A checkpoint holds on to it, so its second pass drops the same tokens."""
+    if not found.parts:
+        return layer
+    twin = _twin(layer, "", found, caller := _PartCaller(padding))
+
+    def after(twin: nn.Module, *_: Any) -> None:
+        caller.last = None
+        vars(layer).update({name: x for name, x in vars(twin).items() if name.startswith("_tigon_")})
+
+    twin.register_forward_hook(after)
+    return twin
+
+
+class _PartCaller:
+    def __init__(self, padding: Padding) -> None:
+        self.padding = padding
+        # An input, its state and its real tokens, so that the projections of q, k and v save one tensor.
+        self.last: tuple[Tensor, tuple[int, bool], Tensor] | None = None
+
+    def __call__(self, part: nn.Module, /, *args: Any, **kwargs: Any) -> Tensor:
+        return self.padding.spread(part(*map(self._real, args), **{key: self._real(x) for key, x in kwargs.items()}))
+
+    def _real(self, x: Any) -> Any:
+        if not isinstance(x, Tensor):
+            return x
+        if x.is_inference():  # it has no version
+            return self.padding.drop(x)
+        state = x._version, torch.is_grad_enabled()
+        if self.last is None or self.last[0] is not x or self.last[1] != state:
+            self.last = x, state, self.padding.drop(x)
+        return self.last[2]
+
+
+def _twin(module: Any, name: str, found: Finding, caller: _PartCaller) -> Any:
+    if name not in found.parts and name not in found.around:
+        return module
+    own = vars(twin := object.__new__(type(module)))
+    own.update(vars(module))
+    if name in found.parts:
+        own["_call_impl"] = functools.partial(caller, module)
+        return twin
+    children = module._modules.items()
+    own["_modules"] = {key: _twin(child, f"{name}.{key}".lstrip("."), found, caller) for key, child in children}
+    note_call(module, "layer", _NO_PLAN)  # it would not call the parts
+    own["_tigon"] = {key: state for key, state in own.get("_tigon", {}).items() if key != "layer"}
+    for table in ("_forward_pre_hooks", "_forward_hooks"):  # FSDP knows a module by its identity
+        own[table] = OrderedDict({key: functools.partial(_run_hook, x, module) for key, x in own[table].items()})
+    return twin
+
+
+def _run_hook(hook: Callable[..., Any], module: nn.Module, _: nn.Module, *args: Any) -> Any:
+    return hook(module, *args)
