@@ -28,6 +28,7 @@ class PaddingIsRead(BaseException):
 class Mode(enum.Enum):
     DROP = enum.auto()  # the layers get one row of real tokens
     KEEP = enum.auto()  # they get the padded batch, and only attention leaves the padding out
+    PARTS = enum.auto()  # they get the padded batch, and their projections and MLPs the real tokens
     WATCH = enum.auto()  # all is computed, to learn whether anything reads it
 
 
@@ -47,8 +48,9 @@ class History:
 
 
 class Pass:
-    def __init__(self, padding: Padding, last_layer: nn.Module, gives_zeros: bool) -> None:
-        """With `gives_zeros`, code after the last layer may read the padding."""
+    def __init__(self, padding: Padding, last_layer: nn.Module, gives_zeros: bool, by_parts: bool = False) -> None:
+        """With `gives_zeros`, code after the last layer may read the padding. `by_parts` is for `Mode.PARTS`."""
+        self.by_parts = by_parts
         self.padding, self.last_layer, self.gives_zeros = padding, last_layer, gives_zeros
         self.mode, self.history = Mode.WATCH, History()
         self.checked: dict[tuple[nn.Module, Hashable], Variant] = {}  # under guards that held as it began
@@ -105,6 +107,8 @@ class Pass:
         (rows, length), shape = self.padding.shape, tuple(x.shape)
         for axis in range(min(2, len(shape) - 1)) if type(x) in (Tensor, nn.Parameter) else ():
             # A mask is [rows, 1, length, keys].
+            if axis and len(shape) == 4 and shape[0] in (1, rows) and shape[1:3] == (1, length) and shape[3] != length:
+                return Tokens((1,), shape[3:], x.dtype, spans_heads=True)
             if shape[axis + 1] == length and (shape[axis] == rows or (shape[axis] == 1 and rows not in shape[:axis])):
                 return Tokens(shape[:axis], shape[axis + 2 :], x.dtype)
         return None
@@ -116,7 +120,8 @@ class Pass:
             return x
         version = 0 if x.is_inference() else x._version
         if (known := self._given.get(id(x))) is None or known[1] != version:
-            known = self._given[id(x)] = x, version, self.padding.drop(x, len(tokens.before))
+            row = self.padding.drop(x.transpose(0, 1) if tokens.spans_heads else x, len(tokens.before))
+            known = self._given[id(x)] = x, version, row
         return known[2]
 
     def wrapped(self, result: Any, places: list[Tokens | None]) -> Any:
@@ -125,6 +130,16 @@ class Pass:
         leaves, structure = tree_flatten(result)
         pairs = zip(leaves, places, strict=True)
         return tree_unflatten([x if at is None else Unpadded.of(self, x, at) for x, at in pairs], structure)
+
+    def unread(self, scores: Tensor) -> Tensor:
+        """For attention weights that a layer returns, and a call that asks for none drops."""
+
+        def read() -> Tensor:
+            self.fail(READ)
+            return scores
+
+        self.made.append(weakref.ref(found := Lazy(scores.shape, scores.dtype, scores.device, read)))
+        return found
 
     def real_part(self, x: Any, index: Any) -> tuple[Any, ...] | None:
         """For `x[chosen]` or `x[chosen, :]` with a bool [rows, length] that chooses only real tokens."""
@@ -140,7 +155,7 @@ class Pass:
 
     def mask_for(self, mask: LazyMask) -> Tensor:
         assert mask.offered is not None
-        if self.mode is Mode.WATCH:
+        if self.mode is Mode.WATCH or self.by_parts:
             return mask.value
         if id(mask) not in self._given:
             bounds = mask.offered.bounds
@@ -194,11 +209,18 @@ class Pass:
         if self.mode is Mode.WATCH:
             return real
         if not self._caches:
-            self._caches.append(cache.PendingLayers(real, self._fill))
-            self._given[id(real)] = real, 0, cache.collector(self._note_cached, self._note_states)
+            self._caches.append(cache.PendingLayers(cache.self_attention_cache(real), self._fill, self._is_to_come))
+            length = self._cached_length if self.by_parts else None
+            self._given[id(real)] = real, 0, cache.collector(self._note_cached, self._note_states, length)
         elif id(real) not in self._given:
             self.fail("its layers have several caches")
         return self._given[id(real)][2]
+
+    def _cached_length(self, layer_idx: int = 0) -> int:
+        return self.padding.shape[1] if layer_idx in self._cached else 0
+
+    def _is_to_come(self, layer: int) -> bool:
+        return not (self.is_over or layer in self._cached or layer in self._states)
 
     def _note_cached(self, k: Tensor, v: Tensor, layer: Any) -> None:
         if not self.is_over and self._cached.setdefault(layer, (k, v))[0] is not k:
@@ -231,7 +253,7 @@ class Pass:
     def outcome(self) -> str | None:
         """For the report: why the padding was computed, if it was."""
         watched = "this first padded call shows whether anything reads it"
-        return self.reason or {Mode.DROP: None, Mode.KEEP: "", Mode.WATCH: watched}[self.mode]
+        return self.reason or {Mode.DROP: None, Mode.PARTS: None, Mode.KEEP: "", Mode.WATCH: watched}[self.mode]
 
     def has_escaped(self) -> bool:
         """Whether anything still holds hidden states, now that the model has returned."""
