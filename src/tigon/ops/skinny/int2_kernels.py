@@ -18,7 +18,7 @@ from tigon.runtime.device import Limits, limits
 from tigon.runtime.dispatch import INTERPRETED
 from tigon.runtime.launch import kernel
 from tigon.runtime.layout import as_rows, describable
-from tigon.runtime.sizes import ceil_div, power_of_two_above
+from tigon.runtime.sizes import ceil_div
 from tigon.runtime.triton_utils import place_in_groups, span
 
 _COMPILED = tl.constexpr(not INTERPRETED)
@@ -34,20 +34,20 @@ class Settings(NamedTuple):
 
 @functools.lru_cache(1024)
 def settings(rows: int, width: int, device: Limits) -> Settings:
-    """The device's tile, halved while it is taller than `x` or too few tiles would leave processors idle."""
-    block_n, block_m, block_k = device.matmul_tile
-    if device.descriptors and not device.matches_cublas:
-        block_m = min(block_m, 64)  # on Blackwell, four sets of sums must fit 512 columns of tensor memory
-    if width % 16:  # the result is then stored element by element, and a large tile's addresses would spill
-        block_m = min(block_m, block_n)
-    block_m = max(min(block_m, power_of_two_above(rows)), 16)
-    # With few rows the time is that of reading the weight, so more programs each keep more of it in flight.
-    block_n, block_k = min(block_n, max(power_of_two_above(rows), 64)), max(block_k * (2 if block_m <= 32 else 1), 32)
-    while 2 * ceil_div(rows, block_m) * ceil_div(width, block_n) <= device.processors and max(block_m, block_n) > 64:
-        block_m, block_n = (block_m // 2, block_n) if block_m > block_n else (block_m, block_n // 2)
+    """One of three tiles, so that a new count of rows seldom compiles."""
+    (side, _, block_k), warps = device.matmul_tile, 4
+    block_m = block_n = min(side, 64)
+    # A large tile's addresses would spill if the result were stored element by element. On Blackwell, its four sets of
+    # sums would not fit 512 columns of tensor memory.
+    fits = width % 16 == 0 and (device.matches_cublas or not device.descriptors)
+    if rows <= 16:  # the time is that of reading the weight, so each program keeps more of it in flight
+        block_m, block_k = 16, 2 * block_k
+    elif fits and rows > block_m and ceil_div(rows, side) * ceil_div(width, side) >= device.processors:
+        # On Hopper, two programs then fit a processor, and one multiplies while the other unpacks or stores.
+        block_m, block_n, block_k, warps = side, side, block_k // 2, 4 if device.matches_cublas else 8
+    block_k = max(block_k, 32)
     buffers = device.shared_memory // ((4 * block_m + block_n) * block_k)
     stages = buffers if device.buffers_every_stage else buffers + 1
-    warps = max(block_n // 16, 4)  # each unpacks columns of its own
     return Settings(block_m, block_n, block_k, max(min(stages, 4), 1), warps)
 
 
