@@ -1,9 +1,8 @@
-"""Multi-token attention: the causal form of softmax's kernels, PyTorch's convolution, and one pass that masks."""
+"""Multi-token attention: the causal form of softmax's kernels, and then a convolution of lower triangles."""
 
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from tigon.ops.multi_token import reference
@@ -12,7 +11,7 @@ from tigon.ops.softmax.op import causal_kernels
 from tigon.runtime.checks import check_divisor, check_flag, check_floats, check_shape
 from tigon.runtime.dispatch import runs_kernels
 from tigon.runtime.operator import Values, kernel_operator, wanted_dtypes
-from tigon.runtime.precision import matmul_dtype, without_autocast
+from tigon.runtime.precision import matmul_dtype
 from tigon.runtime.sharding import refuse_dtensors
 
 
@@ -54,14 +53,11 @@ def multi_token_attention(
         return reference.multi_token_attention(
             scores, weight, bias, stride=stride, padding=padding, dilation=dilation, groups=groups, sparse=sparse
         )
-    above = reference.reach(weight, dilation)[0]
-    with without_autocast(scores):
-        weights = causal_kernels(scores, sparse).to(dtype)
-        if padding[0] > above:
-            weights = F.pad(weights, (0, 0, 0, 2 * (padding[0] - above)))
-        # Padding one side would take a copy. So the convolution pads both, and its last rows are dropped.
-        mixed = F.conv2d(weights, weight.to(dtype), None, stride, (above, padding[1]), dilation, groups)
-    return _mask(mixed, bias, rows)
+    weights, weight = causal_kernels(scores, sparse).to(dtype), weight.to(dtype)
+    if stride != (1, 1):
+        return reference.convolve(weights, weight, bias, stride, padding, dilation, groups)
+    top = -reference.reach(weight, dilation)[0]
+    return _convolve(weights, weight, bias, rows, columns, top, -padding[1], *dilation)
 
 
 def _check_tensors(scores: Tensor, weight: Tensor, bias: Tensor | None, groups: int) -> None:
@@ -92,23 +88,27 @@ def _checked_pair(name: str, value: int | Pair, least: int) -> Pair:
     return pair(value)
 
 
-@kernel_operator("multi_token_mask", "tigon.ops.multi_token.kernels:forward")
-def _mask(mixed: Tensor, bias: Tensor | None, rows: int) -> Tensor:
-    """`tril(mixed[:, :, :rows] + bias)`."""
-    return mixed.new_empty((*mixed.shape[:2], rows, mixed.shape[3]))
+@kernel_operator("multi_token_convolve", "tigon.ops.multi_token.kernels:forward")
+def _convolve(
+    x: Tensor, weight: Tensor, bias: Tensor | None, rows: int, columns: int, top: int, left: int, down: int, across: int
+) -> Tensor:
+    """`x` is 0 above its diagonal. The taps start at `top` and `left`, and lie `down` and `across` apart."""
+    return x.new_empty((x.shape[0], weight.shape[0], rows, columns))
 
 
-@kernel_operator("multi_token_mask_backward", "tigon.ops.multi_token.kernels:backward")
-def _mask_backward(
-    d_y: Tensor, rows: int, mixed_dtype: torch.dtype | None, bias_dtype: torch.dtype | None
-) -> tuple[Tensor | None, Tensor | None]:
-    batch, heads, _, columns = d_y.shape
-    d_mixed = None if mixed_dtype is None else d_y.new_empty((batch, heads, rows, columns), dtype=mixed_dtype)
-    return d_mixed, None if bias_dtype is None else d_y.new_empty(heads, dtype=bias_dtype)
+@kernel_operator("multi_token_convolve_backward", "tigon.ops.multi_token.kernels:backward")
+def _convolve_backward(
+    d_y: Tensor, x: Tensor, weight: Tensor, top: int, left: int, down: int, across: int,
+    x_dtype: torch.dtype | None, weight_dtype: torch.dtype | None, bias_dtype: torch.dtype | None,
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:  # fmt: skip
+    wanted = (x.shape, x_dtype), (weight.shape, weight_dtype), (weight.shape[:1], bias_dtype)
+    d_x, d_weight, d_bias = [None if dtype is None else x.new_empty(shape, dtype=dtype) for shape, dtype in wanted]
+    return d_x, d_weight, d_bias
 
 
 def _save(ctx: Any, inputs: Values, y: Tensor) -> None:
-    ctx.options = inputs[0].shape[2], *wanted_dtypes(inputs[:2])
+    ctx.options = *inputs[5:], *wanted_dtypes(inputs[:3])
+    ctx.save_for_backward(*inputs[:2])
 
 
-_mask.differentiate(_save, lambda ctx, d_y: _mask_backward(d_y, *ctx.options))
+_convolve.differentiate(_save, lambda ctx, d_y: _convolve_backward(d_y, *ctx.saved_tensors, *ctx.options))
