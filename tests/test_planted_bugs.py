@@ -198,8 +198,10 @@ BUGS = {
     ),
     "multi_token_attention": (
         Bug("one-key-ahead", "softmax", "softmax.kernels:_load", "column <= last", "{} + 1", BF16_ONLY),
-        Bug("diagonal-tile-unread", "many-blocks", "multi_token.kernels:tigon_copy_triangles",
-            "left < top + ROWS", "left < top", BF16_ONLY),
+        Bug("diagonal-tile-skipped", "many-blocks", "multi_token.kernels:tigon_multi_token_convolve",
+            "first <= row", "first < row", BF16_ONLY),
+        Bug("undilated-keys", "dilated", "multi_token.kernels:tigon_multi_token_weight_gradient",
+            "oj % WIDE * ACROSS", "oj % WIDE", BF16_ONLY),
     ),
     "relu_squared": (
         Bug("one-percent-scale", "odd-sizes", "gated.kernels:_activate",
@@ -291,7 +293,9 @@ BUGS = {
     ),
     "pointwise_divergence": (
         Bug("dropped-tail", "kl", "divergence.pointwise_kernels:tigon_pointwise_divergence_forward",
-            "scored[:, None] & (column < classes)", "scored[:, None] & (column < classes - 8)"),
+            "mask & _is_scored(flags, row, rows)[:, None]", "{} & (column < classes - 8)"),
+        Bug("last-signs-dropped", "total-variation", "divergence.pointwise_kernels:_words",
+            "tl.cdiv(classes, 8)", "classes // 8"),
         Bug("no-floor", "kl", "divergence.pointwise_kernels:tigon_pointwise_divergence_forward",
             "tl.maximum(t, floor)", "tl.maximum(t, 1e-30)"),
     ),

@@ -49,37 +49,34 @@ def pointwise_divergence(
     if not runs_kernels(student, teacher):
         return reference.pointwise_divergence(student, teacher, form=form, mask=mask, eps=eps, reduction=reduction)
     scored = None if mask is None else (mask != 0).flatten().contiguous()
-    return reference.reduce(
-        _forward(student, teacher, scored, form, float(eps), reduction == "none"), scored, reduction
-    )
+    signed = form == "total_variation" and student.requires_grad and torch.is_grad_enabled()
+    found, _ = _forward(student, teacher, scored, form, float(eps), reduction == "none", signed)
+    return reference.reduce(found, scored, reduction)
 
 
 @kernel_operator("pointwise_divergence", "tigon.ops.divergence.pointwise_kernels:forward")
-def _forward(student: Tensor, teacher: Tensor, scored: Tensor | None, form: str, eps: float, by_class: bool) -> Tensor:
-    return student.new_empty(student.shape if by_class else math.prod(student.shape[:-1]), dtype=torch.float32)
+def _forward(
+    student: Tensor, teacher: Tensor, scored: Tensor | None, form: str, eps: float, by_class: bool, signed: bool
+) -> tuple[Tensor, Tensor | None]:
+    """The terms or their sums, and if `signed`, the signs of `student - teacher` at 8 to a word."""
+    tokens, classes = math.prod(student.shape[:-1]), student.shape[-1]
+    signs = student.new_empty((tokens, (classes + 7) // 8), dtype=torch.int16) if signed else None
+    return student.new_empty(student.shape if by_class else tokens, dtype=torch.float32), signs
 
 
 @kernel_operator("pointwise_divergence_backward", "tigon.ops.divergence.pointwise_kernels:backward")
 def _backward(
-    upstream: Tensor,
-    student: Tensor | None,
-    teacher: Tensor,
-    scored: Tensor | None,
-    form: str,
-    by_class: bool,
+    upstream: Tensor, kept: Tensor, scored: Tensor | None, form: str, by_class: bool, shape: list[int],
     dtype: torch.dtype,
-) -> Tensor:
-    return teacher.new_empty(teacher.shape, dtype=dtype)
+) -> Tensor:  # fmt: skip
+    """`kept` is the signs, or the teacher, since a KL's gradient is -p."""
+    return kept.new_empty(shape, dtype=dtype)
 
 
-def _save(ctx: Any, inputs: Values, _: Tensor) -> None:
-    student, teacher, scored, form, _eps, by_class = inputs
-    ctx.options = form, by_class, student.dtype
-    ctx.save_for_backward(student if form == "total_variation" else None, teacher, scored)  # a KL's gradient is -p
+def _save(ctx: Any, inputs: Values, outputs: Values) -> None:
+    student, teacher, scored, form, _eps, by_class, _signed = inputs
+    ctx.options = form, by_class, list(student.shape), student.dtype
+    ctx.save_for_backward(outputs[1] if form == "total_variation" else teacher, scored)
 
 
-def _gradients(ctx: Any, upstream: Tensor) -> Values:
-    return (_backward(upstream, *ctx.saved_tensors, *ctx.options),)
-
-
-_forward.differentiate(_save, _gradients)
+_forward.differentiate(_save, lambda ctx, upstream, _: (_backward(upstream, *ctx.saved_tensors, *ctx.options),))

@@ -256,9 +256,10 @@ def _liger_pointwise() -> Callable[..., Any]:
 
 
 def _pointwise_bytes(given: Arguments) -> tuple[int, int]:
-    """Backward reads the student only for the signs. Unreduced terms and their upstream gradient are fp32."""
+    """Backward reads the teacher, or two bits of each sign. Unreduced terms and their upstream gradient are fp32."""
     size, terms = given["student"].nbytes, 4 * given["student"].numel() * (given["reduction"] == "none")
-    return 2 * size + terms, (3 if given["form"] == "total_variation" else 2) * size + terms
+    signs = given["student"].numel() // 4 * (given["form"] == "total_variation")
+    return 2 * size + signs + terms, size + (signs or size) + terms
 
 
 def _pointwise(name: str, tokens: int, form: str, reduction: str = "mean", **options: Any) -> Workload:
