@@ -34,7 +34,16 @@ def test_only_the_result_and_the_gradient_are_of_the_inputs_size(loss, device, m
     student.requires_grad_()
     resident = 0 if device.type == "cpu" else torch.accelerator.memory_allocated(device)
     peak = peak_bytes(torch.nn.Linear(1, 1, device=device), lambda: loss(student, teacher).sum().backward()) - resident
-    assert student.nbytes <= peak < student.nbytes * (3.1 if loss.reduction == "none" else 1.1)
+    signs = student.numel() // 4 if isinstance(loss, losses.LigerTVDLoss) else 0
+    assert student.nbytes <= peak - signs < student.nbytes * (3.1 if loss.reduction == "none" else 1.1)
+
+
+@pytest.mark.parametrize("classes", [3, 21])
+def test_total_variation_keeps_two_bits_a_class_and_neither_input(classes, device):
+    student, teacher = Draw(torch.float32, device).integers(2, 5, classes, below=3).float().div(4).unbind()  # with ties
+    found = pointwise_divergence(student.requires_grad_(), teacher, form="total_variation", reduction="none")
+    assert sum(x.nbytes for x in found.grad_fn.saved_tensors if x is not None) == 5 * 2 * math.ceil(classes / 8)
+    assert torch.equal(torch.autograd.grad(found.sum(), student)[0], (student - teacher).sign() / 2)
 
 
 @pytest.mark.parametrize("reduction", ["sum", "none"])

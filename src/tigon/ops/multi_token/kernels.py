@@ -16,7 +16,7 @@ from torch import Tensor
 from tigon.runtime.device import limits
 from tigon.runtime.launch import kernel
 from tigon.runtime.layout import dense_vector
-from tigon.runtime.sizes import ceil_div, power_of_two_above, warps_for
+from tigon.runtime.sizes import ceil_div, power_of_two_above
 from tigon.runtime.tiles import matmul_precision
 from tigon.runtime.triton_utils import span
 
@@ -66,7 +66,7 @@ def _weight_gradient(d_y: Tensor, x: Tensor, taps: tuple[int, ...], d_weight: Te
     least, most = (8, 64) if device.matches_cublas and x.element_size() == 2 else (16, 32)
     side = min(max(power_of_two_above(max(sides)), least), most, device.matmul_tile[0])
     step = min(max(1024 // side, 32), device.max_block // 4)
-    warps = warps_for(side * step * x.element_size(), 32 if side > 16 else 64, device)
+    warps = 1 if side * x.element_size() <= 32 else 4  # more would each repeat a small tile's matmul
     tiles = batch * groups * ceil_div(sides[0], side) * ceil_div(sides[1], side)
     parts = min(rows, ceil_div(_PROGRAMS * device.processors, tiles))
     sums = x.new_empty((batch, groups, parts, *d_weight.shape[1:]), dtype=torch.float32)
