@@ -16,7 +16,7 @@ from tigon.runtime.triton_utils import exp, load_tile, store_tile, tile_position
 def settings(classes: int, device: Limits) -> tuple[int, int, int]:
     """Rows, columns and warps of a tile. Its columns are whole words of signs."""
     elements = min(16 * device.max_block, 2048) * device.tile_growth
-    return *row_tile(max(classes, 8), elements, min(elements, device.max_block)), warps_for(elements, 16, device)
+    return *row_tile(max(classes, 8), elements, min(elements, device.max_block)), warps_for(elements, 8, device)
 
 
 def forward(
