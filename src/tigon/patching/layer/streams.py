@@ -11,7 +11,8 @@ from tigon.ops.hyper_connection.reference import mix_streams
 from tigon.ops.layer.streams import Mix
 from tigon.patching.batch.tokenwise import meta, results_of
 from tigon.patching.guards import Unrecognised
-from tigon.patching.modules.stream_probe import TOKENS, InFloat64, agree, leaves, result_dtypes
+from tigon.patching.modules.probe import agree
+from tigon.patching.modules.stream_probe import TOKENS, InFloat64, leaves, result_dtypes
 from tigon.patching.recording.graph import Effect, Node, Value, Varies
 
 if TYPE_CHECKING:
@@ -108,7 +109,7 @@ def _probe(nodes: list[Node], tensors: list[Value], dtypes: list[Value], n: int,
     with InFloat64("add", "mul", "bmm", "sum"):
         mixed = run(inputs, [torch.float64] * len(dtypes))
     guesses = {False: res[0], True: res[0].mT} if res else {False: None}
-    found = [key for key, matrix in guesses.items() if agree([mixed], [mix_streams(x, matrix, y, post)], inputs)]
+    found = [key for key, matrix in guesses.items() if agree(mixed, mix_streams(x, matrix, y, post), inputs)]
     if not found:
         raise Unrecognised(_DIFFERS)
     floats = [torch.float32] * len(dtypes)

@@ -19,8 +19,8 @@ from tigon.patching.adapters import is_dense
 from tigon.patching.batch.tokenwise import meta, results_of
 from tigon.patching.guards import Guards, Unrecognised
 from tigon.patching.modules.norm_probe import parameter_shapes
-from tigon.patching.modules.probe import describe, run_forward, stand_in, takes_one_input
-from tigon.patching.modules.stream_probe import TOKENS, InFloat64, agree, leaves, result_dtypes
+from tigon.patching.modules.probe import agree, describe, run_forward, stand_in, takes_one_input
+from tigon.patching.modules.stream_probe import TOKENS, InFloat64, leaves, result_dtypes
 from tigon.patching.recording.paths import Paths
 from tigon.patching.variants import Guarded, Obstacle, Variant, state_of
 

@@ -50,16 +50,24 @@ def sample(*shape: int, seed: int, dtype: torch.dtype = torch.float32) -> Tensor
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float32).to(dtype)
 
 
-def agree(actual: Tensor, expected: Tensor, inputs: Sequence[Tensor]) -> bool:
-    """Whether two fp32 results have the same values and gradients: a `detach` shows only in the latter."""
-    if actual.shape != expected.shape or actual.dtype != expected.dtype or not actual.requires_grad:
+def agree(actual: Tensor | Sequence[Tensor], expected: Tensor | Sequence[Tensor], inputs: Sequence[Tensor]) -> bool:
+    """Whether fp32 or float64 results have the same values and gradients: a `detach` shows only in the latter."""
+    ours, theirs = ([y] if isinstance(y, Tensor) else y for y in (actual, expected))
+    if not all(_is_close(a, b) and a.requires_grad for a, b in zip(ours, theirs, strict=True)):
         return False
-    upstream = sample(*expected.shape, seed=100)
-    ours, theirs = (
-        (y, *torch.autograd.grad(y, inputs, upstream, retain_graph=True, materialize_grads=True))
-        for y in (actual, expected)
+    upstream = [sample(*y.shape, seed=seed, dtype=y.dtype) for seed, y in enumerate(theirs, 100)]
+    gradients = (
+        torch.autograd.grad(y, inputs, upstream, retain_graph=True, materialize_grads=True) for y in (ours, theirs)
     )
-    return all(torch.allclose(a, b, rtol=1e-4, atol=2e-5) for a, b in zip(ours, theirs, strict=True))
+    return all(map(_is_close, *gradients))
+
+
+def _is_close(actual: Tensor, expected: Tensor) -> bool:
+    if actual.shape != expected.shape or actual.dtype != expected.dtype:
+        return False
+    if expected.dtype == torch.float64:
+        return bool((actual - expected).norm() <= 1e-11 * expected.norm())
+    return torch.allclose(actual, expected, rtol=1e-4, atol=2e-5)
 
 
 def stand_in(module: nn.Module, *, training: bool) -> Any:

@@ -16,7 +16,6 @@ from tigon.patching.modules.norm_probe import accelerator_autocast
 from tigon.patching.modules.probe import OnlyOps, sample
 
 TOKENS = 2, 3
-_CLOSE = 1e-11
 
 
 class InFloat64(OnlyOps):
@@ -39,25 +38,6 @@ class InFloat64(OnlyOps):
 
 def leaves(shapes: Iterable[Sequence[int]]) -> list[Tensor]:
     return [sample(*shape, seed=seed).double().requires_grad_() for seed, shape in enumerate(shapes)]
-
-
-def agree(actual: Sequence[Tensor], expected: Sequence[Tensor], inputs: Sequence[Tensor]) -> bool:
-    """In values and gradients, to float64's precision."""
-    if not (_are_close(actual, expected) and all(y.requires_grad for y in actual)):
-        return False
-    upstream = [sample(*y.shape, seed=seed).double() for seed, y in enumerate(expected, 100)]
-    ours, theirs = (
-        torch.autograd.grad(results, inputs, upstream, retain_graph=True, materialize_grads=True)
-        for results in (actual, expected)
-    )
-    return _are_close(ours, theirs)
-
-
-def _are_close(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
-    return all(
-        (a.shape, a.dtype) == (b.shape, b.dtype) and bool((a - b).norm() <= _CLOSE * b.norm())
-        for a, b in zip(actual, expected, strict=True)
-    )
 
 
 def result_dtypes(run: Callable[..., Sequence[Tensor]], count: int) -> DtypeTable:
