@@ -81,20 +81,18 @@ def connect_backward(
     if d_x is None and d_weight is None:
         return
 
-    # On Hopper, ptxas before 13.1 can miscompile wgmma operands that are swizzled in two ways, so none is narrow.
-    least = device.matmul_tile[2] if device.matches_cublas else 16
-    block_n = max(_padded_count(count), least)
-    block_m = _shrunk(device.matmul_tile[0], True, block_n > 64)
-    is_tight = x.dtype != torch.bfloat16 or block_n > 32 or not device.descriptors  # operands pass through registers
-    block_k = max(_shrunk(2 * device.matmul_tile[2], is_tight, block_n > 64), least)
+    # Each tile splits its tokens' d_products into bf16 terms again, so it is wide. With so few tokens, Hopper's wgmma
+    # has at most one operand in shared memory; ptxas before 13.1 can miscompile two that are swizzled differently.
+    block_m, block_n = 16, _padded_count(count)
+    block_k = _shrunk(min(device.max_block // 2 // block_n, 256), x.dtype != torch.bfloat16)
     across = n * ceil_div(channels, block_k)
     walkers = max(min(_WAVES * device.processors // across, ceil_div(tokens, block_m)), 1)
     weight_sums = None if d_weight is None else pre.new_empty((walkers, count * width))
     stage_bytes = block_m * (3 * block_k * x.element_size() + 4 * block_n)
     projection_kernels.tigon_hyper_projection_backward[(across, walkers)](
         d_products, shrink, x, weight.contiguous(), pre, d_h, dense_vector(d_again), d_x, weight_sums,
-        tokens, walkers, channels, n, count, block_m, block_n, block_k, _stages(stage_bytes, device),
-        num_warps=warps_for(device.matmul_tile[0] * 64, 32, device),
+        tokens, walkers, channels, n, count, block_m, block_n, block_k, min(_stages(stage_bytes, device), 3),
+        num_warps=4,
     )  # fmt: skip
     add_up(weight_sums, d_weight, None, None, walkers, count * width, device, tallest=_WAVES)
 

@@ -102,7 +102,7 @@ def tigon_mix_streams_backward(
         res_sums = _zeros(OUTPUTS * INPUTS, ROWS, COLUMNS // VECTOR)
     if d_post is not None:
         post_sums = _zeros(OUTPUTS, ROWS, COLUMNS // VECTOR)
-    for start in range(0, channels, COLUMNS):
+    for start in tl.range(0, channels, COLUMNS, num_stages=2):
         column = start + tl.arange(0, COLUMNS)
         mask = (token < tokens)[:, None] & (column < channels)
         upstream = _load_streams(d_mixed, token, column, mask, channels, OUTPUTS)

@@ -67,7 +67,7 @@ def tigon_hyper_projection_backward(
     column, output = tl.program_id(0) // N * BLOCK_K + tl.arange(0, BLOCK_K), span(0, BLOCK_N)
     of_weight = (output < COUNT)[:, None] & (column < channels)
     weights = _terms(tl.load(weight + (output[:, None] * N + stream) * channels + column, of_weight, 0.0))
-    d_weight = tl.zeros((BLOCK_K, BLOCK_N), tl.float32)
+    d_weight = tl.zeros((BLOCK_N, BLOCK_K), tl.float32)
     for block in tl.range(walker, tl.cdiv(tokens, BLOCK_M), walkers, num_stages=STAGES):
         token = span(block, BLOCK_M)
         live, row = (token < tokens)[:, None], token * N + stream
@@ -75,7 +75,7 @@ def tigon_hyper_projection_backward(
         upstream = _terms(load_tile(d_products, COUNT, token, output, live & (output < COUNT)))
         values = tl.load(x + row[:, None] * channels + column, mask, 0.0)
         if weight_sums is not None:
-            d_weight += _dot(_terms(tl.trans(values)), upstream, 3)
+            d_weight += _dot((tl.trans(upstream[0]), tl.trans(upstream[1]), tl.trans(upstream[2])), _terms(values), 3)
         if d_x is not None:
             total = _dot(upstream, weights, 3 if values.dtype == tl.float32 else 2)
             total -= tl.load(shrink + token[:, None], live, 0.0) * values.to(tl.float32)
@@ -85,4 +85,4 @@ def tigon_hyper_projection_backward(
                 total += load_tile(d_again, channels, row, column, mask)
             store_tile(d_x, channels, row, column, total, mask)
     if weight_sums is not None:
-        store_tile(weight_sums, channels, (walker * COUNT + output) * N + stream, column, tl.trans(d_weight), of_weight)
+        store_tile(weight_sums, channels, (walker * COUNT + output) * N + stream, column, d_weight, of_weight)
