@@ -68,6 +68,8 @@ BUGS = {
             "sums[o * len(right) + i] + ", "", BF16_ONLY),
     ),
     "attention_residual": (
+        Bug("sum-not-faded", "odd-sizes", "attention_residual.kernels:tigon_attention_residual",
+            "total * fade", "total", BF16_ONLY),
         Bug("mean-not-faded", "odd-sizes", "attention_residual.kernels:tigon_attention_residual_backward",
             "mean * fade", "mean", BF16_ONLY),
     ),

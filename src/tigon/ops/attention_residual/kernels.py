@@ -1,4 +1,4 @@
-"""The kernels of attention residuals. A program takes one token's blocks, `GROUP` at a time, with an online softmax.
+"""The kernels of attention residuals. A program takes one token's blocks in turn, with an online softmax.
 
 With u = query * weight, block v's inverse rms r, its score s = r * sum(v * u), and a = softmax(s):
 
@@ -26,10 +26,10 @@ def forward(blocks: Tensor, query: Tensor, weight: Tensor | None, eps: float, y:
         zero(statistics)
         return
     count, width = blocks.shape[0], blocks.shape[-1]
-    tokens, (group, columns, warps, stages) = y.numel() // width, _settings(blocks, limits(blocks.device))
+    tokens, (columns, warps, stages) = y.numel() // width, _settings(blocks, 1, limits(blocks.device))
     tigon_attention_residual[(tokens, ceil_div(width, columns))](
         blocks.contiguous(), query.contiguous(), dense_vector(weight), y, statistics, count, tokens, width, eps,
-        width <= columns, group, columns, stages, num_warps=warps,
+        width <= columns, columns, min(stages, 3), num_warps=warps,
     )  # fmt: skip
 
 
@@ -42,24 +42,24 @@ def backward(
         zero(d_query, d_weight)
         return
     count, width, device = blocks.shape[0], blocks.shape[-1], limits(blocks.device)
-    tokens, (group, columns, warps, stages) = d_y.numel() // width, _settings(blocks, device)
-    walkers = min(tokens, device.processors * max(16 // warps, 1))  # as many as the registers hold at once
+    tokens, group = d_y.numel() // width, 2
+    columns, warps, stages = _settings(blocks, group, device)
+    walkers = min(tokens, device.processors * max(8 // warps, 1))  # as many as the registers hold at once
     query_sums, weight_sums = (x if x is None else statistics.new_empty((walkers, width)) for x in (d_query, d_weight))
     grid = walkers, ceil_div(width, columns)
     scratch = statistics.new_empty((*grid, count))  # for each program's sums of d_y * v
-    cap = {"maxnreg": 128} if device.matches_cublas and warps == 8 else {}  # on Hopper, so that two programs fit
     tigon_attention_residual_backward[grid](
         *map(dense_vector, (d_y, blocks, query, weight, statistics)), scratch, d_blocks, query_sums, weight_sums,
-        count, tokens, width, walkers, width <= columns, group, columns, stages, num_warps=warps, **cap,
+        count, tokens, width, walkers, width <= columns, group, columns, stages, num_warps=warps,
     )  # fmt: skip
     add_up(query_sums, d_query, weight_sums, d_weight, walkers, width, device)
 
 
-def _settings(blocks: Tensor, device: Limits) -> tuple[int, int, int, int]:
-    """Blocks and columns of a tile, warps and stages. They follow from the width, so all layers share a kernel."""
-    group, columns = 2, min(power_of_two_above(blocks.shape[-1]), device.max_block // 2)
-    stages = min(1 + device.shared_memory // 2 // (group * columns * blocks.element_size()), 3)
-    return group, columns, warps_for(columns, 16, device), stages
+def _settings(blocks: Tensor, group: int, device: Limits) -> tuple[int, int, int]:
+    """Columns, warps and stages for `group` blocks at a time. They follow from the width, so layers share a kernel."""
+    columns = min(power_of_two_above(blocks.shape[-1]), device.max_block // 2)
+    stages = min(1 + device.shared_memory // 2 // (group * columns * blocks.element_size()), 4)
+    return columns, warps_for(columns, 32, device), stages
 
 
 @triton.jit
@@ -70,38 +70,36 @@ def _load_direction(query, weight, column, width):
 @kernel(do_not_specialize=["count", "tokens"])
 def tigon_attention_residual(
     blocks, query, weight, y, statistics, count, tokens, width, eps,
-    ONE_BLOCK: tl.constexpr, GROUP: tl.constexpr, COLUMNS: tl.constexpr, STAGES: tl.constexpr,
+    ONE_BLOCK: tl.constexpr, COLUMNS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     direction = _load_direction(query, weight, column, width)
     shift, total, result = tl.full((), LOWEST, tl.float32), tl.zeros((), tl.float32), tl.zeros((COLUMNS,), tl.float32)
-    for group in tl.range(tl.cdiv(count, GROUP), num_stages=STAGES):
-        block = span(group, GROUP)
-        row, exists = block * tokens + token, block < count
-        values = load_tile(blocks, width, row, column, exists[:, None] & (column < width))
+    for index in tl.range(count, num_stages=STAGES):
+        row = blocks + (tl.cast(index, tl.int64) * tokens + token) * width
+        values = load_or(0.0, row, column, column < width)
         if ONE_BLOCK:
-            squares, products = tl.sum(values * values, 1), tl.sum(values * direction, 1)
+            squares, product = tl.sum(values * values), tl.sum(values * direction)
         else:
-            squares, products = tl.zeros((GROUP,), tl.float32), tl.zeros((GROUP,), tl.float32)
+            squares, product = tl.zeros((), tl.float32), tl.zeros((), tl.float32)
             for start in range(0, width, COLUMNS):
                 other = start + tl.arange(0, COLUMNS)
-                part = load_tile(blocks, width, row, other, exists[:, None] & (other < width))
-                squares += tl.sum(part * part, 1)
-                products += tl.sum(part * _load_direction(query, weight, other, width), 1)
+                part = load_or(0.0, row, other, other < width)
+                squares += tl.sum(part * part)
+                product += tl.sum(part * _load_direction(query, weight, other, width))
         inverse = tl.rsqrt(squares / width + eps)
-        scores = tl.where(exists, products * inverse, float("-inf"))
-        tl.store(statistics + token * 2 * count + block, scores, exists & (tl.program_id(1) == 0))
-        tl.store(statistics + (token * 2 + 1) * count + block, inverse, exists & (tl.program_id(1) == 0))
-        shift, fade, weights = _advance(shift, scores)
-        total = total * fade + tl.sum(weights, 0)
-        result = result * fade + tl.sum(weights[:, None] * values, 0)
+        score = product * inverse
+        tl.store(statistics + token * 2 * count + index, score, tl.program_id(1) == 0)
+        tl.store(statistics + (token * 2 + 1) * count + index, inverse, tl.program_id(1) == 0)
+        shift, fade, share = _advance(shift, score, score)
+        total, result = total * fade + share, result * fade + share * values
     tl.store(y + token * width + column, (result / total).to(y.dtype.element_ty), column < width)
 
 
 @triton.jit
-def _advance(shift, scores):
+def _advance(shift, largest, scores):
     """The softmax's new shift, the factor for its sums so far, and these scores' weights."""
-    larger = tl.maximum(shift, tl.max(scores, 0))
+    larger = tl.maximum(shift, largest)
     return larger, exp(shift - larger), exp(scores - larger)
 
 
@@ -129,7 +127,8 @@ def tigon_attention_residual_backward(
                     part = load_tile(blocks, width, row, other, exists[:, None] & (other < width))
                     products += tl.sum(part * load_or(0.0, d_y + token * width, other, other < width), 1)
             tl.store(kept + block, products, exists)
-            shift, fade, weights = _advance(shift, tl.load(saved + block, exists, float("-inf")))
+            scores = tl.load(saved + block, exists, float("-inf"))
+            shift, fade, weights = _advance(shift, tl.max(scores, 0), scores)
             total, mean = total * fade + tl.sum(weights, 0), mean * fade + tl.sum(weights * products, 0)
         mean /= total
         tl.debug_barrier()  # every thread reads the products
