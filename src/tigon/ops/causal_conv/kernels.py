@@ -2,11 +2,11 @@
 
     dx[t] = w3 dz[t] + w2 dz[t + 1] + w1 dz[t + 2] + w0 dz[t + 3]        dw_i = sum(dz[t] x[t - 3 + i])
 
-A program walks along a BLOCK of one sequence, four tokens a step. A thread keeps a few channels' window in its
-registers, so each element is loaded once, and threads exchange nothing. A narrower filter lacks the first taps.
+A program takes a block of one sequence, four tokens at a time. A thread keeps a few channels' window in its registers,
+so it loads each element once, and threads exchange nothing. A narrower filter lacks the first taps.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import triton
@@ -14,28 +14,23 @@ import triton.language as tl
 from torch import Tensor
 
 from tigon.ops.attention.triton_utils import find_block
+from tigon.ops.skinny.overlap import let_next_start, overlapping, wait_for_previous
 from tigon.runtime.device import limits
 from tigon.runtime.launch import kernel
 from tigon.runtime.layout import as_rows, dense_vector, zero
-from tigon.runtime.sequences import bounds_for_kernels
+from tigon.runtime.sequences import bounds_for_kernels, count_sequences
 from tigon.runtime.sizes import ceil_div
 from tigon.runtime.triton_utils import exp, load_or, load_tile, span
 
-
-class Walk(NamedTuple):
-    block: int  # tokens of a program, a multiple of 4
-    per_thread: int  # channels
-    warps: int
-    stages: int
-
-
-FORWARD = BACKWARD = Walk(64, 4, 1, 3)
+_FORWARD_BLOCK = tl.constexpr(16)  # the tokens that its kernel spells out
+_BACKWARD_BLOCK, _STAGES = 128, 4  # a longer block writes fewer partial sums
+_WARPS, _CHANNELS_PER_THREAD = 4, 4
 
 
 def forward(x: Tensor, weight: Tensor, bias: Tensor | None, cu_seqlens: Tensor | None, silu: bool, y: Tensor) -> None:
     if x.numel():
-        slots, across, arguments, warps = _plan(FORWARD, x, weight, bias, cu_seqlens, silu)
-        tigon_causal_conv_forward[(slots * across,)](y, *arguments, num_warps=warps)
+        slots, across, arguments = _plan(_FORWARD_BLOCK.value, x, weight, bias, cu_seqlens, silu)
+        tigon_causal_conv_forward[(slots * across,)](y, *arguments, num_warps=_WARPS)
 
 
 def backward(
@@ -45,32 +40,40 @@ def backward(
 ) -> None:  # fmt: skip
     if not x.numel():
         return zero(d_weight, d_bias)
-    slots, across, arguments, warps = _plan(BACKWARD, x, weight, bias, cu_seqlens, silu)
-    channels, width = weight.shape
+    device, (channels, width) = limits(x.device), weight.shape
+    block, overlap = min(_BACKWARD_BLOCK, device.max_block // 4), device.dependent_launch  # less only in tests
+    slots, across, arguments = _plan(block, x, weight, bias, cu_seqlens, silu)
     weight_parts, bias_parts = [
         None if total is None else x.new_empty((slots, total.numel()), dtype=torch.float32)
         for total in (d_weight, d_bias)
     ]
     tigon_causal_conv_backward[(slots * across,)](
-        d_x, weight_parts, bias_parts, *_strided(d_y), *arguments, num_warps=warps
+        d_x, weight_parts, bias_parts, *_strided(d_y), *arguments, block, _STAGES, overlap, num_warps=_WARPS
     )
     if d_weight is not None or d_bias is not None:
-        grid = ceil_div(channels, 64), width * (d_weight is not None) + (d_bias is not None)
-        tigon_causal_conv_sum_parts[grid](weight_parts, d_weight, bias_parts, d_bias, slots, channels, width, 64, 64)
+        grid = ceil_div(channels, 32), width * (d_weight is not None) + (d_bias is not None)
+        tigon_causal_conv_sum_parts[grid](
+            weight_parts, d_weight, bias_parts, d_bias, slots, channels, width, 64, 32, overlap, **overlapping(device)
+        )
 
 
 def _plan(
-    walk: Walk, x: Tensor, weight: Tensor, bias: Tensor | None, cu_seqlens: Tensor | None, silu: bool
-) -> tuple[int, int, tuple[Any, ...], int]:
-    """The programs along the tokens and across the channels, the arguments of both kernels, and the warps."""
-    device, (channels, width) = limits(x.device), weight.shape
-    # Only the tests' cramped limits are below the settings.
-    block = min(walk.block, device.max_block // 4)
-    columns = min(walk.per_thread * walk.warps * device.warp_size, device.max_block)
-    bounds = _, tokens, sequences, _ = bounds_for_kernels(cu_seqlens, x)
-    constants = channels, width, silu, block, columns, walk.stages
-    arguments = *_strided(x), weight.contiguous(), dense_vector(bias), *bounds, *constants
-    return tokens // block + sequences, ceil_div(channels, columns), arguments, walk.warps
+    block: int, x: Tensor, weight: Tensor, bias: Tensor | None, cu_seqlens: Tensor | None, silu: bool
+) -> tuple[int, int, tuple[Any, ...]]:
+    """The programs along the tokens and across the channels, and the arguments of both kernels."""
+    device, (batch, length, channels) = limits(x.device), x.shape
+    columns = min(_CHANNELS_PER_THREAD * _WARPS * device.warp_size, device.max_block)
+    if cu_seqlens is None:  # Writing the rows' bounds would take a launch. With unread ones, one variant serves both.
+        bounds, slots = (x.new_empty(1, dtype=torch.int32), 0, 0, 0, length), batch * ceil_div(length, block)
+    else:
+        bounds = *bounds_for_kernels(cu_seqlens, x), 0
+        slots = batch * length // block + count_sequences(cu_seqlens, x)
+    constants = channels, weight.shape[1], silu, columns
+    return (
+        slots,
+        ceil_div(channels, columns),
+        (*_strided(x), weight.contiguous(), dense_vector(bias), *bounds, *constants),
+    )
 
 
 def _strided(x: Tensor) -> tuple[Tensor, int, int]:
@@ -80,42 +83,60 @@ def _strided(x: Tensor) -> tuple[Tensor, int, int]:
     return rows, rows.stride(0) // unit, unit
 
 
-_VARYING = ["x_stride", "tokens", "sequences", "search_steps"]
+_VARYING = ["x_stride", "tokens", "sequences", "search_steps", "row_length"]
 
 
 @kernel(do_not_specialize=_VARYING, do_not_specialize_on_alignment=["cu_seqlens"])
 def tigon_causal_conv_forward(
     y, x, x_stride, X_UNIT: tl.constexpr, weight, bias, cu_seqlens, tokens, sequences, search_steps,
-    channels, WIDTH: tl.constexpr, SILU: tl.constexpr,
-    BLOCK: tl.constexpr, COLUMNS: tl.constexpr, STAGES: tl.constexpr,
+    row_length, channels, WIDTH: tl.constexpr, SILU: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    _, start, length, first, column = _place(cu_seqlens, tokens, sequences, search_steps, channels, BLOCK, COLUMNS)
+    """x_i is x[t - 3 + i]. All loads come before any store, so that they are in flight together."""
+    _, start, length, t, column = _place(
+        cu_seqlens, tokens, sequences, search_steps, row_length, channels, _FORWARD_BLOCK, COLUMNS
+    )
+    if t >= length:
+        return
     live, x_stride = column < channels, x_stride.to(tl.int64) * X_UNIT
     x, y = x + start * x_stride + column, y + start * channels + column
+    _, x0, x1, x2 = _load_four(x, x_stride, t - 4, length, live)
+    x3, x4, x5, x6 = _load_four(x, x_stride, t, length, live)
+    x7, x8, x9, x10 = _load_four(x, x_stride, t + 4, length, live)
+    x11, x12, x13, x14 = _load_four(x, x_stride, t + 8, length, live)
+    x15, x16, x17, x18 = _load_four(x, x_stride, t + 12, length, live)
     w0, w1, w2, w3, b = _parameters(weight, bias, column, live, WIDTH)
-    _, x0, x1, x2 = _load_four(x, x_stride, first - 4, length, live)
-    for t in tl.range(first, first + tl.minimum(length - first, BLOCK), 4, num_stages=STAGES):
-        x3, x4, x5, x6 = _load_four(x, x_stride, t, length, live)
-        y0 = _activate(_filter(b, w0, w1, w2, w3, x0, x1, x2, x3, WIDTH), SILU)
-        y1 = _activate(_filter(b, w0, w1, w2, w3, x1, x2, x3, x4, WIDTH), SILU)
-        y2 = _activate(_filter(b, w0, w1, w2, w3, x2, x3, x4, x5, WIDTH), SILU)
-        y3 = _activate(_filter(b, w0, w1, w2, w3, x3, x4, x5, x6, WIDTH), SILU)
-        _store_four(y, channels, t, length, live, y0, y1, y2, y3)
-        x0, x1, x2 = x4, x5, x6
+    _write_four(y, channels, t, length, live, b, w0, w1, w2, w3, x0, x1, x2, x3, x4, x5, x6, WIDTH, SILU)
+    _write_four(y, channels, t + 4, length, live, b, w0, w1, w2, w3, x4, x5, x6, x7, x8, x9, x10, WIDTH, SILU)
+    _write_four(y, channels, t + 8, length, live, b, w0, w1, w2, w3, x8, x9, x10, x11, x12, x13, x14, WIDTH, SILU)
+    _write_four(y, channels, t + 12, length, live, b, w0, w1, w2, w3, x12, x13, x14, x15, x16, x17, x18, WIDTH, SILU)
+
+
+@triton.jit
+def _write_four(
+    y, stride, t, length, live, b, w0, w1, w2, w3, x0, x1, x2, x3, x4, x5, x6, WIDTH: tl.constexpr, SILU: tl.constexpr
+):
+    y0 = _activate(_filter(b, w0, w1, w2, w3, x0, x1, x2, x3, WIDTH), SILU)
+    y1 = _activate(_filter(b, w0, w1, w2, w3, x1, x2, x3, x4, WIDTH), SILU)
+    y2 = _activate(_filter(b, w0, w1, w2, w3, x2, x3, x4, x5, WIDTH), SILU)
+    y3 = _activate(_filter(b, w0, w1, w2, w3, x3, x4, x5, x6, WIDTH), SILU)
+    _store_four(y, stride, t, length, live, y0, y1, y2, y3)
 
 
 @kernel(do_not_specialize=[*_VARYING, "d_y_stride"], do_not_specialize_on_alignment=["cu_seqlens"])
 def tigon_causal_conv_backward(
     d_x, weight_parts, bias_parts, d_y, d_y_stride, D_Y_UNIT: tl.constexpr,
     x, x_stride, X_UNIT: tl.constexpr, weight, bias, cu_seqlens, tokens, sequences, search_steps,
-    channels, WIDTH: tl.constexpr, SILU: tl.constexpr,
-    BLOCK: tl.constexpr, COLUMNS: tl.constexpr, STAGES: tl.constexpr,
+    row_length, channels, WIDTH: tl.constexpr, SILU: tl.constexpr, COLUMNS: tl.constexpr,
+    BLOCK: tl.constexpr, STAGES: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """It walks back from the block's end. In the step at t, x_i is x[t - 3 + i] and dz_i is dz[t + i].
 
     `weight_parts` is [slots, WIDTH, channels], and `bias_parts` [slots, channels]. A spare slot writes zeros.
     """
-    slot, start, length, first, column = _place(cu_seqlens, tokens, sequences, search_steps, channels, BLOCK, COLUMNS)
+    let_next_start(OVERLAP)
+    slot, start, length, first, column = _place(
+        cu_seqlens, tokens, sequences, search_steps, row_length, channels, BLOCK, COLUMNS
+    )
     live, x_stride, d_y_stride = column < channels, x_stride.to(tl.int64) * X_UNIT, d_y_stride.to(tl.int64) * D_Y_UNIT
     x, d_y = x + start * x_stride + column, d_y + start * d_y_stride + column
     w0, w1, w2, w3, b = _parameters(weight, bias, column, live, WIDTH)
@@ -164,9 +185,10 @@ def tigon_causal_conv_backward(
 @kernel(do_not_specialize=["slots"])
 def tigon_causal_conv_sum_parts(
     weight_parts, d_weight, bias_parts, d_bias, slots,
-    channels, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    channels, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """The grid's second axis runs over the taps, from the last to the first, and then the bias."""
+    wait_for_previous(OVERLAP)
     column, back = span(tl.program_id(0), COLUMNS), tl.program_id(1)
     if d_weight is not None:  # noqa: SIM102 (decided at compile time)
         if back < WIDTH:
@@ -197,10 +219,17 @@ def _column_sums(parts, stride, rows, column, width, ROWS: tl.constexpr):
 
 
 @triton.jit
-def _place(cu_seqlens, tokens, sequences, search_steps, channels, BLOCK: tl.constexpr, COLUMNS: tl.constexpr):
+def _place(
+    cu_seqlens, tokens, sequences, search_steps, row_length, channels, BLOCK: tl.constexpr, COLUMNS: tl.constexpr
+):
+    """The sequences are rows of `row_length`, or if that is 0 they lie between the bounds."""
     across = tl.cdiv(channels, COLUMNS)
     slot = tl.program_id(0) // across
-    start, length, first = find_block(slot, cu_seqlens, tokens, sequences, search_steps, BLOCK, 1, False)
+    if row_length > 0:
+        blocks = tl.cdiv(row_length, BLOCK)
+        start, length, first = slot // blocks * row_length, row_length, slot % blocks * BLOCK
+    else:
+        start, length, first = find_block(slot, cu_seqlens, tokens, sequences, search_steps, BLOCK, 1, False)
     return (
         slot.to(tl.int64),
         start.to(tl.int64),
@@ -240,7 +269,7 @@ def _load_row(x, t, length, live):
 @triton.jit
 def _store_four(y, stride, t, length, live, y0, y1, y2, y3):
     y += tl.cast(t, tl.int64) * stride
-    tl.store(y, y0.to(y.dtype.element_ty), live)
+    tl.store(y, y0.to(y.dtype.element_ty), live & (t < length))
     tl.store(y + stride, y1.to(y.dtype.element_ty), live & (t + 1 < length))
     tl.store(y + stride + stride, y2.to(y.dtype.element_ty), live & (t + 2 < length))
     tl.store(y + stride + stride + stride, y3.to(y.dtype.element_ty), live & (t + 3 < length))

@@ -58,6 +58,7 @@ SPECS = (
         cases=(
             Case("rows", inputs(2, 13, 48), quick=True),
             _cramped("many-blocks", inputs(1, (37, 18), 70), quick=True),
+            _cramped("rows-of-many-blocks", inputs(3, 35, 70), dtypes=(torch.bfloat16,)),
             _cramped("empty-and-one-token", inputs(1, (0, 1, 0, 0, 17, 1, 2, 3, 0), 8)),
             Case("bounds-across-rows", inputs(2, (3, 9, 2), 8), dtypes=(torch.bfloat16,)),
             _cramped("lfm2", inputs(1, 35, 24, 3, bias=False, activation=None), quick=True),
