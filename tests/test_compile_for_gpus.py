@@ -13,7 +13,7 @@ import pytest
 import tigon
 from tigon.runtime.hardware import DEVICES
 
-HOPPER_ONLY = {"tigon_gated_matmul_forward", "tigon_gated_matmul_backward"}
+HOPPER_ONLY = {"tigon_gated_matmul_forward", "tigon_gated_matmul_backward", "tigon_attention_backward_band"}
 SHARDED_ONLY = {"tigon_divergence_terms", "tigon_divergence_totals"}  # `ops/test_divergence_stages.py` compiles them
 # ptxas before 13.1 can miscompile these. They are as narrow as a rank, and `tigon verify` runs each usual rank at size.
 SWIZZLED_IN_TWO_WAYS = {"tigon_lora_up", "tigon_lora_a_gradient", "tigon_lora_b_gradient"}

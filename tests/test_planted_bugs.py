@@ -92,6 +92,8 @@ BUGS = {
             "1 - scores * scores", "1.0", BF16_ONLY),
         Bug("one-head-of-the-group", "whole-groups", "attention.kernels:tigon_attention_backward_kv",
             " + turn % SHARE", "", BF16_ONLY),
+        Bug("band-loses-the-last-queries", "band", "attention.band:_sums",
+            "BLOCK + behind", "behind", BF16_ONLY),
         Bug("one-percent-scale", "grouped", "attention.kernels:tigon_attention_backward_q",
             "sums * scale", "{} * 1.01"),
     ),

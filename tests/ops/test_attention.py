@@ -89,9 +89,28 @@ def test_no_sequence(device):
     assert_accurate(tigon.attention, reference.attention, **inputs((), 2, 1, 16)(Draw(torch.float32, device)))
 
 
+@pytest.mark.parametrize("window", [1, 17, 18, 33, 34, 1024, 1025])
+def test_wide_heads_under_windows_that_end_at_a_step_or_just_past_it(window, device):
+    given = inputs((67,), 1, 1, 136, 8, window=window)(Draw(torch.bfloat16, device))
+    with force_limits(**CRAMPED, beats_flash=True):
+        assert_accurate(tigon.attention, reference.attention, **given)
+
+
+@pytest.mark.parametrize("window", [20, None], ids=["band", "branch"])
+def test_wide_heads_give_each_gradient_alone(window, device):
+    given = inputs((37,), 2, 1, 136, window=window)(Draw(torch.bfloat16, device))
+    with force_limits(**CRAMPED, beats_flash=True):
+        together = torch.autograd.grad(tigon.attention(**given).sum(), [given[name] for name in "qkv"])
+        for name, expected in zip("qkv", together, strict=True):
+            frozen = {other: given[other].detach() for other in "qkv" if other != name}
+            (found,) = torch.autograd.grad(tigon.attention(**given | frozen).sum(), given[name])
+            torch.testing.assert_close(found, expected)
+
+
 @pytest.mark.parametrize("window", [20, 2**40])
-def test_other_sequences_have_no_say_in_the_bits_even_if_they_hold_nan(window, device):
-    given = inputs((37,), 2, 1, 16, window=window)(Draw(torch.float32, device))
+@pytest.mark.parametrize(("width", "dtype"), [(16, torch.float32), (136, torch.bfloat16)], ids=["narrow", "wide"])
+def test_other_sequences_have_no_say_in_the_bits_even_if_they_hold_nan(window, width, dtype, device):
+    given = inputs((37,), 2, 1, width, window=window)(Draw(dtype, device))
 
     def among_others(q, k, v, cu_seqlens, max_seqlen, window):
         q, k, v = (F.pad(x, (0, 0, 0, 0, 5, 40), value=torch.nan) for x in (q, k, v))

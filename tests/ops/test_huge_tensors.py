@@ -327,6 +327,17 @@ def test_attention(draw, kv_heads):
     assert_accurate(huge, REFERENCE["attention"], **attention_inputs((150, 9), 8, kv_heads, 128)(draw))
 
 
+def test_attention_by_a_band(draw):
+    """Each band has 640 elements for a token of a head, and the last head's start past 2^31."""
+    filler = PAST // (3 * 640)
+
+    def huge(q, k, v, cu_seqlens, **others):
+        bounds = torch.cat((torch.arange(0, filler, 64, device=q.device), cu_seqlens + filler))
+        return tigon.attention(behind(filler, q), behind(filler, k), behind(filler, v), bounds, **others)[filler:]
+
+    assert_accurate(huge, REFERENCE["attention"], **attention_inputs((150, 9), 4, 1, 256, window=512)(draw))
+
+
 def test_causal_conv1d(draw):
     filler = PAST // 4096
 

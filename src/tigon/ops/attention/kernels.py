@@ -7,6 +7,7 @@
 A program owns a BLOCK of one head's tokens, and meets the other side a STEP at a time: first where all pairs are
 visible, and then at the edges, with a mask. Queries own the forward and dQ, and keys own dK and dV. So backward forms
 P twice, and needs no atomics. Blocks count from their sequence's start, so no other sequence has a say in the bits.
+For wide heads under a window, `band.py` forms dK and dV instead.
 
 A query sees the keys from `behind` before it to `ahead` after it. D and DV are the widths, padded to powers of two.
 """
@@ -15,8 +16,10 @@ import math
 
 import triton.language as tl
 
+from tigon.ops.attention.band import store_step
 from tigon.ops.attention.triton_utils import (
     UNIT,
+    VARYING,
     capped,
     corner,
     find_block,
@@ -34,11 +37,8 @@ from tigon.runtime.triton_utils import LOG2_E, LOWEST, span
 HIDDEN = tl.constexpr(-math.inf)
 LN_2 = tl.constexpr(math.log(2))
 
-_VARYING = ["tokens", "sequences", "search_steps", "behind", "ahead"]
-_VARYING += [f"{name}_{axis}" for name in ("q", "k", "v") for axis in ("token", "head")]
 
-
-@kernel(do_not_specialize=_VARYING, do_not_specialize_on_alignment=["cu_seqlens"])
+@kernel(do_not_specialize=VARYING, do_not_specialize_on_alignment=["cu_seqlens"])
 def tigon_attention_forward(
     out, lse, sinks, q, q_token, q_head, k, k_token, k_head, v, v_token, v_head,
     cu_seqlens, tokens, sequences, search_steps, behind, ahead, scale, softcap,
@@ -82,9 +82,12 @@ def tigon_attention_forward(
     tl.store(lse + (head.to(tl.int64) * tokens + start) + row, (peak + tl.log2(total)) * LN_2, row < length)
 
 
-@kernel(do_not_specialize=[*_VARYING, "d_out_token", "d_out_head"], do_not_specialize_on_alignment=["cu_seqlens"])
+@kernel(
+    do_not_specialize=[*VARYING, "d_out_token", "d_out_head", "band_steps"],
+    do_not_specialize_on_alignment=["cu_seqlens"],
+)
 def tigon_attention_backward_q(
-    d_q, statistics, sink_terms, out, lse, sinks,
+    d_q, d_scores_band, weights_band, band_steps, statistics, sink_terms, out, lse, sinks,
     d_out, d_out_token, d_out_head, q, q_token, q_head, k, k_token, k_head, v, v_token, v_head,
     cu_seqlens, tokens, sequences, search_steps, behind, ahead, scale, softcap,
     HEADS: tl.constexpr, GROUP: tl.constexpr, WIDTH: tl.constexpr, V_WIDTH: tl.constexpr, D: tl.constexpr,
@@ -109,12 +112,12 @@ def tigon_attention_backward_q(
         sink_weight = tl.exp2(tl.load(sinks + head).to(tl.float32) * LOG2_E - level)
         tl.store(sink_terms + (head_start + start) + row, -sink_weight * delta, row < length)
 
-    if d_q is not None:
+    if d_q is not None or band_steps is not None:
         q = corner(q, q_token, q_head, start, head)
         k = corner(k, k_token, k_head, start, head // GROUP)
         v = corner(v, v_token, v_head, start, head // GROUP)
         queries = load_rows(q, q_token * UNIT, first, length, BLOCK, WIDTH, D, True)
-        sums = tl.zeros((BLOCK, D), tl.float32)
+        sums, token, rows = tl.zeros((BLOCK, D), tl.float32), start + first, length - first
         low, inner, inner_end, edges = find_range(first, length, behind, ahead, BLOCK, STEP)
         for EDGE in tl.static_range(2):
             for step in range(edges if EDGE else (inner_end - inner) // STEP):
@@ -130,22 +133,31 @@ def tigon_attention_backward_q(
                 d_scores = weights * (d_weights - delta[:, None])
                 if softcap is not None:
                     d_scores *= 1 - scores * scores
+                if weights_band is not None:
+                    store_step(weights_band, weights, head, band_steps, (at - low) // STEP, tokens, token, rows)
+                if d_scores_band is not None:
+                    store_step(d_scores_band, d_scores, head, band_steps, (at - low) // STEP, tokens, token, rows)
                 sums = tl.dot(d_scores.to(keys.dtype), keys, sums, input_precision=PRECISION)
-        store_rows(d_q, start + first, head, length - first, sums * scale, HEADS, WIDTH)
+    if d_q is not None:
+        store_rows(d_q, token, head, rows, sums * scale, HEADS, WIDTH)
 
 
-@kernel(do_not_specialize=[*_VARYING, "d_out_token", "d_out_head"], do_not_specialize_on_alignment=["cu_seqlens"])
+@kernel(do_not_specialize=[*VARYING, "d_out_token", "d_out_head"], do_not_specialize_on_alignment=["cu_seqlens"])
 def tigon_attention_backward_kv(
     d_k, d_v, statistics,
     d_out, d_out_token, d_out_head, q, q_token, q_head, k, k_token, k_head, v, v_token, v_head,
     cu_seqlens, tokens, sequences, search_steps, behind, ahead, scale, softcap,
     HEADS: tl.constexpr, GROUP: tl.constexpr, WIDTH: tl.constexpr, V_WIDTH: tl.constexpr, D: tl.constexpr,
     DV: tl.constexpr, PRECISION: tl.constexpr,
-    BLOCK: tl.constexpr, STEP: tl.constexpr, ROUNDS: tl.constexpr, SPLITS: tl.constexpr,
+    BLOCK: tl.constexpr, STEP: tl.constexpr, ROUNDS: tl.constexpr, SPLITS: tl.constexpr, BRANCH: tl.constexpr,
 ):  # fmt: skip
     """`d_k` and `d_v` are [tokens, kv_heads * SPLITS, width]: a program sums over one part of a group of query heads.
 
     All tiles of scores are transposed, as [keys, queries], so that each is the left operand of the next matmul.
+
+    With BRANCH, one loop takes all steps, and a branch masks the edges. Triton parts only the rows of a matmul among
+    its warps if it sees the result feed another, and it does not look through a branch. So two warp groups can share
+    64 keys and take half the columns each, which leaves registers for both sums.
     """
     SHARE: tl.constexpr = GROUP // SPLITS
     PARTS: tl.constexpr = HEADS // SHARE
@@ -161,7 +173,10 @@ def tigon_attention_backward_kv(
 
     k_sums, v_sums = tl.zeros((BLOCK, D), tl.float32), tl.zeros((BLOCK, DV), tl.float32)
     low, inner, inner_end, edges = find_range(first, length, ahead, behind, BLOCK, STEP)  # as a key sees them
-    for EDGE in tl.static_range(2):
+    clear, clear_end = inner, inner_end
+    if BRANCH:
+        inner, edges = inner_end, edges + (inner_end - inner) // STEP
+    for EDGE in tl.static_range(1 if BRANCH else 0, 2):
         # One loop over steps and heads, so that the pipeline of loads fills once.
         for turn in range(SHARE * (edges if EDGE else (inner_end - inner) // STEP)):
             at, head = step_start(turn // SHARE, low, inner, inner_end, STEP, EDGE), part * SHARE + turn % SHARE
@@ -176,7 +191,13 @@ def tigon_attention_backward_kv(
             level, delta = unpack(tl.load(pairs, tl.arange(0, STEP) < length - at, 0) if EDGE else tl.load(pairs))
             scores, factor = capped(products, scale, softcap)
             weights = tl.exp2(scores * factor - level[None, :])
-            if EDGE:
+            if BRANCH:
+                if (at < clear) | (at >= clear_end):
+                    seen = visible(first, at, length, ahead, behind, BLOCK, STEP)
+                    weights, scores = tl.where(seen, weights, 0.0), tl.where(seen, scores, 0.0)
+                    if d_k is not None:
+                        d_weights = tl.where(seen, d_weights, 0.0)
+            elif EDGE:
                 weights = tl.where(visible(first, at, length, ahead, behind, BLOCK, STEP), weights, 0.0)
             if d_v is not None:
                 v_sums = tl.dot(weights.to(upstream.dtype), upstream, v_sums, input_precision=PRECISION)

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from tigon.ops.attention import kernels
-from tigon.ops.attention.settings import Settings, Tile, settings
+from tigon.ops.attention.band import tigon_attention_backward_band
+from tigon.ops.attention.settings import MAX_BAND_WINDOW, Settings, Tile, settings
 from tigon.ops.attention.strides import with_strides
 from tigon.runtime import device as devices
 from tigon.runtime.layout import dense_vector, zero
@@ -37,13 +38,22 @@ def backward(
     if tokens == 0:
         return zero(d_sinks)
     chosen, shared = _arguments((d_out, q, k, v), cu_seqlens, causal, scale, window, softcap)
-    statistics = None if d_k is None and d_v is None else lse.new_empty(lse.shape, dtype=torch.int64)
+    for_keys = d_k is not None or d_v is not None
+    steps = _band_steps(chosen, causal, window) if for_keys else None
+    statistics = lse.new_empty(lse.shape, dtype=torch.int64) if for_keys and steps is None else None
+    bands = [
+        None if x is None or steps is None else q.new_empty((heads, steps, tokens, chosen.backward_q.step))
+        for x in (d_k, d_v)
+    ]
     sink_terms, sinks = (None, None) if d_sinks is None else (lse.new_empty(lse.shape), dense_vector(sinks))
-    own = d_q, statistics, sink_terms, out.contiguous(), lse.contiguous(), sinks
+    own = d_q, *bands, steps, statistics, sink_terms, out.contiguous(), lse.contiguous(), sinks
     programs = _programs(chosen.backward_q, q, cu_seqlens, heads)
     _launch(kernels.tigon_attention_backward_q, programs, chosen.backward_q, (*own, *shared))
     if d_sinks is not None and sink_terms is not None:
         d_sinks.copy_(sink_terms.sum(1))
+    if steps is not None and chosen.band is not None:
+        programs, q_tile = _programs(chosen.band, q, cu_seqlens, 2 * k.shape[1]), chosen.backward_q[:2]
+        _launch(tigon_attention_backward_band, programs, chosen.band, (d_k, d_v, *bands, steps, *shared, *q_tile))
     if statistics is None:
         return
 
@@ -52,7 +62,7 @@ def backward(
     apart = tile.apart and d_k is not None and d_v is not None
     programs = _programs(tile, q, cu_seqlens, parts)
     for sums in ((k_sums, None), (None, v_sums)) if apart else ((k_sums, v_sums),):
-        _launch(kernels.tigon_attention_backward_kv, programs, tile, (*sums, statistics, *shared), splits)
+        _launch(kernels.tigon_attention_backward_kv, programs, tile, (*sums, statistics, *shared), splits, tile.branch)
     for found, total in ((k_sums, d_k), (v_sums, d_v)) if splits > 1 else ():
         if total is not None:
             count, width = tokens * k.shape[1], total.shape[2]
@@ -60,6 +70,13 @@ def backward(
             kernels.tigon_attention_sum_splits[(ceil_div(count, rows),)](
                 found, total, count, splits, width, rows, columns
             )
+
+
+def _band_steps(chosen: Settings, causal: bool, window: int | None) -> int | None:
+    """The most steps that a block of queries takes, if dK and dV come from a band."""
+    if chosen.band is None or not causal or window is None or window > MAX_BAND_WINDOW:
+        return None
+    return ceil_div(window - 1 + chosen.backward_q.block, chosen.backward_q.step)
 
 
 def _programs(tile: Tile, q: Tensor, cu_seqlens: Tensor, heads: int) -> int:
@@ -78,7 +95,7 @@ def _arguments(
     tensors: tuple[Tensor, ...], cu_seqlens: Tensor, causal: bool, scale: float, window: int | None,
     softcap: float | None,
 ) -> tuple[Settings, list[Any]]:  # fmt: skip
-    """The settings, and the arguments that all three kernels take. `tensors` end with q, k and v."""
+    """The settings, and the arguments that all kernels take. `tensors` end with q, k and v."""
     q, v = tensors[-3], tensors[-1]
     (tokens, heads, width), (_, kv_heads, value_width) = q.shape, v.shape
     found: list[Any] = []
@@ -100,5 +117,5 @@ def _plan(
     group, padded = heads // kv_heads, [max(power_of_two_above(x), 16) for x in (width, value_width)]
     # On Hopper, the assembler of Triton 3.6 can miscompile a kernel whose tiles are swizzled in two ways.
     padded = [max(x, min(max(padded), 64)) for x in padded]
-    chosen = settings(max(padded), element_size, kv_heads, group, devices.limits(device))
+    chosen = settings(padded, element_size, kv_heads, group, devices.limits(device))
     return chosen, (heads, group, width, value_width, *padded)

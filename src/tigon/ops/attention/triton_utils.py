@@ -6,6 +6,8 @@ import triton.language as tl
 from tigon.runtime.triton_utils import LOG2_E, tanh, tile_from
 
 UNIT = tl.constexpr(8)  # elements, which are 16 bytes or more
+VARYING = ["tokens", "sequences", "search_steps", "behind", "ahead"]
+VARYING += [f"{name}_{axis}" for name in ("q", "k", "v") for axis in ("token", "head")]
 
 
 @triton.jit
@@ -46,13 +48,18 @@ def find_range(first, length, behind, ahead, BLOCK: tl.constexpr, STEP: tl.const
     """
     low, inner, inner_end, high = first * 0, first * 0, length, length
     if behind is not None:
-        low = tl.maximum(first - behind, 0) // STEP * STEP
+        low = window_start(first, behind, STEP)
         inner = tl.cdiv(tl.maximum(first + BLOCK - 1 - behind, 0), STEP) * STEP
     if ahead is not None:
         inner_end, high = tl.minimum(first + ahead + 1, length), tl.minimum(first + BLOCK + ahead, length)
     inner_end = inner_end // STEP * STEP
     inner = tl.minimum(inner, inner_end)
     return low, inner, inner_end, tl.cdiv(high - low - (inner_end - inner), STEP)
+
+
+@triton.jit
+def window_start(first, behind, STEP: tl.constexpr):
+    return tl.maximum(first - behind, 0) // STEP * STEP
 
 
 @triton.jit
