@@ -40,8 +40,8 @@ def linear_divergence(
 
     spread = reduction != "none" and any(placement.is_shard() for placement in split.tokens)
     loss = linear.run(
-        own_student, own_teacher, objective, mask, target, ignore_index, "sum" if spread else reduction, memory_budget,
-        split.shard,
+        own_student, own_teacher, objective, indices, mask is None and target is None, "sum" if spread else reduction,
+        memory_budget, split.shard,
     )[0]  # fmt: skip
     if spread:  # ranks score different numbers of tokens, so a mean is the sum over all of them, divided once
         loss = dtensors.total(loss, mesh, split.tokens)

@@ -50,26 +50,24 @@ def compute(
     for role, (hidden, weight, bias, *_) in (("student", student), ("teacher", teacher)):
         refuse_dtensors(**{f"{role}_hidden": hidden, f"{role}_weight": weight, f"{role}_bias": bias})
     refuse_dtensors(mask=mask, target=target)
-    return run(student, teacher, objective, mask, target, ignore_index, reduction, memory_budget, None)
+    indices = scored_targets(student.hidden, student.weight.shape[0], mask, target, ignore_index)
+    return run(student, teacher, objective, indices, mask is None and target is None, reduction, memory_budget, None)
 
 
 def run(
     student: Head,
     teacher: Head,
     objective: Objective,
-    mask: Tensor | None,
-    target: Tensor | None,
-    ignore_index: int,
+    indices: Tensor,
+    all_scored: bool,
     reduction: str,
     memory_budget: int | None,
     shard: ClassShard | None,
 ) -> tuple[Tensor, Tensor]:
-    """On plain tensors that have been checked. With a `shard`, both heads and their biases are this rank's rows."""
-    shape, classes = student.hidden.shape[:-1], student.weight.shape[0] if shard is None else shard.classes
-    indices = scored_targets(student.hidden, classes, mask, target, ignore_index)
+    """On checked, plain tensors and their `scored_targets`. With a `shard`, both heads are this rank's rows."""
+    shape = student.hidden.shape[:-1]
     hidden, teacher_hidden = (x.reshape(indices.shape[0], x.shape[-1]) for x in (student.hidden, teacher.hidden))
     traced = is_traced(*student[:_HEAD_TENSORS], *teacher[:_HEAD_TENSORS]) or hidden.is_meta
-    all_scored = mask is None and target is None
     kept = None if traced or all_scored else tokens_to_keep(indices)
     if kept is not None:
         indices, hidden, teacher_hidden = (x.index_select(0, kept) for x in (indices, hidden, teacher_hidden))
