@@ -156,6 +156,33 @@ def test_work_is_the_fewest_matmuls_over_the_scored_tokens(given, wanted, matmul
     assert counted.work == matmuls * int((given["target"] >= 0).sum()) * given["linear_weight"].numel()
 
 
+@pytest.mark.parametrize(
+    ("dtype", "build", "moving"),
+    [
+        (torch.bfloat16, inputs(64, 16, 300, memory_budget=0, bias=True), 20),
+        (torch.bfloat16, inputs(64, 16, 300, memory_budget=0, spread=0.01), 20),
+        (torch.bfloat16, inputs(192, 16, 520, memory_budget=192 * 192 * 2, rank=4, frozen=("head",)), 20),
+        (torch.float16, inputs(64, 16, 300, memory_budget=0), 20),
+        (torch.bfloat16, inputs(64, 16, 300, memory_budget=0), 0),
+    ],
+    ids=["bias", "logits-near-zero", "lora", "raw-tiles", "none-has-one"],
+)
+def test_tokens_with_no_gradient_are_not_recomputed(dtype, build, moving, device, cramped, counted):
+    given = build(Draw(dtype, device))
+    tokens = len(given["target"])
+    flags = torch.arange(tokens, device=device) * 29 % tokens >= tokens - moving
+    ours, theirs = (lambda f=f, **given: f(**given) * flags for f in (tigon.linear_logprobs, reference.linear_logprobs))
+    assert_accurate(ours, theirs, **given)
+    assert counted.tokens[-1] == moving + 1  # the first token always stays
+
+
+def test_nan_in_a_token_with_no_gradient_reaches_every_class(device, cramped):
+    given = inputs(64, 16, 300, memory_budget=0)(Draw(torch.bfloat16, device))
+    given["hidden"].detach()[40] = torch.nan
+    tigon.linear_logprobs(**given)[:8].sum().backward()
+    assert given["linear_weight"].grad.isnan().all()
+
+
 @pytest.mark.parametrize("rounded_by_the_matmul", [False, True])
 def test_logits_near_zero_cost_the_weight_gradient_one_rounding_less(rounded_by_the_matmul, device, monkeypatch):
     monkeypatch.setattr(by_vocabulary, "UNSPLIT_OUTPUTS", 0 if rounded_by_the_matmul else 2**30)

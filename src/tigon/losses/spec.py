@@ -11,6 +11,7 @@ from tigon.losses import linear, reference
 from tigon.ops.cross_entropy.spec import likely_targets
 from tigon.ops.linear_loss.spec import bare_matmuls
 from tigon.ops.spec import Arguments, Case, Draw, Spec, Workload
+from tigon.runtime.device import CRAMPED
 
 Build = Callable[[Draw], Arguments]
 # Makes a formula's own inputs from the others, and from the policy's log-probabilities.
@@ -202,6 +203,12 @@ def _case(name: str, *extras: Extra, quick: bool = False, **options: Any) -> Cas
     return Case(name, _inputs((6, 7, 32, 100), *extras, **options), quick, dtypes, limits={"many_classes": 0})
 
 
+def _clipped(name: str, shape: tuple[int, int, int, int], **options: Any) -> Case:
+    """Backward recomputes most logits, and leaves out the third of the tokens that are clipped."""
+    build, large = _inputs(shape, *_ROLLOUT, masked=False, memory_budget=0, **options), shape[0] * shape[1] > 1000
+    return Case(name, build, dtypes=(torch.bfloat16,), large=large, limits={} if large else CRAMPED)
+
+
 def _sample(*extras: Extra, **options: Any) -> Callable[[Draw, int], Arguments]:
     return lambda draw, tokens: _inputs((4, tokens, 48, 208), *extras, bias=True, **options)(draw)
 
@@ -222,7 +229,10 @@ SPECS = (
             _case("on-policy-with-entropy", _advantages, _stored_reference, kind="grpo", beta=0.04, with_entropy=True),
             _case("by-sequence", *_ROLLOUT, kind="luspo", importance_sampling_level="sequence"),
             _case("vespo", _advantages, _near("old_logprobs", 0.1), _inference_ratio, kind="vespo"),
+            _clipped("clipped", (4, 16, 16, 300)),
+            _clipped("clipped-with-entropy", (4, 16, 16, 300), with_entropy=True),
             Case("model-sized", _inputs(_ON_A_GPU, *_ROLLOUT, _reference_head, beta=0.04), large=True),
+            _clipped("model-sized-clipped", (8, 640, 512, 32000)),
         ),
         sample=_sample(*_ROLLOUT, _stored_reference, beta=0.04, num_items_in_batch=50),
         workloads=(

@@ -1,7 +1,7 @@
 """The schedule that walks blocks of classes in backward. It takes any upstream gradient.
 
 Forward keeps what logits it can, first inside the weight gradient, which nothing has written yet, and then within the
-budget. Backward recomputes the rest.
+budget. Backward recomputes the rest, but not for tokens that have no gradient, such as those that a policy loss clips.
 """
 
 import itertools
@@ -10,11 +10,13 @@ import torch
 from torch import Tensor
 
 from tigon.ops.linear_loss import folding, kernels, logits_kernel, vocab_parallel, weight_grad_correction
+from tigon.ops.linear_loss.ignored_tokens import Bet, place
 from tigon.ops.linear_loss.matmuls import to_hidden_gradient, to_weight_gradient
-from tigon.ops.linear_loss.plan import ByVocabulary
+from tigon.ops.linear_loss.plan import ByVocabulary, may_drop_tokens, tile_beside_copy
 from tigon.ops.linear_loss.problem import (
     Cache,
     Gradients,
+    HasGradient,
     Problem,
     Running,
     TileConsumer,
@@ -70,8 +72,15 @@ def _project_unkept(problem: Problem, first_class: int, running: Running, consum
 
 
 def backward(
-    problem: Problem, plan: ByVocabulary, sums: Tensor, cache: Cache, upstream: Tensor, consumer: TileConsumer | None
+    problem: Problem,
+    plan: ByVocabulary,
+    sums: Tensor,
+    cache: Cache,
+    upstream: Tensor,
+    consumer: TileConsumer | None,
+    has_gradient: HasGradient | None,
 ) -> Gradients:
+    bet = _count(has_gradient(upstream)) if has_gradient is not None and may_drop_tokens(problem, plan) else None
     d_weight, kept = cache[:2]
     fields = [field for field in cache[2:] if field is not None]
     folded = folding.Folding(*fields) if fields else folding.start(problem, sums) if problem.folded else None
@@ -84,8 +93,17 @@ def backward(
     if kept is not None:
         walk.use_kept(*_kept_block(problem, plan, kept))
         del kept
+    if bet is not None and bet.is_lost():  # the device works on the kept blocks while the host waits for the count
+        walk.keep_only(bet.kept_positions())
+        plan = plan._replace(tile=tile_beside_copy(walk.problem, plan))
     walk.recompute(plan)
     return walk.finish()
+
+
+def _count(has_gradient: Tensor) -> Bet | None:
+    """The first token always counts, so that there is a matmul to write the rest of the weight gradient."""
+    has_gradient[:1].fill_(True)
+    return place(has_gradient.int() - 1)
 
 
 class _Walk:
@@ -109,12 +127,26 @@ class _Walk:
         )
         self.d_hidden = torch.empty_like(hidden, dtype=torch.float32) if problem.want_hidden else None
         self.d_bias = sums.new_zeros(problem.weight.shape[0]) if problem.want_bias else None
-        self.scaled_hidden = self.trained_hidden = hidden = problem.trained_hidden()
+        self.tokens = hidden.shape[0]
+        self.positions: Tensor | None = None  # of the tokens that are left, once any are dropped
         self.folding, self.consumer = folded, consumer
         if self.folding is not None:
-            factor = self.folding.factor.mul_(self.upstream)
-            if problem.want_weight:
-                self.scaled_hidden = kernels.scale_rows(hidden, factor, torch.empty_like(hidden))
+            self.folding.factor.mul_(self.upstream)
+        self._prepare_hidden()
+
+    def _prepare_hidden(self) -> None:
+        self.scaled_hidden = self.trained_hidden = hidden = self.problem.trained_hidden()
+        if self.folding is not None and self.problem.want_weight:
+            self.scaled_hidden = kernels.scale_rows(hidden, self.folding.factor, torch.empty_like(hidden))
+
+    def keep_only(self, positions: Tensor) -> None:
+        """Goes on with these tokens alone. All others must have no gradient."""
+        del self.scaled_hidden, self.trained_hidden
+        self.d_hidden = None if self.d_hidden is None else self.d_hidden[positions]
+        self.positions, self.problem = positions, self.problem.rows(positions)
+        self.sums, self.upstream = self.sums[positions], self.upstream[positions]
+        self.folding = None if self.folding is None else folding.Folding(*[field[positions] for field in self.folding])
+        self._prepare_hidden()
 
     def use_kept(self, classes: slice, tile: Tensor) -> None:
         if not self.problem.folded:
@@ -154,13 +186,18 @@ class _Walk:
             has_spare = self.problem.want_weight and self.problem.frozen is None
             spent = self.scaled_hidden if has_spare else torch.empty_like(hidden)
             d_hidden = kernels.scale_rows(d_hidden, self.folding.factor, spent)
-        return None if d_hidden is None else d_hidden.to(self.problem.d_hidden_dtype), self.d_weight, self.d_bias
+        if d_hidden is not None:
+            self.d_hidden = d_hidden = d_hidden.to(self.problem.d_hidden_dtype)  # which frees the fp32 sum
+            if self.positions is not None:
+                d_hidden = d_hidden.new_zeros(self.tokens, d_hidden.shape[1]).index_copy_(0, self.positions, d_hidden)
+        return d_hidden, self.d_weight, self.d_bias
 
     def _to_gradient(self, rows: slice, classes: slice, tile: Tensor) -> None:
         if self.consumer is None:
             kernels.scores_to_gradient(self.problem.rows(rows), self.sums[rows], self.upstream[rows], classes, tile)
         else:
-            self.consumer.to_gradient(rows, classes, tile, self.upstream[rows])
+            tokens = rows if self.positions is None else self.positions[rows]
+            self.consumer.to_gradient(tokens, classes, tile, self.upstream[rows])
 
     def _add(self, rows: slice, classes: slice, tile: Tensor, weight_sum: Tensor | None) -> None:
         if self.d_hidden is not None:

@@ -58,7 +58,10 @@ class LinearLoss(torch.autograd.Function):
 
         if scored is not None and not problem.summed:
             upstream = upstream[scored]
-        d_hidden, d_weight, d_bias = engine.backward(problem, ctx.plan, sums, cache, upstream, overwrite=True)
+        d_hidden, d_weight, d_bias = engine.backward(
+            problem, ctx.plan, sums, cache, upstream, overwrite=True,
+            has_gradient=lambda factor: (factor != 0) | sums[:, 2].isnan(),  # 0 times NaN is NaN
+        )  # fmt: skip
         if scored is not None and d_hidden is not None:
             d_hidden = d_hidden.new_zeros(ctx.tokens, d_hidden.shape[1]).index_copy_(0, scored, d_hidden)
         return d_weight, None, d_hidden, None, d_bias, *[None] * (len(problem) - 2)

@@ -10,7 +10,7 @@ from torch import Tensor
 from tigon.ops.cross_entropy.objective import loss_from
 from tigon.ops.linear_loss import plain, vocab_parallel
 from tigon.ops.linear_loss.plan import ByToken, Plan
-from tigon.ops.linear_loss.problem import Cache, Gradients, Problem, Running, TileConsumer
+from tigon.ops.linear_loss.problem import Cache, Gradients, HasGradient, Problem, Running, TileConsumer
 from tigon.runtime.operator import on_device_of
 
 
@@ -69,14 +69,18 @@ def backward(
     upstream: Tensor,
     overwrite: bool,
     consumer: TileConsumer | None = None,
+    has_gradient: HasGradient | None = None,
 ) -> Gradients:
+    """With `has_gradient`, the host may wait for a count of those tokens, and recompute no other's logits."""
     # A wrapper or an implicit zero has no memory to read, and the caller's own may not be written to.
     readable = type(upstream) is Tensor and not (upstream._is_zerotensor() or upstream.is_neg())
     if not (problem.summed and readable and upstream.dtype == sums.dtype and upstream.device == sums.device):
         upstream = sums.new_empty(upstream.shape).copy_(upstream)
     if not problem.summed:  # an ignored token's loss is 0, where a root or a logarithm sends back infinity
         upstream.masked_fill_(problem.target < 0, 0)
-    found = _backward(vocab_parallel.for_schedule(problem), plan, sums, cache, upstream, overwrite, consumer)
+    found = _backward(
+        vocab_parallel.for_schedule(problem), plan, sums, cache, upstream, overwrite, consumer, has_gradient
+    )
     return vocab_parallel.add_up(problem, *found) if problem.groups else found
 
 
@@ -88,10 +92,11 @@ def _backward(
     upstream: Tensor,
     overwrite: bool,
     consumer: TileConsumer | None,
+    has_gradient: HasGradient | None,
 ) -> Gradients:
     if plan is None or not problem.weight.shape[0]:
         return plain.backward(problem, sums, upstream, consumer)
     with on_device_of(problem.hidden):
         if isinstance(plan, ByToken):
             return _triton_modules().by_token.backward(problem, sums, cache, upstream, overwrite)
-        return _triton_modules().by_vocabulary.backward(problem, plan, sums, cache, upstream, consumer)
+        return _triton_modules().by_vocabulary.backward(problem, plan, sums, cache, upstream, consumer, has_gradient)

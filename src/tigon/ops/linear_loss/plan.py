@@ -3,6 +3,7 @@
 Where a loss holds further tiles next to each of the schedule's, `beside` is their bytes for one token and class.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -74,6 +75,19 @@ def choose_to_recompute(problem: Problem, beside: int = 0) -> Plan:
     if not problem.launches_kernels:
         return None
     return ByVocabulary((), slice(0, 0), _tile(problem, limits(problem.hidden.device), beside))
+
+
+def may_drop_tokens(problem: Problem, plan: ByVocabulary) -> bool:
+    """Whether backward recomputes enough to repay a wait for the device, and a tile's room can hold an fp32 gather."""
+    tokens, least = problem.hidden.shape[0], math.prod(limits(problem.hidden.device).logit_tile)
+    recomputed = tokens * (problem.weight.shape[0] - plan.kept.stop)
+    return not problem.summed and recomputed > least and 2 * problem.hidden.numel() <= math.prod(plan.tile)
+
+
+def tile_beside_copy(problem: Problem, plan: ByVocabulary) -> tuple[int, int]:
+    """Takes the problem of the tokens that are left. The copy of their hidden states comes out of the tile's room."""
+    tokens, step = min(plan.tile[0], problem.hidden.shape[0]), granule(limits(problem.hidden.device))
+    return tokens, (math.prod(plan.tile) - problem.hidden.numel()) // tokens // step * step
 
 
 def whole_rows(problem: Problem, beside: int) -> int:

@@ -1,6 +1,6 @@
 """What a linear loss is asked to compute, and what it keeps between forward and backward."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 import torch
@@ -18,6 +18,7 @@ ALIGNMENT = 64  # elements; keeps every tile's rows on 128-byte lines
 TENSORS = 7  # a Problem's fields are this many tensors, and then plain values
 
 Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]  # of the hidden states, the weight and the bias
+HasGradient = Callable[[Tensor], Tensor]  # from the upstream gradient, a new flag for each token
 
 
 class Problem(NamedTuple):
@@ -151,10 +152,11 @@ class TileConsumer(Protocol):
     def read(self, rows: slice, classes: slice, scores: Tensor) -> None:
         """Forward shows each score once, and a token's classes in order."""
 
-    def to_gradient(self, rows: slice, classes: slice, scores: Tensor, upstream: Tensor) -> None:
+    def to_gradient(self, rows: slice | Tensor, classes: slice, scores: Tensor, upstream: Tensor) -> None:
         """Overwrites a tile with its gradient, once its tokens are wholly read. `upstream` is one number, or one a row.
 
         The schedule by token calls it in forward, with a gain that assumes slopes within the `coefficients`' size.
+        `rows` are positions only in a backward that was told which tokens have a gradient.
         """
 
 

@@ -29,12 +29,12 @@ class _TileConsumer:
         question, tile = self.question.rows(rows), self._padded(scores)
         passes_for(question).read(question, self.found.rows(rows), tile, self._among_all(classes))
 
-    def finish(self, rows: slice) -> None:
+    def finish(self, rows: slice | Tensor) -> None:
         """Once these tokens are wholly read."""
         if self.groups:
             join(self.found.rows(rows), self.groups)
 
-    def to_gradient(self, rows: slice, classes: slice, scores: Tensor, upstream: Tensor) -> None:
+    def to_gradient(self, rows: slice | Tensor, classes: slice, scores: Tensor, upstream: Tensor) -> None:
         question, tile = self.question.rows(rows), self._padded(scores)
         if self.slopes is None:
             self.finish(rows)
@@ -65,14 +65,15 @@ def _forward(question: Question, problem: Problem, chosen: plan.Plan, predict: b
 
 
 def _backward(
-    question: Question, problem: Problem, chosen: plan.Plan, found: Found, cache: Cache, upstream: Answers
+    question: Question, problem: Problem, chosen: plan.Plan, found: Found, cache: Cache, upstream: Answers, eager: bool
 ) -> Gradients:
     sums = torch.zeros_like(problem.coefficients)  # raw tiles are recomputed the same under any shift
     if isinstance(chosen, plan.ByToken):
         assert upstream.logprobs is not None
         return engine.backward(problem, chosen, sums, cache, upstream.logprobs, overwrite=True)
-    consumer = _TileConsumer(question, problem, found, slopes(question, found, upstream))
-    return engine.backward(problem, chosen, sums, cache, sums[:, 0], overwrite=True, consumer=consumer)
+    consumer = _TileConsumer(question, problem, found, own := slopes(question, found, upstream))
+    has_gradient = (lambda _: own.has_gradient()) if eager else None
+    return engine.backward(problem, chosen, sums, cache, sums[:, 0], True, consumer, has_gradient)
 
 
 def _save(ctx: Any, inputs: Values, outputs: Values, *cache: Tensor | None) -> None:
@@ -120,7 +121,7 @@ class Eager(torch.autograd.Function):
         elif ctx.spent and cache:  # the first backward wrote over the cache
             _, cache = _forward(question, problem, chosen, predict=False)
         ctx.spent = True
-        gradients = _by_input(*_backward(question, problem, chosen, found, cache, upstream))
+        gradients = _by_input(*_backward(question, problem, chosen, found, cache, upstream, eager=True))
         return gradients + (None,) * (len(ctx.needs_input_grad) - len(gradients))
 
 
@@ -140,7 +141,7 @@ def _fake_forward(parameter: Tensor, predict: bool, *fields: Any) -> Values:
 def _traced_backward(sums: Tensor, picked: Tensor, *rest: Any) -> Gradients:
     question, problem = _unpack(rest[len(UPSTREAM) :])
     chosen, upstream = plan.choose_by_vocabulary(problem, keep=False), Answers(*rest[: len(UPSTREAM)])
-    return _backward(question, problem, chosen, Found(sums, picked), no_logits(), upstream)
+    return _backward(question, problem, chosen, Found(sums, picked), no_logits(), upstream, eager=False)
 
 
 def _fake_backward(sums: Tensor, picked: Tensor, *rest: Any) -> Gradients:

@@ -34,7 +34,7 @@ class Question(NamedTuple):
     temperature: float
     kernels: bool  # Triton kernels serve it, and not PyTorch code
 
-    def rows(self, tokens: slice) -> "Question":
+    def rows(self, tokens: slice | Tensor) -> "Question":
         return self._replace(ids=self.ids[tokens])
 
 
@@ -48,7 +48,7 @@ class Found(NamedTuple):
         sums[:, 0], sums[:, 1::2] = torch.finfo(dtype).min, -1
         return cls(sums, torch.zeros_like(ids, dtype=dtype))
 
-    def rows(self, tokens: slice) -> "Found":
+    def rows(self, tokens: slice | Tensor) -> "Found":
         return Found(self.sums[tokens], self.picked[tokens])
 
 
@@ -69,8 +69,11 @@ class Slopes(NamedTuple):
     at_ids: Tensor
     dense: Tensor  # [tokens, 1 or more]; negative in the first column where only the ids have a gradient
 
-    def rows(self, tokens: slice) -> "Slopes":
+    def rows(self, tokens: slice | Tensor) -> "Slopes":
         return Slopes(*[field[tokens] for field in self])
+
+    def has_gradient(self) -> Tensor:
+        return self.line[:, 1:].any(1) | self.at_ids.any(1)
 
 
 def join(found: Found, groups: str) -> None:
