@@ -136,7 +136,7 @@ def _project(
         *operands, *weight.stride(), *_frozen_layout(weight, frozen), kept.shape[0], kept.stride(0),
         bias, class_weight, target, sums,
         *parts, target if scored is None else scored, least_scored, tokens, width, hidden_size, first_class, *shaping,
-        TRITON_DTYPES[hidden.dtype], rounded, folded, classes % (tile.columns // 2) != 0, described, precision,
+        0.0, TRITON_DTYPES[hidden.dtype], rounded, folded, classes % (tile.columns // 2) != 0, described, precision,
         tile.rows, tile.columns, tile.block_k, tile.group, device.processors,
         num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=shaping.may_fuse,
     )  # fmt: skip
@@ -212,7 +212,7 @@ def tigon_logits_matmul(
     hidden, weight, frozen, kept, class_stride, k_stride, frozen_class_stride, frozen_k_stride, frozen_from,
     kept_rows, kept_stride, bias, class_weight, target, sums,
     shifts, rests, logit_sums, bests, best_classes, pitch, scored, least_scored,
-    tokens, width, hidden_size, first_class, inner, outer,
+    tokens, width, hidden_size, first_class, inner, outer, zero,
     DTYPE: tl.constexpr, ROUNDED: tl.constexpr, FOLDED: tl.constexpr, RAGGED: tl.constexpr, DESCRIBED: tl.constexpr,
     PRECISION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, BLOCK_K: tl.constexpr,
     GROUP: tl.constexpr, PROGRAMS: tl.constexpr,
@@ -260,6 +260,10 @@ def tigon_logits_matmul(
         at, column = done_n.to(tl.int64) * pitch + row, first + tl.arange(0, COLUMNS)
         if bias is not None:
             scores += tl.load(bias + first_class + column, column < width, 0.0)
+        elif RAGGED or ROUNDED:
+            # If a branch or a cast to fp16 is the first to read the sums, ptxas makes each of the loop's wgmma
+            # instructions wait for the last, which costs a third more time. It cannot know this number.
+            scores += zero
         if ROUNDED:  # backward will see the rounded score, and must find the same exponential
             scores = scores.to(DTYPE).to(tl.float32)
         if RAGGED and first + COLUMNS > width:  # a branch, since masks in every tile would not fit the registers
