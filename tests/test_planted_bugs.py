@@ -298,6 +298,8 @@ BUGS = {
     "linear_divergence": (
         Bug("hard-loss-at-the-wrong-class", "lean", "divergence.kernels:tigon_divergence_backward",
             "label - first_class", "label", BF16_ONLY),
+        Bug("small-terms-lost", "confident-scaled", "divergence.scores_kernel:tigon_divergence_scores",
+            "tl.floor(tl.sum(powers, 1) - small - 0.5) + small", "tl.sum(powers, 1) - 1", (torch.float32,)),
     ),
     "linear_cross_entropy": (
         Bug("dropped-tail", "odd-sizes", "linear_loss.logits_kernel:tigon_logits_matmul",

@@ -21,7 +21,7 @@ def counted(monkeypatch):
     def counted_scores(hidden, weight, *args):
         seen.tokens.append(len(hidden))
         seen.work += hidden.numel() * len(weight)
-        write_scores(hidden, weight, *args)
+        return write_scores(hidden, weight, *args)
 
     def counted_multiply(left, right, *args, **kwargs):
         seen.work += left.numel() * right.shape[1]

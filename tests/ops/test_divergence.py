@@ -4,6 +4,8 @@ import math
 
 import pytest
 import torch
+import triton
+import triton.language as tl
 from calls import assert_same_bits, gradients, outputs_and_gradients, trained, with_gradients_for
 from torch.utils.checkpoint import checkpoint
 
@@ -13,6 +15,7 @@ from tigon.ops.divergence import linear, reference, schedule
 from tigon.ops.divergence.objective import KINDS, Objective, hard_losses
 from tigon.ops.divergence.op import divergence, linear_divergence
 from tigon.ops.divergence.spec import SPECS, extremes, head_inputs, logit_inputs
+from tigon.ops.divergence.triton_utils import jsd_over_mixture
 from tigon.ops.linear_loss import matmuls, plain, plan
 from tigon.ops.spec import Draw
 from tigon.runtime.device import force_limits
@@ -161,6 +164,20 @@ def test_agrees_with_trl(beta, device):
     torch.testing.assert_close(found, [losses.cpu(), *gradients(losses, given)])
 
 
+@triton.jit
+def _jsd_series(gaps, terms, share):
+    tl.store(terms + tl.arange(0, 64), jsd_over_mixture(tl.load(gaps + tl.arange(0, 64)), share))
+
+
+@pytest.mark.parametrize("share", [0.5, 0.3, 0.1, 1e-6])
+def test_the_jsds_series_holds_over_its_whole_range(share, device):
+    gaps, terms = torch.linspace(-0.5, 0.5, 64, device=device), torch.empty(64, device=device)
+    _jsd_series[(1,)](gaps, terms, share)
+    gaps = gaps.cpu().double()
+    log_m = (share * gaps.expm1()).log1p()
+    torch.testing.assert_close(terms.cpu().double(), share * (gaps - log_m).exp() * gaps - log_m, rtol=2e-6, atol=0)
+
+
 # The linear form's schedules.
 
 
@@ -185,6 +202,15 @@ def test_work_is_these_matmuls_over_the_scored_tokens(name, wanted, student_matm
     each_token = student_matmuls * given["student_weight"].numel() + teacher_matmuls * given["teacher_weight"].numel()
     assert counted.work == scored * each_token
     assert min(counted.tokens) < scored  # the case spans chunks
+
+
+def test_a_bias_of_minus_infinity_masks_whole_blocks_of_classes(device):
+    given = CASES["confident"].build(Draw(torch.bfloat16, device))
+    with force_limits(**CASES["confident"].limits):
+        expected = outputs_and_gradients(linear_divergence, given)
+        for bias in (given["student_bias"].detach(), given["teacher_bias"]):
+            bias[bias < -1000] = -torch.inf
+        assert_same_bits(outputs_and_gradients(linear_divergence, given), expected)
 
 
 def test_losses_have_the_same_bits_under_every_schedule(device):

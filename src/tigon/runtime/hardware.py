@@ -27,6 +27,7 @@ class Limits:
     matches_cublas: bool = False  # a Triton matmul with descriptors is as fast as cuBLAS's
     beats_flash: bool = False  # the Triton attention kernels are faster than PyTorch's flash kernels
     dependent_launch: bool = False  # a kernel can start while the one before it ends, and wait for it inside
+    caps_registers: bool = False  # a launch takes `maxnreg`
     zero_strides: bool = True  # a tile may be loaded with a stride of 0, which repeats a row
     fp8: torch.dtype | None = None  # the e4m3 type of its matrix units
     scaled_blocks: bool = False  # cuBLAS has an FP8 matmul with a scale for each block of 128
@@ -43,7 +44,7 @@ class Limits:
 
 
 _KIB, _E4M3 = 1024, torch.float8_e4m3fn
-_nvidia = partial(Limits, exact_matmul="tf32x3", bare_block=32768)
+_nvidia = partial(Limits, caps_registers=True, exact_matmul="tf32x3", bare_block=32768)
 _roomy_nvidia = partial(_nvidia, shared_memory=227 * _KIB, buffers_every_stage=True, descriptors=True, fp8=_E4M3)
 _amd = partial(Limits, warp_size=64, max_programs=(2**32 - 1) // 1024)  # HIP counts a launch's threads in 32 bits
 _radeon = partial(_amd, warp_size=32)

@@ -1,7 +1,7 @@
 """Divergence kernels. One reduces whole rows to their `sums`, and one turns any block of classes into its gradient.
 
 The KLs and the cosine take one sweep over a row. The JSD and total variation need both normalisers first, and take two.
-A row in which those sums cancel takes one more, in which no term is negative, or two under a shared softcap.
+A row in which those sums cancel takes one more, in which no term is negative. A JSD's can replace its second.
 `objective.py` has the maths. Nothing is fused into a multiply-add, so both kernels see the same log-ratios, and equal
 rows cancel exactly.
 """
@@ -19,6 +19,7 @@ from tigon.ops.divergence.objective import Objective, Pair, ScaleAndSoftcap
 from tigon.ops.divergence.triton_utils import (
     capped_difference,
     difference,
+    jsd_over_mixture,
     load_scores,
     log_ratio,
     over_mixture,
@@ -64,12 +65,16 @@ def backward(
 def write_sums(pair: Pair, objective: Objective, classes: int, sums: Tensor) -> None:
     """From whole rows. Padding after the `classes` is loaded and left out, which keeps the loads wide."""
     rows, width = pair.student.shape
-    tile_rows, tile_columns, warps = tile_settings(width, limits(sums.device))
+    tile_rows, tile_columns, warps = tile_settings(width, device := limits(sums.device))
+    # Left to itself, ptxas takes up to 168 registers, and too few rows are in flight. The heavier forms would spill.
+    heavy = objective.hard or pair.student_low is not None or mixture(objective)[1]
+    cap = {"maxnreg": 96} if device.caps_registers and objective.kind in ("jsd", "forward_kl") and not heavy else {}
     tigon_divergence_forward[(ceil_div(rows, tile_rows),)](
-        *operands(pair, objective), sums, rows, width, classes,
+        *operands(pair, objective), *_with_blocks(pair.student_totals), *_with_blocks(pair.teacher_totals),
+        sums, rows, width, classes,
         objective.kind, *mixture(objective), objective.hard, objective.normalize, width > classes,
         pair.shared_softcap, tile_rows, tile_columns,
-        num_warps=warps, enable_fp_fusion=False,
+        num_warps=warps, enable_fp_fusion=False, **cap,
     )  # fmt: skip
 
 
@@ -89,13 +94,17 @@ def write_gradient(
 
 
 def operands(pair: Pair, objective: Objective) -> tuple[object, ...]:
-    student, teacher, of_student, of_teacher, target, student_low, teacher_low = pair
+    student, teacher, of_student, of_teacher, target, student_low, teacher_low, _, _ = pair
     share = max(min(objective.beta, 1 - objective.beta), 1e-30)
     return (
         student, student_low, student.stride(0), *Softcap.of(of_student.softcap, of_student.scale),
         teacher, teacher_low, teacher.stride(0), *Softcap.of(of_teacher.softcap, of_teacher.scale),
         target, 1 / objective.temperature, share, 17 - math.log(share),
     )  # fmt: skip
+
+
+def _with_blocks(totals: Tensor | None) -> tuple[Tensor | None, int | None]:
+    return totals, None if totals is None else totals.shape[1]
 
 
 def mixture(objective: Objective) -> tuple[bool, bool]:
@@ -211,6 +220,23 @@ def sweep_softmaxes(
 
 
 @triton.jit
+def _merge_totals(totals, blocks, row, scored, sharpness, COLUMNS: tl.constexpr):
+    """A softmax's shift, and its total less 1, from those of its blocks."""
+    STEP: tl.constexpr = COLUMNS // 8 if COLUMNS >= 1024 else COLUMNS
+    shift, excess = tl.full(row.shape, LOWEST, tl.float32), tl.full(row.shape, -1, tl.float32)
+    for start in range(0, blocks, STEP):
+        block = start + tl.arange(0, STEP)
+        at, mask = totals + (row[:, None] * blocks + block) * 2, scored[:, None] & (block < blocks)
+        largest, own = tl.load(at, mask, NONE), tl.load(at + 1, mask, 0.0)
+        highest = tl.max(largest, 1)
+        new_shift = tl.maximum(shift, highest)
+        powers, shrink = exp((largest - new_shift[:, None]) * sharpness), exp((shift - new_shift) * sharpness)
+        excess = excess_with_top(excess, shrink, powers, tl.sum(powers, 1), highest, shift) + tl.sum(powers * own, 1)
+        shift = new_shift
+    return shift, excess
+
+
+@triton.jit
 def sweep_products(
     student, s_low, s_stride, s_inner, s_outer, teacher, t_low, t_stride, t_inner, t_outer,
     row, scored, stop, width, classes, PADDED: tl.constexpr, COLUMNS: tl.constexpr,
@@ -269,8 +295,9 @@ def sweep_terms(
     s_pivot, t_pivot, lead = pivots(s_shift, t_shift)
     if SHARED_CAP:
         lead = capped_difference(s_top, t_top, s_inner, s_outer)
+    q_share, p_share = share if TEACHER_LEADS else 1 - share, 1 - share if TEACHER_LEADS else share
     # Short blocks, so that this rare sweep does not set the kernel's count of registers.
-    STEP: tl.constexpr = COLUMNS // (8 if KIND == "jsd" or SHARED_CAP else 4) if COLUMNS >= 1024 else COLUMNS
+    STEP: tl.constexpr = COLUMNS // (8 if SHARED_CAP else 4) if COLUMNS >= 1024 else COLUMNS
     lanes = tl.zeros((row.shape[0], STEP), tl.float32)
     q_terms, p_terms, masses, top_terms, other_terms = lanes, lanes, lanes, lanes, lanes
     for start in range(0, tl.where(tl.max(wanted.to(tl.int32), 0) > 0, classes, 0), STEP):
@@ -294,9 +321,9 @@ def sweep_terms(
             q_terms += remainder(q, p, -ratio)
         elif KIND == "jsd":
             term, p_over_m = over_mixture(ratio, share, steepest, TEACHER_LEADS, True)
-            m = share * q + (1 - share) * p if TEACHER_LEADS else (1 - share) * q + share * p
-            q_terms += remainder(q, m, -term)
-            p_terms += remainder(p, m, -p_over_m)
+            q_part, p_part = q * q_share, p * p_share
+            near = (q_part + p_part) * jsd_over_mixture(ratio if TEACHER_LEADS else -ratio, share)
+            p_terms += tl.where(tl.abs(ratio) < 0.5, near, tl.fma(q_part, term, p_part * p_over_m))
         else:
             term = sign(ratio)
             q_terms += q * term
@@ -304,20 +331,21 @@ def sweep_terms(
         masses += gap
         if KIND != "forward_kl":
             top_terms += tl.where(s == s_shift[:, None], term, 0.0)
-            other_terms += tl.where(s == s_shift[:, None], 0.0, weighted(q, term))
+            other_terms += tl.where(s == s_shift[:, None], 0.0, q * term if KIND == "jsd" else weighted(q, term))
     q_sum, p_sum, mass = tl.sum(q_terms, 1), tl.sum(p_terms, 1), tl.sum(masses, 1)
     of_top, of_others = tl.sum(top_terms, 1), tl.sum(other_terms, 1)
     if KIND == "jsd":
-        value = share * q_sum + (1 - share) * p_sum if TEACHER_LEADS else (1 - share) * q_sum + share * p_sum
+        # The last term is what the offset's error has added to the mean.
+        value, q_sum = p_sum, of_top * exp(-s_log_total) + of_others - p_share * mass
     else:
         value = p_sum / 2 if KIND == "total_variation" else q_sum + p_sum
     return mass, value, q_sum, of_top, of_others
 
 
-@kernel(do_not_specialize=["rows"], do_not_specialize_on_alignment=["target"])
+@kernel(do_not_specialize=["s_blocks", "t_blocks", "rows"], do_not_specialize_on_alignment=["target"])
 def tigon_divergence_forward(
     student, s_low, s_stride, s_inner, s_outer, teacher, t_low, t_stride, t_inner, t_outer,
-    target, sharpness, share, steepest, sums, rows, width, classes,
+    target, sharpness, share, steepest, s_totals, s_blocks, t_totals, t_blocks, sums, rows, width, classes,
     KIND: tl.constexpr, TEACHER_LEADS: tl.constexpr, TINY_SHARE: tl.constexpr, HARD: tl.constexpr,
     NORMALIZE: tl.constexpr, PADDED: tl.constexpr, SHARED_CAP: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
@@ -327,11 +355,20 @@ def tigon_divergence_forward(
     stop = tl.where(tl.max(label, 0) >= 0, classes, 0)
     IS_KL: tl.constexpr = KIND == "forward_kl" or KIND == "reverse_kl"
     zero = tl.zeros((ROWS,), tl.float32)
+    # A first sweep that waits for memory has time to sum the KL as well.
+    PLAIN: tl.constexpr = s_outer is None and t_outer is None and NORMALIZE and not HARD
+    FORESEES: tl.constexpr = KIND == "jsd" and PLAIN and s_totals is None
     value, mean = zero, zero
-    s_shift, t_shift, s_excess, t_excess, gaps, rest, s_top, t_top = sweep_softmaxes(
-        student, s_low, s_stride, s_inner, s_outer, teacher, t_low, t_stride, t_inner, t_outer,
-        row, label, scored, stop, width, classes, sharpness, KIND, HARD, NORMALIZE, PADDED, SHARED_CAP, COLUMNS,
-    )  # fmt: skip
+    if s_totals is None:
+        s_shift, t_shift, s_excess, t_excess, gaps, rest, s_top, t_top = sweep_softmaxes(
+            student, s_low, s_stride, s_inner, s_outer, teacher, t_low, t_stride, t_inner, t_outer,
+            row, label, scored, stop, width, classes, sharpness, "forward_kl" if FORESEES else KIND, HARD, NORMALIZE,
+            PADDED, SHARED_CAP, COLUMNS,
+        )  # fmt: skip
+    else:
+        s_shift, s_excess = _merge_totals(s_totals, s_blocks, row, scored, sharpness, COLUMNS)
+        t_shift, t_excess = _merge_totals(t_totals, t_blocks, row, scored, sharpness, COLUMNS)
+        rest, s_top, t_top = zero, zero, zero
     if KIND == "cosine" or not NORMALIZE:
         s_excess, t_excess = zero, zero
     s_log_total, t_log_total = log_total(zero, s_excess), log_total(zero, t_excess)
@@ -343,6 +380,10 @@ def tigon_divergence_forward(
         value = gaps * sharpness / (1 + s_excess) - offset
         mean = value
     elif KIND == "jsd":
+        if FORESEES:  # near the teacher the JSD is the KL times both shares, so a small KL spares this sweep
+            kl = gaps * sharpness / (1 + t_excess) + offset
+            foreseen = _is_near(kl, s_log_total, t_log_total, share, "forward_kl", NORMALIZE) | ~scored
+            stop = tl.where(tl.min(foreseen.to(tl.int32), 0) > 0, 0, stop)
         q_sum, p_sum = zero, zero
         for start in range(0, stop, COLUMNS):
             column = start + tl.arange(0, COLUMNS)
@@ -376,27 +417,28 @@ def tigon_divergence_forward(
     sure_logit, at_sure = zero - NONE, zero
     if KIND != "cosine" and (NORMALIZE or not IS_KL):
         near = _is_near(value, s_log_total, t_log_total, share, KIND, NORMALIZE)
+        if FORESEES:
+            near, mean = near | foreseen, tl.where(foreseen, 0.0, mean)  # as if no other row had needed that sweep
         sure = (s_excess < tl.minimum(tl.abs(mean), 1.0) * CANCELLED) & NORMALIZE
         if KIND == "total_variation":
             near, sure = scored, (s_excess < 0.5) & NORMALIZE
         near, sure = near & scored, sure & scored
         # q and p have equal mass, so any that is left is the offset's error.
-        if SHARED_CAP:  # it holds the capped logits' roundings, which the terms must not see
-            mass = sweep_terms(
+        wanted, sure_logit = near | sure, tl.where(sure, s_shift, sure_logit)
+        for attempt in range(2 if SHARED_CAP else 1):
+            mass, exact, exact_mean, of_top, of_others = sweep_terms(
                 student, s_low, s_stride, s_inner, s_outer, teacher, t_low, t_stride, t_inner, t_outer,
-                row, scored, near, width, classes, sharpness, share, steepest, s_shift, s_log_total, t_shift,
+                row, scored, wanted, width, classes, sharpness, share, steepest, s_shift, s_log_total, t_shift,
                 t_log_total, offset, s_top, t_top, KIND, TEACHER_LEADS, PADDED, SHARED_CAP, COLUMNS,
-            )[0]  # fmt: skip
-            offset += tl.where(near, mass, 0.0)
-        mass, exact, exact_mean, of_top, of_others = sweep_terms(
-            student, s_low, s_stride, s_inner, s_outer, teacher, t_low, t_stride, t_inner, t_outer,
-            row, scored, near | sure, width, classes, sharpness, share, steepest, s_shift, s_log_total, t_shift,
-            t_log_total, offset, s_top, t_top, KIND, TEACHER_LEADS, PADDED, SHARED_CAP, COLUMNS,
-        )  # fmt: skip
-        value, mean = tl.where(near, exact, value), tl.where(near, exact_mean, mean)
-        if NORMALIZE and KIND != "total_variation" and not SHARED_CAP:
-            offset += tl.where(near, mass, 0.0)
-        sure_logit, at_sure = tl.where(sure, s_shift, sure_logit), of_top * (s_excess / (1 + s_excess)) - of_others
+            )  # fmt: skip
+            value, mean = tl.where(near & wanted, exact, value), tl.where(near & wanted, exact_mean, mean)
+            at_sure = tl.where(wanted, of_top * (s_excess / (1 + s_excess)) - of_others, at_sure)
+            if SHARED_CAP or (NORMALIZE and KIND != "total_variation"):
+                offset += tl.where(near & (attempt == 0), mass, 0.0)
+            # A softcap's roundings can make that error's square show in the value, or turn total variation's signs.
+            wanted = near
+            if KIND != "total_variation":
+                wanted &= sure | (mass * mass * (share * (1 - share) if KIND == "jsd" else 1.0) > exact * 2.0**-22)
     if not NORMALIZE:  # no softmax takes the mean out of the gradient
         mean = zero - (1 if IS_KL else 0)
     if KIND == "jsd":  # its terms are kept finite, which would hide a teacher's NaN from the gradient

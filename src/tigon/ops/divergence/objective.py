@@ -60,6 +60,9 @@ class Pair(NamedTuple):
     # Where the scores of a 16-bit head are fp32 in two halves (`scores_kernel.py`), the low ones:
     student_low: Tensor | None = None
     teacher_low: Tensor | None = None
+    # Where that kernel has also summed both softmaxes, block by block:
+    student_totals: Tensor | None = None
+    teacher_totals: Tensor | None = None
 
     @property
     def shared_softcap(self) -> bool:

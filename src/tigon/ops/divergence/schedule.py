@@ -90,6 +90,12 @@ class Task(NamedTuple):
         student, teacher, _ = self
         return ScaleAndSoftcap(student.scale, student.softcap), ScaleAndSoftcap(teacher.logit_scale, teacher.softcap)
 
+    @property
+    def sums_in_matmuls(self) -> bool:
+        """Whether the matmuls sum the softmaxes. That spares a sweep only where the sweep would do nothing else."""
+        only_softmaxes = self.objective.kind in ("jsd", "total_variation") and not self.objective.hard
+        return only_softmaxes and not self.student.groups and self.student.softcap is self.teacher.softcap is None
+
     def new_sums(self) -> Tensor:
         fields = count_sums(share_softcap(*self.transforms))
         return self.student.coefficients.new_empty(self.student.target.shape[0], fields)
@@ -136,7 +142,7 @@ class _TileConsumer:
 
     def __init__(self, task: Task, sums: Tensor) -> None:
         student, teacher, self.objective = task
-        self.transforms = task.transforms
+        self.transforms, self.sums_in_matmuls = task.transforms, task.sums_in_matmuls
         self.student = student._replace(projected=False)
         self.teacher = student._replace(  # the two tiles must come from the same code, to have one layout
             hidden=teacher.hidden, weight=teacher.weight, bias=teacher.bias, kernels=student.launches_kernels
@@ -145,7 +151,7 @@ class _TileConsumer:
         self.pair: Pair | None = None
 
     def read(self, rows: slice, classes: slice, scores: Tensor | None) -> None:
-        given = self._pair(rows, classes, scores), self.objective, classes.stop, self.sums[rows]
+        given = self._pair(rows, classes, scores, self.sums_in_matmuls), self.objective, classes.stop, self.sums[rows]
         if not self.student.launches_kernels:
             return stages.write_sums(plain, *given, self.student.groups, self.student.offset)
         from tigon.ops.divergence import kernels, stage_kernels
@@ -154,19 +160,24 @@ class _TileConsumer:
             return stages.write_sums(stage_kernels, *given, self.student.groups, self.student.offset)
         kernels.write_sums(*given)
 
-    def to_gradient(self, rows: slice, classes: slice, scores: Tensor, upstream: Tensor) -> None:
+    def to_gradient(self, rows: slice | Tensor, classes: slice, scores: Tensor, upstream: Tensor) -> None:
         pair, first_class = self._pair(rows, classes, scores), self.student.offset + classes.start
         self._passes().write_gradient(pair, self.objective, self.sums[rows], upstream, first_class, pair.student)
         self.pair = None
 
-    def _pair(self, rows: slice, classes: slice, tile: Tensor | None) -> Pair:
+    def _pair(self, rows: slice | Tensor, classes: slice, tile: Tensor | None, summed: bool = False) -> Pair:
         if self.pair is None:
-            student, student_low = _scores(self.student.rows(rows), classes, tile)
+            of_student, of_teacher = [
+                (x.scale, self.objective.temperature) if summed else None for x in self.transforms
+            ]
+            student, student_low, student_totals = _scores(self.student.rows(rows), classes, tile, of_student)
             if len(self.teacher.weight):
-                teacher, teacher_low = _scores(self.teacher.rows(rows), classes, None)
+                teacher, teacher_low, teacher_totals = _scores(self.teacher.rows(rows), classes, None, of_teacher)
             else:
                 teacher, teacher_low = _logs(self.teacher.hidden[rows, classes], student, self.sums.dtype), None
-            self.pair = Pair(student, teacher, *self.transforms, self.student.target[rows], student_low, teacher_low)
+                teacher_totals = None
+            further = student_low, teacher_low, student_totals, teacher_totals
+            self.pair = Pair(student, teacher, *self.transforms, self.student.target[rows], *further)
         return self.pair
 
     def _passes(self) -> ModuleType:
@@ -177,8 +188,10 @@ class _TileConsumer:
         return kernels
 
 
-def _scores(problem: Problem, classes: slice, tile: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    """Raw scores, in the schedule's `tile` if there is one, and any low halves. The kernels' include their padding."""
+def _scores(
+    problem: Problem, classes: slice, tile: Tensor | None, softmax: tuple[float, float] | None
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """Raw scores, in the schedule's `tile` if any, with what `write_scores` adds: padding, low halves and totals."""
     tokens, weight = len(problem.hidden), problem.weight[classes]
     bias = None if problem.bias is None else problem.bias[classes]
     if problem.launches_kernels:
@@ -186,8 +199,7 @@ def _scores(problem: Problem, classes: slice, tile: Tensor | None) -> tuple[Tens
 
         tile = with_padding(tile_in(new_tile(problem, tokens, classes), 0, tokens, classes) if tile is None else tile)
         low = torch.empty_like(tile) if tile.element_size() == 2 else None
-        write_scores(problem.hidden, weight, bias, tile, low)
-        return tile, low
+        return tile, low, write_scores(problem.hidden, weight, bias, tile, low, softmax)
     if tile is None:
         hidden, tile = (
             problem.hidden.to(operand_dtype(problem.hidden)),
@@ -196,7 +208,7 @@ def _scores(problem: Problem, classes: slice, tile: Tensor | None) -> tuple[Tens
         for block in split(0, len(weight), _PLAIN_CLASSES):
             multiply(hidden, weight[block].to(hidden.dtype).T, tile[:, block])
         tile = tile if bias is None else tile.add_(bias)
-    return tile, None
+    return tile, None, None
 
 
 def _logs(probabilities: Tensor, like: Tensor, dtype: torch.dtype) -> Tensor:

@@ -203,6 +203,18 @@ def _near_head_under_softcap(draw: Draw) -> Arguments:
     return given | {"student_bias": bias, "teacher_bias": bias, "student_softcap": 30.0, "teacher_softcap": 30.0}
 
 
+def _confident_heads(**options: Any) -> Callable[[Draw], Arguments]:
+    """Biases make both models sure of one class, and mask whole blocks of others before and after it."""
+
+    def build(draw: Draw) -> Arguments:
+        given = head_inputs(12, (16, 16), 333, bias=True, reduction="none", **options)(draw)
+        for bias in (given["student_bias"].detach(), given["teacher_bias"]):
+            bias[:40], bias[290], bias[300:] = -1e4, 35, -1e4
+        return given
+
+    return build
+
+
 def _three_matmuls(given: Arguments) -> Callable[[], object]:
     """The floor is cross entropy's: the teacher's matmul comes on top."""
     return bare_matmuls({"hidden": given["student_hidden"], "linear_weight": given["student_weight"]})
@@ -350,6 +362,14 @@ SPECS = (
             _tight("frozen-head", head_inputs(20, (16, 16), 100, frozen=("head",), reduction="none", memory_budget=0)),
             _exact_head("near", _near_head(24, 32, 200, kind="forward_kl")),
             _exact_head("near-per-token", _near_head(24, 32, 200, reduction="none"), dtypes=_BF16),
+            _exact_head("confident", _confident_heads(), dtypes=(*_FP32, *_BF16), limits=CRAMPED),
+            _exact_head(
+                "confident-scaled",
+                _confident_heads(
+                    kind="total_variation", temperature=1.5, student_logit_scale=0.9, teacher_logit_scale=1.1
+                ),
+                dtypes=_FP32,
+            ),
             _exact_head("softcap-near", _near_head_under_softcap, dtypes=(*_FP32, *_BF16)),
             _exact_head("model-sized-near", _near_head(256, 1024, 32000), large=True),
             _tight("kept", head_inputs(64, (32, 16), 70, reduction="none", memory_budget=20000, **_EVERY_HEAD_OPTION)),

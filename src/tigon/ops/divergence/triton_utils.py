@@ -84,6 +84,23 @@ def remainder(p, q, ratio):
 
 
 @triton.jit
+def jsd_over_mixture(gap, share):
+    """A class's term of the JSD over m, for a log(v / u) up to 1/2 in size. See `over_mixture` for u and v.
+
+    log(m / u) generates the cumulants k_n of a coin that shows v with probability `share`. The term is the sum of
+    k_n * (n - 1) / n! * gap^n, which starts at n = 2, so nothing cancels.
+    """
+    k2 = share * (1 - share)
+    k3, k4, k6 = k2 * (1 - 2 * share), k2 * (1 - 6 * k2), k2 * (1 + k2 * (120 * k2 - 30))
+    k5, k7 = k3 * (1 - 12 * k2), k3 * (1 + k2 * (360 * k2 - 60))
+    k8 = k2 * (1 + k2 * (k2 * (1680 - 5040 * k2) - 126))
+    k9 = k3 * (1 + k2 * (k2 * (5040 - 20160 * k2) - 252))
+    series = tl.fma(tl.fma(tl.fma(gap, k9 * (1 / 45360), k8 * (1 / 5760)), gap, k7 * (1 / 840)), gap, k6 * (1 / 144))
+    series = tl.fma(tl.fma(tl.fma(series, gap, k5 * (1 / 30)), gap, k4 * (1 / 8)), gap, k3 * (1 / 3))
+    return tl.fma(series, gap, k2 * (1 / 2)) * gap * gap
+
+
+@triton.jit
 def quick_log(x):
     """Within 2^-22 near 1. NVIDIA's library spends 25 instructions on `tl.log`, as many as all else here takes."""
     if COMPILED and tl.target_info.is_cuda():

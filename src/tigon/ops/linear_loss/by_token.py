@@ -35,8 +35,9 @@ def forward(problem: Problem, plan: ByToken, running: Running, consumer: TileCon
         elif consumer is None:
             kernels.scores_to_gradient(part, so_far.sums, gain, classes, tile)
         else:
-            consumer.read(rows, classes, tile)
-            consumer.to_gradient(rows, classes, tile, gain)
+            for some in split(rows.start, rows.stop, plan.part):
+                consumer.read(some, classes, own := tile[some.start - rows.start : some.stop - rows.start])
+                consumer.to_gradient(some, classes, own, gain)
         del parts
         if d_hidden is not None:
             for head, columns in problem.head_parts(d_hidden[rows]):

@@ -35,6 +35,7 @@ class ByToken(NamedTuple):
     """Forward walks the tokens, and forms each chunk's gradients at once."""
 
     chunk: int
+    part: int  # the tokens that a `TileConsumer` takes at a time
 
 
 Plan = ByVocabulary | ByToken | None  # None is PyTorch code
@@ -131,8 +132,14 @@ def _row_bytes(problem: Problem, beside: int) -> int:
 
 
 def _by_token(problem: Problem, beside: int = 0) -> ByToken | None:
-    longest = longest_chunk(problem, beside)
-    return ByToken(_even_chunk(problem, longest)) if longest else None
+    """The tiles `beside` a chunk's serve half as many tokens, so that fewer chunks add to the head's fp32 gradient."""
+    if not (longest := longest_chunk(problem, beside)):
+        return None
+    part = longest
+    if beside and problem.want_weight and problem.hidden.shape[0] > longest > 1:
+        part = longest // 2
+        longest += (longest - part) * beside // problem.hidden.element_size()
+    return ByToken(_even_chunk(problem, longest), part if beside else problem.hidden.shape[0])
 
 
 def _even_chunk(problem: Problem, longest: int) -> int:
