@@ -55,8 +55,8 @@ def forward(
     both = describe(lower, [2, columns // 2, step], [2, width, hidden], strides)
     tigon_gated_matmul_forward[(device.processors,)](
         describe(x, [rows, step]), both, gate, up, gate.stride(0), y,
-        tokens, width, hidden, int(distance < 0), activation, rows, columns // 2, step, group, device.processors,
-        num_warps=warps, num_stages=stages,
+        tokens, width, hidden, int(distance < 0), 0.0, activation, rows, columns // 2, step, group,
+        device.processors, num_warps=warps, num_stages=stages,
     )  # fmt: skip
 
 
@@ -77,7 +77,7 @@ def backward(
 
 @kernel(do_not_specialize=["tokens", "up_first"])  # a model's layers have their weights in both orders
 def tigon_gated_matmul_forward(
-    x, weights, gate, up, stride, y, tokens, width, hidden, up_first, ACTIVATION: tl.constexpr,
+    x, weights, gate, up, stride, y, tokens, width, hidden, up_first, zero, ACTIVATION: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, BLOCK_K: tl.constexpr, GROUP: tl.constexpr, PROGRAMS: tl.constexpr,
 ):  # fmt: skip
     STRIP: tl.constexpr = COLUMNS // 2
@@ -94,7 +94,8 @@ def tigon_gated_matmul_forward(
 
         finished += PROGRAMS
         done_m, done_n = place_in_groups(finished, down, across, GROUP)
-        lower, upper = halves(sums.to(DTYPE))  # backward will see them rounded
+        # If the cast is the first to read the sums, ptxas makes each of the loop's wgmma wait for the one before.
+        lower, upper = halves((sums + zero).to(DTYPE))  # backward will see them rounded
         gates, ups = halves(tl.where(up_first != 0, upper, lower)), halves(tl.where(up_first != 0, lower, upper))
         for part in tl.static_range(2):
             row, column = done_m * ROWS, done_n * COLUMNS + part * STRIP

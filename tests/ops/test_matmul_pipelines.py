@@ -10,6 +10,8 @@ import torch
 
 def compile_matmuls():
     import tigon
+    from tigon.ops.gated.activation import Activation
+    from tigon.ops.linear import kernels
     from tigon.testing.compiling import launches_for
 
     def head(classes, dtype):
@@ -20,10 +22,13 @@ def compile_matmuls():
         tigon.linear_cross_entropy(*head(8192, torch.float16), target)
         tigon.linear_cross_entropy(*head(8200, torch.bfloat16), target)
         tigon.linear_divergence(*head(8192, torch.bfloat16), *head(8192, torch.bfloat16))
-        matmuls = {x.variant: x for x in launches if x.name in ("tigon_logits_matmul", "tigon_divergence_scores")}
+        (x, _), (gate, up) = head(1, torch.bfloat16), torch.zeros(2, 256, 256, dtype=torch.bfloat16)
+        kernels.forward(x, gate, up, gate.nbytes, Activation(), x, x, x)
+        kernels.backward(x, gate, x, x, Activation(), x, x, x)
+        matmuls = {x.variant: x for x in launches if "matmul" in x.name or x.name == "tigon_divergence_scores"}
         steps = [re.findall(r"HGMMA.*", launch.compile().asm["sass"]) for launch in matmuls.values()]
     # Only the last instruction of a step may signal the barrier that a wait reads.
-    assert [["gsb0" in instruction for instruction in step] for step in steps] == [[False, False, False, True]] * 3
+    assert [["gsb0" in instruction for instruction in step] for step in steps] == [[False, False, False, True]] * 5
 
 
 def test_no_epilogue_serialises_its_matmul():
