@@ -200,6 +200,16 @@ def test_a_replay_with_a_key_of_its_callers_still_checks_alignment(device, drive
     assert torch.equal(call([x[1:]]), 2 * x[1:]) and len(runs) == RECORDED + 1
 
 
+def test_a_recording_that_has_failed_keeps_no_tensor_alive(device, driver):
+    def function(x):
+        temporary = weakref.ref(add(x.exp(), None, 2.0).untyped_storage())
+        gc.collect()  # the interpreter leaves cycles
+        return temporary() is None
+
+    call = replayed(function)
+    assert all(call(numbers(device)) for _ in range(RECORDED))
+
+
 def test_a_replay_frees_each_tensor_after_its_last_use(device, driver):
     alive = []
 

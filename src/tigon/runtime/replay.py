@@ -230,9 +230,10 @@ class _Recorder(TorchFunctionMode):
                 texts.append(f"p{seen.root} + {self._constant(seen.offset)}" if seen.offset else f"p{seen.root}")
             elif type(x) is functools.partial:
                 texts.append(self._call(x.func, x.args, {}, reads))
+            elif _holds_tensor(x):  # as a constant, it would stay allocated until the call ends
+                self.exact = False
             else:
                 texts.append("stream" if x is STREAM else self._constant(x))
-                self.exact = self.exact and not _holds_tensor(x)
         self._lines.append(_Line(f"{self._constant(launch)}({', '.join(texts)})", reads, [], True))
         self._find_stream = find_stream
 
