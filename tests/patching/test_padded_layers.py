@@ -1,5 +1,6 @@
 """Attention that runs its own code keeps the batch's layout, and the layers' matmuls drop the padding all the same."""
 
+import functools
 import gc
 import pickle
 import weakref
@@ -13,9 +14,10 @@ from patching.ragged import LENGTHS, assert_alike_over_batches, assert_steps_ali
 from sweep.ragged import Rows
 from tiny_models import tiny_batch, tiny_model
 from torch import nn
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import tigon
-from tigon.patching.batch import graphs
+from tigon.patching.batch import calls, graphs
 from tigon.patching.batch.bounds import Padding
 from tigon.patching.batch.masked_scores import OWN_MASK, Flow, Role
 from tigon.patching.batch.tokenwise import MIXES, meta
@@ -121,6 +123,77 @@ def test_a_checkpoint_keeps_no_parts_input(reentrant, monkeypatch):
         assert not any(row() is not None for row in rows)
     finally:
         gc.enable()
+
+
+def test_a_selective_checkpoints_passes_call_the_same_operators():
+    def policy(context, operator, *args, **kwargs):
+        seen.append(operator)
+        return CheckpointPolicy.PREFER_RECOMPUTE
+
+    model, seen = tiny_model("bloom"), []
+    contexts = functools.partial(create_selective_checkpoint_contexts, policy)
+    model.gradient_checkpointing_enable({"use_reentrant": False, "context_fn": contexts})
+    (patched := patched_copy(model))(**padded())
+    assert is_unpadded(patched) and seen[: len(seen) // 2] == seen[len(seen) // 2 :]  # as two layers do
+
+
+def test_a_checkpoint_within_a_layer_shares_no_input_with_what_is_outside(monkeypatch):
+    def forward(self, x, alibi, attention_mask, **_):
+        attend = functools.partial(self.self_attention, alibi=alibi, attention_mask=attention_mask)
+        return checkpoint(attend, x, self.mlp(x, x), use_reentrant=False)
+
+    plain = tiny_model("bloom")
+    monkeypatch.setattr(type(plain.transformer.h[0]), "forward", forward)
+    assert_steps_alike(patched := patched_copy(plain), plain, padded())
+    assert is_unpadded(patched)
+
+
+def test_a_pad_that_sees_no_key_makes_no_nan_in_fp16():
+    """There, a score below -16 and the mask add up to -inf. The plain model's pads have scores near 0."""
+    plain, batch = tiny_model("gpt2", n_layer=1, attn_implementation="eager", resid_pdrop=0.0), padded("left")
+    batch["input_ids"] *= batch["attention_mask"]
+    with torch.no_grad():
+        block, embedding = plain.transformer.h[0], plain.transformer.wte.weight
+        embedding[0, 0], embedding[1:, 0] = 0, 4
+        block.attn.c_attn.weight[:, :64], block.attn.c_attn.bias[:32], block.attn.c_attn.bias[32:64] = 0, 0, 2
+        block.attn.c_attn.weight[0, :32] = -0.8
+    for model in (plain.half(), patched := patched_copy(plain)):
+        assert all(x.isfinite().all() for x in step(model, **batch).values())
+    assert is_unpadded(patched)
+
+
+@pytest.mark.parametrize("is_sharded", [False, True])
+def test_router_logits_get_their_padding_back(is_sharded, monkeypatch):
+    def seeded(model):
+        torch.manual_seed(0)
+        return step(model, **padded("left"))
+
+    monkeypatch.setattr(calls, "may_communicate", lambda _: is_sharded)
+    patched = patched_copy(plain := tiny_model("qwen3_moe", attention_dropout=0.5))
+    for _ in range(2):  # a sharded model's first call only watches
+        torch.testing.assert_close(seeded(patched), seeded(plain))
+    assert is_unpadded(patched)
+
+
+@pytest.mark.parametrize("rows", [1, 40])
+def test_a_branch_on_the_rows_keeps_the_padding(rows, monkeypatch):
+    def branching(self, x, *args, attention_mask, **kwargs):
+        return forward(self, x, *args, attention_mask=None if is_taken(len(x)) else attention_mask, **kwargs)
+
+    def is_taken(count):
+        return count == 1 if rows == 1 else count >= rows
+
+    plain, batch = tiny_model("bloom"), padded("left", (13, *[5] * rows))
+    forward = (cls := type(plain.transformer.h[0].self_attention)).forward
+    monkeypatch.setattr(cls, "forward", branching)
+    assert_steps_alike(patched := patched_copy(plain), plain, {name: x[1:] for name, x in batch.items()})
+    assert "another path" in why_not(patched)
+
+
+def test_one_row_drops_its_padding():
+    patched, batch = patched_copy(plain := tiny_model("bloom")), {name: x[1:2] for name, x in padded("left").items()}
+    assert_steps_alike(patched, plain, batch)
+    assert most_rows(patched, batch) == LENGTHS[1]
 
 
 def test_cross_attention_takes_all_of_the_encoders_states():

@@ -186,6 +186,8 @@ def _begin(call: Call, layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> P
         call.keep(padding, reason)
         return None
     source.mode = call.mode(source)
+    if source.mode is Mode.PARTS:  # ahead of any checkpoint, whose passes must call the same operators
+        padding.index(mask.device)
     call.begin(source, source.history.calls[layer], mask.device)
     return source
 
@@ -231,8 +233,9 @@ def _variant(source: Pass, layer: nn.Module, kind: Hashable) -> Variant:
     probed = [each for each in state.variants if type(each) is tuple and each[-1] is _BY_PARTS]
     if kind not in state.variants and len(probed) >= _KINDS_BY_PARTS:
         return Variant(reason="it takes arguments whose sizes change too often")
-    if (variant := current(layer, state, kind)).found is not None and source.padding.shape[1] > variant.found.longest:
-        return Variant(reason=f"it takes another path in rows of more than {variant.found.longest} tokens")
+    variant, (rows, length) = current(layer, state, kind), source.padding.shape
+    if variant.found is not None and (rows < variant.found.fewest_rows or length > variant.found.longest):
+        return Variant(reason="it may take another path for a batch of this shape")
     return variant
 
 

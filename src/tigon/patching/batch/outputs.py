@@ -94,10 +94,11 @@ def _padded(x: Tensor, source: Pass) -> Tensor:
     if (is_batch := x.shape[:2] == (rows, length)) or x.shape[:1] == (rows * length,):
         return source.padded(x, Tokens((), (), x.dtype, not is_batch)) if source.by_parts else x
     is_flat = x.shape[:2] != (1, tokens)
-    if source.mode is not Mode.DROP or (is_flat and x.shape[:1] != (tokens,)):
+    if source.mode not in (Mode.DROP, Mode.PARTS) or (is_flat and x.shape[:1] != (tokens,)):
         source.fail("it collects outputs in another layout")
         return x
-    return source.padded(x, Tokens((), (), x.dtype, is_flat))
+    padded = source.padding.restore(x[None] if is_flat else x)
+    return padded.flatten(0, 1) if is_flat else padded
 
 
 def computed_in(output: Any) -> Any:

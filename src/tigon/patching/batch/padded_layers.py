@@ -20,13 +20,15 @@ from tigon.patching.batch.bounds import Padding
 from tigon.patching.batch.layer_probe import Constant, Other, map_arguments
 from tigon.patching.batch.masked_scores import Flow, Role
 from tigon.patching.batch.masks import IMPLEMENTATIONS
-from tigon.patching.batch.tokenwise import LONG, Tokens, meta, primes_beside, results_of
+from tigon.patching.batch.passes import autograd_modes
+from tigon.patching.batch.tokenwise import LAYOUT, LONG, Tokens, meta, primes_beside, results_of
 from tigon.patching.guards import Guards, Unrecognised
 from tigon.patching.modules.code_guards import noting_code, require_unchanged
 from tigon.patching.modules.probe import unchanged
 from tigon.patching.variants import note_call, state_of
 
 LEAST_PADDING = 0.2  # of a batch. The copies around each part must cost less than the matmuls that they spare.
+_MANY_ROWS = 1009  # with `LONG` tokens each, the scores of 1024 heads still have a size in 64 bits
 _NO_PLAN = "its calls are not fused with each other, because only its projections and MLP drop the padding"
 
 
@@ -52,6 +54,7 @@ class Finding(NamedTuple):
     parts: frozenset[str]  # the outermost modules that go token by token, and hold a matrix
     around: frozenset[str]  # the modules that hold those
     longest: int  # up to this length, the layer's code takes the path that was proved
+    fewest_rows: int  # and from this many rows on
 
 
 def find_parts(module: nn.Module, guards: Guards, call: Any) -> Finding:
@@ -78,10 +81,10 @@ def find_parts(module: nn.Module, guards: Guards, call: Any) -> Finding:
         with unchanged(list(originals)), torch.enable_grad(), flow:
             return double.forward(*given[0], **dict(zip(names, given[1], strict=True)))
 
-    def goes_alike(longer: int) -> bool:
+    def goes_alike(rows: int, length: int) -> bool:
         with contextlib.suppress(Unrecognised, Exception):  # as past the end of a table
-            run(other := Flow(rows, longer, proves=False))
-            return other.calls == flow.calls
+            run(other := Flow(rows, length, proves=False))
+            return other.calls == flow.calls if rows > 1 else _but_layout(other) == _but_layout(flow)
         return False
 
     for name, inner in double.named_modules():
@@ -94,8 +97,9 @@ def find_parts(module: nn.Module, guards: Guards, call: Any) -> Finding:
             for name, kinds in [(name, [*kinds]) for name, kinds in calls.items()]:  # outer ones come first
                 if not any(name.startswith(f"{each}.") for each in chosen) and all(_is_part(sizes, *x) for x in kinds):
                     chosen.append(name)
-            longer = sorted({size for size in (LONG, *sizes) if length < size <= LONG}, reverse=True)
-            longest = next(filter(goes_alike, longer), length)
+            lengths = sorted({size for size in (LONG, length, *sizes) if length <= size <= LONG}, reverse=True)
+            longest = next((size for size in lengths if goes_alike(_MANY_ROWS, size)), 0)
+            fewest_rows = 1 if goes_alike(1, length) else 2
     finally:
         require_unchanged(guards, parts, code)
     if not chosen and _has_matrix(double):
@@ -106,7 +110,12 @@ def find_parts(module: nn.Module, guards: Guards, call: Any) -> Finding:
             guards.require(f"('forward' in {at}.__dict__) is {'forward' in vars(part)}")
             if "forward" in vars(part):  # it is bound to the module, so no twin could take its place
                 raise Unrecognised(f"{name or 'it'} {layer_probe.WATCHED}")
-    return Finding(results, frozenset(chosen), around, longest)
+    return Finding(results, frozenset(chosen), around, longest, fewest_rows)
+
+
+def _but_layout(flow: Flow) -> list[tuple[Any, ...]]:
+    """One row needs fewer copies than several."""
+    return [call for call in flow.calls if call[0] not in LAYOUT]
 
 
 def _has_matrix(double: nn.Module) -> bool:
@@ -179,7 +188,7 @@ class _PartCaller:
     def __init__(self, padding: Padding) -> None:
         self.padding = padding
         # An input, its state and its real tokens, so that the projections of q, k and v save one tensor.
-        self.last: tuple[Tensor, tuple[int, bool], Tensor] | None = None
+        self.last: tuple[Tensor, tuple[Any, ...], Tensor] | None = None
 
     def __call__(self, part: nn.Module, /, *args: Any, **kwargs: Any) -> Tensor:
         return self.padding.spread(part(*map(self._real, args), **{key: self._real(x) for key, x in kwargs.items()}))
@@ -189,7 +198,7 @@ class _PartCaller:
             return x
         if x.is_inference():  # it has no version
             return self.padding.drop(x)
-        state = x._version, torch.is_grad_enabled()
+        state = x._version, autograd_modes()  # a checkpoint's second pass would not find what was dropped outside it
         if self.last is None or self.last[0] is not x or self.last[1] != state:
             self.last = x, state, self.padding.drop(x)
         return self.last[2]

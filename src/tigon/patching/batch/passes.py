@@ -155,11 +155,15 @@ class Pass:
 
     def mask_for(self, mask: LazyMask) -> Tensor:
         assert mask.offered is not None
-        if self.mode is Mode.WATCH or self.by_parts:
+        if self.mode is Mode.WATCH or (self.by_parts and mask.dtype != torch.float16):
             return mask.value
         if id(mask) not in self._given:
             bounds = mask.offered.bounds
-            if self.mode is Mode.DROP:
+            if self.by_parts:
+                # A pad sees itself. Else its scores and the mask could all add up to -inf, and their softmax be NaN.
+                self._given[id(mask)] = mask, 0, mask.value.clone()
+                self._given[id(mask)][2].diagonal(0, -2, -1).zero_()
+            elif self.mode is Mode.DROP:
                 self._given[id(mask)] = mask, 0, LazyMask.of_row(self.padding.kept, mask, bounds)
             else:
                 self._given[id(mask)] = mask, 0, mask.but(bounds=bounds, padding=self.padding, offered=None)

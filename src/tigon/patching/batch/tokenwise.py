@@ -23,7 +23,7 @@ LONG = 1_000_003
 
 _RESHAPES = frozenset({"view", "_unsafe_view", "_reshape_alias"})
 # What one layout needs of these, another may not.
-_LAYOUT = _RESHAPES | {
+LAYOUT = _RESHAPES | {
     "alias", "detach", "clone", "expand", "permute", "transpose", "t", "squeeze", "unsqueeze", "lift_fresh",
     "mm", "addmm", "bmm", "baddbmm", "mv",
 }  # fmt: skip
@@ -129,7 +129,7 @@ class Watch(TorchDispatchMode):
             if inputs and not (all(has_tokens) and self._is_by_token(func, name, args, kwargs, result)):
                 raise Unrecognised(MIXES)
         is_whole_slice = name == "slice" and result.shape == args[0].shape
-        if name not in _LAYOUT and not is_whole_slice:
+        if name not in LAYOUT and not is_whole_slice:
             numbers = [x for x in (*args, *kwargs.values()) if isinstance(x, (int, float))]
             self.calls.append((name, numbers, [x.tolist() for x in tensors if x.is_cpu and x.numel() == 1]))
         return result
@@ -137,7 +137,7 @@ class Watch(TorchDispatchMode):
     def _is_by_token(self, func: Any, name: str, args: Any, kwargs: dict[str, Any], result: Any) -> bool:
         if name in _RESHAPES:
             return self._keeps_order(args[0], result)
-        if name in _LAYOUT or name in _BY_TOKEN or torch.Tag.pointwise in func.tags:
+        if name in LAYOUT or name in _BY_TOKEN or torch.Tag.pointwise in func.tags:
             return True
         if name == "slice" and result.shape == args[0].shape:
             return True
