@@ -125,6 +125,22 @@ def test_a_checkpoint_keeps_no_parts_input(reentrant, monkeypatch):
         gc.enable()
 
 
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError, KeyboardInterrupt])
+def test_a_call_that_fails_within_a_layer_keeps_nothing(error, monkeypatch):
+    def failing(*args):
+        rows.append(weakref.ref(row := drop(*args)))
+        if len(rows) > 1:
+            raise error
+        return row
+
+    patched, drop, rows = patched_copy(checkpointed(tiny_model("bloom"), False)), Padding.drop, []
+    monkeypatch.setattr(Padding, "drop", failing)
+    with pytest.raises(error):
+        patched(**padded())
+    gc.collect()
+    assert not any(row() is not None for row in rows)
+
+
 def test_a_selective_checkpoints_passes_call_the_same_operators():
     def policy(context, operator, *args, **kwargs):
         seen.append(operator)

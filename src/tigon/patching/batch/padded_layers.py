@@ -8,7 +8,7 @@ import contextlib
 import functools
 import sys
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -170,10 +170,9 @@ def _is_part(sizes: list[int], forward: Callable[..., Any], args: Any, names: An
     return False
 
 
-def twin_of(layer: nn.Module, found: Finding, padding: Padding) -> nn.Module:
+@contextlib.contextmanager
+def twin_of(layer: nn.Module, found: Finding, padding: Padding) -> Iterator[nn.Module]:
     """A shallow copy for one batch. A checkpoint holds on to it, so its second pass drops the same tokens."""
-    if not found.parts:
-        return layer
     twin = _twin(layer, "", found, caller := _PartCaller(padding))
 
     def after(twin: nn.Module, *_: Any) -> None:
@@ -181,7 +180,10 @@ def twin_of(layer: nn.Module, found: Finding, padding: Padding) -> nn.Module:
         vars(layer).update({name: x for name, x in vars(twin).items() if name.startswith("_tigon_")})
 
     twin.register_forward_hook(after)
-    return twin
+    try:
+        yield twin
+    finally:  # after an error too: through a checkpoint's graph, this is a cycle that no collector can see
+        caller.last = None
 
 
 class _PartCaller:
