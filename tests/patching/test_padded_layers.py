@@ -314,6 +314,17 @@ def test_graphs_step_aside(family):
     assert is_unpadded(patched)
 
 
+def test_a_layer_that_is_not_replayed_gets_no_mask_that_the_plain_one_would_not():
+    patched, masks = patched_copy(tiny_model(), graphs=True), []
+    patched.model.layers[0].register_forward_pre_hook(
+        lambda _, args, kwargs: masks.append(kwargs["attention_mask"]), with_kwargs=True
+    )
+    with graphs_on(torch.device("cpu")):
+        for _ in range(graphs.RECURRENCES + 1):
+            step(patched)
+    assert masks and all(mask is None for mask in masks)
+
+
 def scores(x):
     return x @ x.mT
 

@@ -102,9 +102,10 @@ def _call_layer(call: Call, layer: nn.Module, run: Callable[..., Any], args: Any
             source.show_shared()
             source.is_through |= layer is source.last_layer
             return result
+    args = tuple(map(_as_plain, args))
     if call.modes[0] is not None and call.modes == autograd_modes():
         args = computed(args)  # a checkpoint saves these, and the hooks would hand its second pass a built mask
-    return run(layer, *map(_as_plain, args), **{name: _as_plain(x) for name, x in kwargs.items()})
+    return run(layer, *args, **{name: _as_plain(x) for name, x in kwargs.items()})
 
 
 def _call_by_parts(
@@ -163,6 +164,8 @@ def _with_samples(call: Call, layer: nn.Module, args: Any, kwargs: dict[str, Any
 
 
 def _as_plain(x: Any) -> Any:
+    if type(x) is LazyMask and x.offered is not None and x.offered.replaces_none:
+        return None
     return x.value if type(x) is Unpadded or (type(x) in (LazyMask, InvertedMask) and x.bounds is None) else x
 
 

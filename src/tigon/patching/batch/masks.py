@@ -125,6 +125,7 @@ class Offer:
 
     padding: Padding
     bounds: Bounds  # in the unpadded row
+    replaces_none: bool  # the plain model has no mask here, and neither have layers that decline the offer
 
 
 def as_dtype(sees: Tensor, dtype: torch.dtype) -> Tensor:
@@ -214,7 +215,8 @@ def describe(
     sequence = _sequences(given["mask_function"] if predicate.is_grouped else None, rows, length, device)
     is_cut = bool(sequence[-1, -1] >= rows)
     is_offered = is_padded or wants_one_row(rows * length)
-    if not (is_offered or is_cut or window or is_eager) and _skips(given, predicate.causal, length):
+    is_none = not (is_padded or is_cut or window or is_eager) and _skips(given, predicate.causal, length)
+    if is_none and not is_offered:
         return None
     whole = functools.partial(build, **given | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False})
     mask = LazyMask((rows, 1, length, length), given["dtype"] if is_eager else torch.bool, device, whole)
@@ -227,7 +229,7 @@ def describe(
         if (padding := next((each for each in paddings if np.array_equal(each.is_real, is_real)), None)) is None:
             paddings.append(padding := Padding(is_real.copy()))
         bounds = Bounds.of_sequences(padding.sequences(sequence), device, predicate.causal, window)
-        mask.offered, mask.bounds = Offer(padding, bounds), None if is_padded else bounds
+        mask.offered, mask.bounds = Offer(padding, bounds, is_none), None if is_padded else bounds
     elif is_cut:
         mask.bounds = Bounds.of_sequences(sequence.reshape(-1), device, predicate.causal, window)
     else:
