@@ -4,6 +4,7 @@ This is done around the layer's `__call__`. So hooks that place weights, and che
 checkpoint's second pass finds all that it needs in its arguments.
 """
 
+import contextlib
 import functools
 import inspect
 import weakref
@@ -101,17 +102,19 @@ def _call_layer(call: Call, layer: nn.Module, run: Callable[..., Any], args: Any
             source.show_shared()
             source.is_through |= layer is source.last_layer
             return result
+    args = tuple(map(_as_plain, args))
     if call.modes[0] is not None and call.modes == autograd_modes():
         args = computed(args)  # a checkpoint saves these, and the hooks would hand its second pass a built mask
-    return run(layer, *map(_as_plain, args), **{name: _as_plain(x) for name, x in kwargs.items()})
+    return run(layer, *args, **{name: _as_plain(x) for name, x in kwargs.items()})
 
 
 def _call_by_parts(
     source: Pass, layer: nn.Module, run: Callable[..., Any], kind: Any, found: padded_layers.Finding, given: Any
 ) -> Any:
     args, values = map_arguments(functools.partial(_held, source), given, kind[::2])
-    twin = padded_layers.twin_of(layer, found, source.padding) if source.mode is Mode.PARTS else layer
-    leaves, structure = tree_flatten(run(twin, *args, **dict(zip(kind[1], values, strict=True))))
+    drops = source.mode is Mode.PARTS and found.parts
+    with padded_layers.twin_of(layer, found, source.padding) if drops else contextlib.nullcontext(layer) as twin:
+        leaves, structure = tree_flatten(run(twin, *args, **dict(zip(kind[1], values, strict=True))))
     source.is_through |= layer is source.last_layer
     for at, (x, place) in enumerate(zip(leaves, found.results, strict=True)):
         if place is not None:
@@ -161,6 +164,8 @@ def _with_samples(call: Call, layer: nn.Module, args: Any, kwargs: dict[str, Any
 
 
 def _as_plain(x: Any) -> Any:
+    if type(x) is LazyMask and x.offered is not None and x.offered.replaces_none:
+        return None
     return x.value if type(x) is Unpadded or (type(x) in (LazyMask, InvertedMask) and x.bounds is None) else x
 
 
@@ -186,6 +191,8 @@ def _begin(call: Call, layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> P
         call.keep(padding, reason)
         return None
     source.mode = call.mode(source)
+    if source.mode is Mode.PARTS:  # ahead of any checkpoint, whose passes must call the same operators
+        padding.index(mask.device)
     call.begin(source, source.history.calls[layer], mask.device)
     return source
 
@@ -231,8 +238,9 @@ def _variant(source: Pass, layer: nn.Module, kind: Hashable) -> Variant:
     probed = [each for each in state.variants if type(each) is tuple and each[-1] is _BY_PARTS]
     if kind not in state.variants and len(probed) >= _KINDS_BY_PARTS:
         return Variant(reason="it takes arguments whose sizes change too often")
-    if (variant := current(layer, state, kind)).found is not None and source.padding.shape[1] > variant.found.longest:
-        return Variant(reason=f"it takes another path in rows of more than {variant.found.longest} tokens")
+    variant, (rows, length) = current(layer, state, kind), source.padding.shape
+    if variant.found is not None and (rows < variant.found.fewest_rows or length > variant.found.longest):
+        return Variant(reason="it may take another path for a batch of this shape")
     return variant
 
 
