@@ -239,6 +239,7 @@ SPECS = (
             _grpo("GRPO", *_ROLLOUT),
             _grpo("GRPO, with the entropy's value (Liger without)", *_ROLLOUT, with_entropy=True),
             _grpo("GRPO", *_ROLLOUT, shape=(32, *_MODEL[1:])),
+            _grpo("GRPO, on policy", _advantages, shape=(32, *_MODEL[1:])),  # so no token is clipped
         ),
         peers={"Liger": _liger_policy},
     ),
