@@ -128,11 +128,11 @@ def _run(*inputs: Any) -> tuple[Tensor, Tensor]:
         with without_autocast(q):
             return flash.forward(q, k, v, cu_seqlens, max_seqlen, causal, scale, window)
     if kernels:
-        return _launch(matmul_precision(q), *inputs[:5], 0, *inputs[6:])
+        return _launch(matmul_precision(q), q, k, v, sinks, cu_seqlens, 0, causal, scale, window, softcap)
     outputs = _allocate(*inputs)
     if not q.is_meta:
         with without_autocast(q):
-            plain.forward(*inputs, *outputs)
+            plain.forward(q, k, v, sinks, cu_seqlens, max_seqlen, causal, scale, window, softcap, *outputs)
     return outputs
 
 
@@ -166,8 +166,9 @@ def _run_backward(*inputs: Any) -> Values:
         return _launch_backward(matmul_precision(q), *inputs[:8], 0, *inputs[9:])
     outputs = _allocate_gradients(*inputs)
     if not q.is_meta:
+        arguments: list[Any] = [*inputs[:-1], *outputs]
         with without_autocast(q):
-            plain.backward(*inputs[:-1], *outputs)
+            plain.backward(*arguments)
     return outputs
 
 
