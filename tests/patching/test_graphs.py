@@ -458,6 +458,16 @@ def test_it_steps_aside_and_says_why(reason, layout, device):
     assert_close(dict(patched.named_buffers()), dict(plain.named_buffers()))
 
 
+def test_attention_that_was_made_bidirectional_stays_so(device):
+    plain, batch = tiny_model().to(device), tiny_batch(device=device)
+    patched = warmed(plain, batch)
+    for model in (plain, patched):
+        model.model.layers[1].self_attn.is_causal = False
+    for _ in range(UNTIL_CAPTURED + 3):
+        assert_close(step(patched, **batch), step(plain, **batch))
+    assert "is_causal" in why_not(patched)
+
+
 @pytest.mark.parametrize(
     ("context", "inputs", "reason"),
     [

@@ -23,6 +23,7 @@ from tigon.patching.batch.masked_scores import OWN_MASK, Flow, Role
 from tigon.patching.batch.tokenwise import MIXES, meta
 from tigon.patching.guards import Unrecognised
 from tigon.patching.variants import state_of
+from tigon.runtime.device import force_limits
 
 pytestmark = [pytest.mark.usefixtures("pytorch_path"), pytest.mark.filterwarnings("ignore:Tigon builds")]
 REAL, ALL = sum(LENGTHS), len(LENGTHS) * max(LENGTHS)
@@ -270,7 +271,7 @@ def test_a_pooler_that_is_read_keeps_the_padding():
 
 def test_little_padding_is_kept():
     step(patched := patched_copy(tiny_model("bloom")), **padded(lengths=(13, 12, 11)))
-    assert why_not(patched) == "less than 20% of the batch is padding"
+    assert why_not(patched) == "it is too little to pay for the copies around each projection"
 
 
 def test_a_length_past_a_branch_keeps_the_padding():
@@ -296,6 +297,14 @@ def test_a_layer_that_comes_to_read_the_padding(change, monkeypatch):
             model.transformer.h[1].mlp.gelu_impl = Shift()
     assert_steps_alike(patched, plain, padded("left"))
     assert "mixes tokens" in why_not(patched)
+
+
+def test_it_must_spare_enough_work():
+    plain = tiny_model("bloom")
+    spared = (ALL - REAL) * sum(x.numel() for x in plain.transformer.h[0].parameters())
+    for least, rows in ((spared, REAL), (spared + 1, ALL)):
+        with force_limits(worth_unpadding=least):
+            assert most_rows(patched_copy(plain), padded()) == rows
 
 
 def test_a_pickle_drops_padding_too():

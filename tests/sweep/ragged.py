@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import tigon
+from tigon.runtime.device import force_limits
 from tigon.testing import steps
 from tigon.testing.steps import Comparison, NoReference, compare_steps
 
@@ -99,7 +100,7 @@ def coverage(model: Any, recipe: Recipe) -> Coverage:
     named = [(name, x) for name, x in model.named_parameters() if not re.search("vis|audio|image|expert", name)]
     tigon.patch(model)
     try:
-        with Rows([x for name, x in named if layer.search(name)]) as seen:
+        with force_limits(worth_unpadding=0), Rows([x for name, x in named if layer.search(name)]) as seen:
             model(**inputs)
         report = tigon.explain(model)
     finally:

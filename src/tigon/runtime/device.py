@@ -59,7 +59,8 @@ def force_limits(**fields: Any) -> Iterator[None]:
 def _read_limits(device: torch.device) -> Limits:
     """The nearest row of the table, with what the device says of itself."""
     if device.type not in ACCELERATORS:  # the interpreter takes an H100's paths, and PyTorch code reads only sizes
-        return dataclasses.replace(DEVICES["sm90"], processors=4, dependent_launch=False, worth_rebuilding=0)
+        row = dataclasses.replace(DEVICES["sm90"], processors=4, dependent_launch=False)
+        return dataclasses.replace(row, worth_rebuilding=0, worth_unpadding=0)
     found: Any = torch.get_device_module(device.type).get_device_properties(device)
     if device.type == "npu":
         row = DEVICES["ascend"]

@@ -38,6 +38,8 @@ class Limits:
     matmul_tile: tuple[int, int, int] = (128, 128, 64)  # rows, columns and K of one 16-bit matrix step
     logit_tile: tuple[int, int] = (8192, 8192)  # tokens and classes of the least block worth a matmul
     worth_rebuilding: int = 2**22  # bytes of an activation; below that, the host's time for a launch is dearer
+    # A layer's weights times a batch's pads. Below it, the host's time to drop those around each projection is dearer.
+    worth_unpadding: int = 10**11
     fp8_width: int = 1024  # of a linear layer's inputs and outputs. Below it, the casts cost what FP8 saves.
     four_bit_tokens: int = 256  # up to here bitsandbytes' matmul, which unpacks inside, may beat unpacking first
     many_classes: int = 8192  # from here on, a pass over the logits costs more than a few over the hidden states

@@ -219,11 +219,18 @@ class Call:
             self.packed[scope.model] = None if is_compiled else flash_samples.samples_in(hidden, kwargs)
         return self.packed.get(scope.model)
 
-    def _wants_one_row(self, device: torch.device, tokens: int) -> bool:
+    def _wants_one_row(self, device: torch.device, tokens: int, causal: bool | None) -> bool:
         """For a batch with no padding. As one row, it is served by the graphs of any batch of about as many tokens."""
         if not (scope := self.scopes[-1]).fusion.graphs:
             return False
-        return any(graphs_of(model).wants(tokens, device, self._require_replayable) for model in scope.backbones())
+
+        def require_replayable() -> None:
+            self._require_replayable()
+            layers = [*scope.stacks()][-1] if causal is not None else ()
+            if any(bool(getattr(part, "is_causal", True)) != causal for layer in layers for part in _attentions(layer)):
+                raise Unrecognised("with no mask its attention goes by is_causal, which differs from the mask's rule")
+
+        return any(graphs_of(model).wants(tokens, device, require_replayable) for model in scope.backbones())
 
     def _require_replayable(self) -> None:
         if (last := self.scopes[-1].last_layer) is None or vars(last).get("_is_replica"):
@@ -304,6 +311,15 @@ def _mask(build: Callable[..., Any], given: dict[str, Any]) -> Any:
 
 def _child(module: Any, name: str) -> Any:
     return None if module is None else module._modules.get(name)
+
+
+def _attentions(module: nn.Module) -> Iterator[nn.Module]:
+    """It looks no deeper than the first level that has any, since adapters make a layer's modules many."""
+    children = [x for x in module._modules.values() if x is not None]
+    if found := [x for x in children if state_of(x, "attention")]:
+        yield from found
+    else:
+        yield from itertools.chain.from_iterable(map(_attentions, children))
 
 
 def _has_running_statistics(model: nn.Module) -> bool:

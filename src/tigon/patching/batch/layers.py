@@ -26,7 +26,7 @@ from tigon.patching.batch.lazy import computed
 from tigon.patching.batch.masked_scores import Role
 from tigon.patching.batch.masks import InvertedMask, LazyMask, Sequences
 from tigon.patching.batch.outputs import UNSHOWN
-from tigon.patching.batch.padded_layers import LEAST_PADDING, Table
+from tigon.patching.batch.padded_layers import Table
 from tigon.patching.batch.passes import History, Mode, Pass, autograd_modes
 from tigon.patching.batch.tokenwise import Tokens
 from tigon.patching.batch.unpadded import Unpadded
@@ -200,8 +200,8 @@ def _begin(call: Call, layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> P
 def _obstacle(call: Call, source: Pass, stack: Any, mask: LazyMask, args: Any, kwargs: dict[str, Any]) -> str | None:
     """Given the first layer's arguments. It gives the pass its history, and the layers' findings."""
     layer, padding, given = stack[0], source.padding, (*args, *kwargs.values())
-    if source.by_parts and padding.kept > (1 - LEAST_PADDING) * padding.is_real.size:
-        return f"less than {LEAST_PADDING:.0%} of the batch is padding"
+    if source.by_parts and not padded_layers.pays(layer, padding, mask.device):
+        return "it is too little to pay for the copies around each projection"
     kind, known = _kind_of_call(source, layer, args, kwargs), call.scopes[-1].model._tigon_history
     if len(known) >= _KINDS:
         known.clear()

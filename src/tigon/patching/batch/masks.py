@@ -184,11 +184,12 @@ def _has_no_blocks(function: Any) -> bool:
 
 
 def describe(
-    build: Callable[..., Any], given: dict[str, Any], paddings: list[Padding], wants_one_row: Callable[[int], bool]
+    build: Callable[..., Any], given: dict[str, Any], paddings: list[Padding], wants_one_row: Callable[..., bool]
 ) -> LazyMask | None:
     """The mask that `build(**given)` gives, or None if that is no tensor. Raises `Unrecognised`.
 
-    The masks of one call share its `paddings`. A batch with no padding gets an offer too if `wants_one_row(tokens)`.
+    The masks of one call share its `paddings`. A batch with no padding gets an offer too if
+    `wants_one_row(tokens, causal)`. `causal` is None unless the offer takes the place of no mask.
     """
     inner: Any = build
     while is_original(inner, "transformers.utils.deprecation."):
@@ -214,8 +215,8 @@ def describe(
     is_padded = is_real is not None and not is_real.all()
     sequence = _sequences(given["mask_function"] if predicate.is_grouped else None, rows, length, device)
     is_cut = bool(sequence[-1, -1] >= rows)
-    is_offered = is_padded or wants_one_row(rows * length)
     is_none = not (is_padded or is_cut or window or is_eager) and _skips(given, predicate.causal, length)
+    is_offered = is_padded or wants_one_row(rows * length, predicate.causal if is_none else None)
     if is_none and not is_offered:
         return None
     whole = functools.partial(build, **given | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False})

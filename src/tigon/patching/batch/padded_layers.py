@@ -26,8 +26,9 @@ from tigon.patching.guards import Guards, Unrecognised
 from tigon.patching.modules.code_guards import noting_code, require_unchanged
 from tigon.patching.modules.probe import unchanged
 from tigon.patching.variants import note_call, state_of
+from tigon.runtime.device import limits
 
-LEAST_PADDING = 0.2  # of a batch. The copies around each part must cost less than the matmuls that they spare.
+_LEAST_PADDING = 0.2  # of a batch. The copies around each part must cost less than the matmuls that they spare.
 _MANY_ROWS = 1009  # with `LONG` tokens each, the scores of 1024 heads still have a size in 64 bits
 _NO_PLAN = "its calls are not fused with each other, because only its projections and MLP drop the padding"
 
@@ -55,6 +56,12 @@ class Finding(NamedTuple):
     around: frozenset[str]  # the modules that hold those
     longest: int  # up to this length, the layer's code takes the path that was proved
     fewest_rows: int  # and from this many rows on
+
+
+def pays(layer: nn.Module, padding: Padding, device: torch.device) -> bool:
+    if (dropped := padding.is_real.size - padding.kept) < _LEAST_PADDING * padding.is_real.size:
+        return False
+    return dropped * sum(x.numel() for x in layer.parameters()) >= limits(device).worth_unpadding
 
 
 def find_parts(module: nn.Module, guards: Guards, call: Any) -> Finding:

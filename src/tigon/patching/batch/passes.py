@@ -153,8 +153,10 @@ class Pass:
             return None
         return (real if self.mode is Mode.DROP else chosen,)
 
-    def mask_for(self, mask: LazyMask) -> Tensor:
+    def mask_for(self, mask: LazyMask) -> Tensor | None:
         assert mask.offered is not None
+        if self.mode is Mode.WATCH and mask.offered.replaces_none:
+            return None
         if self.mode is Mode.WATCH or (self.by_parts and mask.dtype != torch.float16):
             return mask.value
         if id(mask) not in self._given:
