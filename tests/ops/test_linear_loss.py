@@ -176,6 +176,14 @@ def test_tokens_with_no_gradient_are_not_recomputed(dtype, build, moving, device
     assert counted.tokens[-1] == moving + 1  # the first token always stays
 
 
+def test_second_backward_has_the_tokens_that_the_first_dropped(device, cramped, counted):
+    given = inputs(64, 16, 300, memory_budget=0)(Draw(torch.bfloat16, device))
+    logprobs = tigon.linear_logprobs(**given)
+    gradients(logprobs[:20].sum(), given, retain_graph=True)
+    assert counted.tokens[-1] == 20
+    assert_same_bits(*[gradients(x[20:].sum(), given) for x in (logprobs, tigon.linear_logprobs(**given))])
+
+
 def test_nan_in_a_token_with_no_gradient_reaches_every_class(device, cramped):
     given = inputs(64, 16, 300, memory_budget=0)(Draw(torch.bfloat16, device))
     given["hidden"].detach()[40] = torch.nan

@@ -12,11 +12,12 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 
 import tigon
 from tigon.ops.cross_entropy.spec import EVERY_OPTION
-from tigon.ops.linear_loss import logits_kernel, plan
+from tigon.ops.linear_loss import by_vocabulary, logits_kernel, plan, reference
 from tigon.ops.linear_loss.spec import inputs
 from tigon.ops.spec import Case, Draw, all_specs
 from tigon.runtime.device import CRAMPED, force_limits
 from tigon.runtime.dispatch import kernels_on_cpu
+from tigon.testing import assert_accurate
 from tigon.testing.cases import check_case
 
 fp32, bf16, fp16 = torch.float32, torch.bfloat16, torch.float16
@@ -99,6 +100,17 @@ def test_head_sharded_by_class(op, case, dtype, line):
 @pytest.mark.at_length
 def test_head_sharded_by_class_in_more_cases(op, case, dtype, line):
     judge(op, case, dtype, line, **HEAD)
+
+
+def test_ranks_need_not_agree_on_dropping_tokens_with_no_gradient(line, place, monkeypatch):
+    """The last rank has too few classes to recompute for that to pay."""
+    given = inputs(64, 16, 256 * line.size() + 1, bias=True, memory_budget=0)(Draw(bf16, place))
+    flags, left, keep_only = torch.arange(64, device=place) % 3 == 0, [], by_vocabulary._Walk.keep_only
+    monkeypatch.setattr(by_vocabulary._Walk, "keep_only", lambda walk, at: left.append(len(at)) or keep_only(walk, at))
+    forms = sharded(tigon.linear_logprobs, line, **HEAD), reference.linear_logprobs
+    with force_limits(**CRAMPED):
+        assert_accurate(*[lambda f=f, **given: f(**given) * flags for f in forms], **given)
+    assert set(left) == (set() if line.get_local_rank() == line.size() - 1 else {22})
 
 
 @pytest.mark.parametrize("case", ["mean-of-everything", "empty-shard"])
