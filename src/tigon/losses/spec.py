@@ -155,7 +155,7 @@ def _liger_policy() -> Callable[..., Tensor]:
     def loss(hidden: Tensor, linear_weight: Tensor, target: Tensor, kind: str, **given: Any) -> Tensor:
         fused = LigerFusedLinearGRPOLoss(beta=0.0, use_ref_model=False, loss_type=kind)
         tokens = (target.clamp(min=0), (target >= 0).long(), given["advantages"])
-        return fused(hidden, linear_weight, *tokens, old_per_token_logps=given["old_logprobs"])[0]
+        return fused(hidden, linear_weight, *tokens, old_per_token_logps=given.get("old_logprobs"))[0]
 
     return loss
 
