@@ -28,8 +28,8 @@ def train(model: transformers.PreTrainedModel, batches: list[dict[str, Tensor]],
 
     With `fp16`, an fp32 model runs under autocast, and its loss is scaled.
     """
-    torch.manual_seed(0)  # for dropout
-    model.train()
+    # Dropout stays off, since unpadded layers would draw other masks. The outermost flag asks for the fused loss.
+    model.eval().training = True
     width = model.config.get_text_config().hidden_size
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.15 / width, fused=True)  # wider needs smaller steps
     schedule = transformers.get_linear_schedule_with_warmup(optimizer, len(batches) // 5, len(batches))
