@@ -497,11 +497,32 @@ def test_a_graph_that_differs_from_its_layer_is_not_used(device, pool, monkeypat
 
 def test_only_a_bucket_that_keeps_waiting_for_the_host_is_captured(device, pool, captures):
     patched, batch = patched_copy(tiny_model().to(device), graphs=True), padded(device=device)
-    for pool.host_is_slow in (False, False, False, True, False, True):
+    for pool.host_is_slow in (False, True, False, True):
         step(patched, **batch)
     step(patched, **padded(lengths=(90, 50), device=device))
     assert not captures and why_not(patched) == "steps of up to 256 tokens have not been waiting for the host"
     accumulate(patched, [batch] * 2)
+    assert why_not(patched) is None
+
+
+def test_a_step_whose_backward_keeps_the_device_busy_is_not_captured(device, pool, captures):
+    patched, batch = patched_copy(tiny_model().to(device), graphs=True), padded(device=device)
+    for _ in range(UNTIL_CAPTURED + 1):
+        pool.host_is_slow = True
+        loss = patched(**batch).loss
+        pool.host_is_slow = False
+        loss.backward()
+    assert not captures and "have not been waiting for the host" in why_not(patched)
+
+
+def test_small_batches_among_many_that_keep_the_device_busy_are_not_captured(device, pool, captures):
+    patched = patched_copy(tiny_model(num_hidden_layers=1).to(device), graphs=True)
+    small, large = padded(device=device), padded(lengths=(90, 50), device=device)
+    for batch in [large, large, small] * UNTIL_CAPTURED:
+        pool.host_is_slow = batch is small
+        step(patched, **batch)
+    assert not captures and why_not(patched) == "most steps have not been waiting for the host"
+    accumulate(patched, [small] * 5)
     assert why_not(patched) is None
 
 

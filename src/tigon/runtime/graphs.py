@@ -50,7 +50,7 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
 
 
 class Memory(NamedTuple):
-    """Of a device, in bytes."""
+    """A device's memory, in bytes."""
 
     allocated: int
     peak: int
@@ -74,7 +74,7 @@ class Pool:
 
     @staticmethod
     def serves(device: torch.device) -> bool:
-        """Any other allocator would really free what a capture frees."""
+        """Whether the device has graphs. Any allocator but the native one would really free what a capture frees."""
         return device.type == "cuda" and torch.cuda.get_allocator_backend() == "native"
 
     @staticmethod
@@ -93,7 +93,7 @@ class Pool:
 
     @contextlib.contextmanager
     def counting_waits(self) -> Iterator[Callable[[], int]]:
-        """Of the host for the device. One in a capture would leave the allocator and the generator unusable."""
+        """Counts the host's waits for the device. One in a capture would leave the allocator unusable."""
         before = torch.cuda.get_sync_debug_mode()
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")

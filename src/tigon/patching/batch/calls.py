@@ -20,6 +20,7 @@ from tigon.patching.batch import flash_samples, masks, outputs
 from tigon.patching.batch.bounds import Bounds, Padding
 from tigon.patching.batch.graphs import NOT_UNPADDED, Graphs, graphs_of, is_sharded
 from tigon.patching.batch.layer_probe import WATCHED, is_watched
+from tigon.patching.batch.own_positions import OwnPositions, is_one_range
 from tigon.patching.batch.passes import Mode, PaddingIsRead, Pass, autograd_modes
 from tigon.patching.batch.scored import Scored, trl_labels
 from tigon.patching.collectives import may_communicate
@@ -68,6 +69,7 @@ class Batches(Fusion):
         attach_state(module, self, "unpad")
         attach_state(module, self, "graphs")
         module._tigon_history, module._tigon_graphs = {}, Graphs(self.graphs)
+        module._tigon_positions = OwnPositions()
 
 
 class Scope:
@@ -78,6 +80,13 @@ class Scope:
         self.graphs = graphs_of(model)
         stacks = [stack for stack in self.stacks() if isinstance(stack, nn.ModuleList) and len(stack)]
         self.last_layer = stacks[-1][-1] if stacks and not fusion.has_own_attention else None
+        self._second_layer = stacks[-1][1] if self.last_layer is not None and len(stacks[-1]) > 1 else None
+
+    def watch(self, layer: nn.Module, hidden: Any) -> Callable[[], None] | None:
+        """Before each layer, for the graphs to learn whether the host is the limit. Call the result after it."""
+        if layer is self._second_layer:
+            self.graphs.watch_backward(hidden)
+        return self.graphs.watch_forward(hidden) if layer is self.last_layer else None
 
     @functools.cached_property
     def is_sharded(self) -> bool:
@@ -115,7 +124,8 @@ class Call:
         # For the mixers of each model that the call is in: its attention's padded mask, and its packed samples.
         self.padded: dict[nn.Module, masks.LazyMask] = {}
         self.packed: dict[nn.Module, masks.Sequences | None] = {}
-        self.refusal: str | None = None  # of the second attempt
+        self.refusal: str | None = None  # why there is a second attempt
+        self._packing_checks: list[Callable[[], bool]] = []  # of positions that were taken to be unpacked
 
     def run(self, attempt: Callable[[], _Result], check: Callable[[Pass, _Result], None] | None = None) -> _Result:
         outer = current_call.set(self)
@@ -131,23 +141,20 @@ class Call:
         rewind, is_kept = _saved_generators(None if self.scored is None else self.scored.labels.device), False
         try:
             result = attempt()
-            for _, source in self.passes:
-                if check is not None:
-                    check(source, result)
-                if source.has_escaped() and not source.gives_zeros:
-                    source.fail("the model returns or keeps hidden states")
-                    result = outputs.computed_in(result)
-            is_kept = True
-            return result
+            if any(were_packed() for were_packed in self._packing_checks):
+                self.refusal = "the model's own positions turned out to be packed"
+            else:
+                result, is_kept = self._checked(result, check), True
+                return result
         except PaddingIsRead:
             if not any(source.reason for _, source in self.passes):  # it is that of a call around this one
                 raise
-            result = None  # type: ignore[assignment]
         finally:
             for model, source in self.passes:
                 source.end(is_kept)
                 self._note_outcome(model, source.padding, source.outcome())
-        self.refusal = next(source.reason for _, source in self.passes if source.reason)
+        result = None  # type: ignore[assignment]  # its activations are freed before the second attempt
+        self.refusal = self.refusal or next(source.reason for _, source in self.passes if source.reason)
         if any(may_communicate(model) for model, _ in self.passes):  # the other ranks would not start again
             raise RuntimeError(
                 f"Tigon has dropped this batch's padding, as earlier calls allowed, but now {self.refusal}. Later "
@@ -157,6 +164,16 @@ class Call:
         rewind()
         return attempt()
 
+    def _checked(self, result: _Result, check: Callable[[Pass, _Result], None] | None) -> _Result:
+        """Raises `PaddingIsRead` if the result shows a position that was dropped."""
+        for _, source in self.passes:
+            if check is not None:
+                check(source, result)
+            if source.has_escaped() and not source.gives_zeros:
+                source.fail("the model returns or keeps hidden states")
+                result = outputs.computed_in(result)
+        return result
+
     def enter(self, scope: Scope, forward: Callable[[], Any]) -> Any:
         first = len(self.passes)
         self.scopes.append(scope)
@@ -164,7 +181,7 @@ class Call:
             self.outcomes[scope.model] = ""
             scope.graphs.begin_call()
         try:
-            with masks.intercepting(_mask):
+            with masks.intercepting(_mask, _packed_samples):
                 output = forward()
         finally:
             self.scopes.pop()
@@ -211,6 +228,20 @@ class Call:
             self.packed[scope.model] = masks.Sequences.of((mask.shape[0], mask.shape[2]), mask.bounds)
         return mask
 
+    def packed_samples(self, find: Callable[[torch.Tensor], Any], positions: torch.Tensor) -> Any:
+        """What transformers' `find(positions)` gives, with no wait for the device if the model has counted them."""
+        scope = self.scopes[-1]
+        own = scope.model._tigon_positions
+        is_own = scope.kwargs.get("position_ids") is None and is_one_range(positions)
+        if self.scored is None or not is_own or own.are_consecutive is False or self._obstacle_to_repeating():
+            return find(positions)
+        if interference() or is_symbolic() or positions.is_meta or is_capturing(positions.device):
+            return find(positions)
+        if own.are_consecutive is None:
+            return own.ask_now(find, positions, may_repeat=not self._has_side_effects())
+        self._packing_checks.append(own.ask_later(positions))
+        return None
+
     def samples(self, hidden: torch.Tensor, kwargs: dict[str, Any]) -> masks.Sequences | None:
         """Given a layer's arguments: the packed samples that the innermost model's attention sees."""
         scope = self.scopes[-1]
@@ -242,13 +273,22 @@ class Call:
             for name in filter(each.asks_for, {"hidden_states", *each.model.can_record_outputs}):
                 raise Unrecognised(f"the call asks for {name.replace('_', ' ')}")
 
-    def _require_repeatable(self) -> None:
+    def _obstacle_to_repeating(self) -> str | None:
         if self.refusal is not None:
-            raise Unrecognised(self.refusal)
+            return self.refusal
         if checkpoint_pass() is not None:  # it would count what an abandoned attempt has saved
-            raise Unrecognised("the whole call is checkpointed")
+            return "the whole call is checkpointed"
         if any(x._version != version for x, version in self.versions):  # a second attempt would do so again
-            raise Unrecognised("the model's code writes to its inputs")
+            return "the model's code writes to its inputs"
+        return None
+
+    def _require_repeatable(self) -> None:
+        if reason := self._obstacle_to_repeating():
+            raise Unrecognised(reason)
+
+    def _has_side_effects(self) -> bool:
+        """Whether a second attempt would repeat collectives, or update running statistics twice."""
+        return may_communicate(self.scopes[-1].model) or _has_running_statistics(self.scopes[0].model)
 
     def _require_unread(self, padding: Padding, unpad: bool | None) -> None:
         self._require_repeatable()
@@ -289,11 +329,10 @@ class Call:
             scope.graphs.refuse(source.padding, NOT_UNPADDED)
 
     def mode(self, source: Pass) -> Mode:
-        """Where a second attempt would repeat collectives or running statistics, a first call is only watched."""
-        scope, is_confirmed = self.scopes[-1], source.history.is_confirmed
-        if not is_confirmed and (may_communicate(scope.model) or _has_running_statistics(self.scopes[0].model)):
+        """Where a second attempt would have side effects, a first call is only watched."""
+        if not source.history.is_confirmed and self._has_side_effects():
             return Mode.WATCH
-        return Mode.KEEP if scope.fusion.unpad is False else Mode.PARTS if source.by_parts else Mode.DROP
+        return Mode.KEEP if self.scopes[-1].fusion.unpad is False else Mode.PARTS if source.by_parts else Mode.DROP
 
 
 current_call: ContextVar[Call | None] = ContextVar("tigon_call", default=None)
@@ -307,6 +346,11 @@ def _mask(build: Callable[..., Any], given: dict[str, Any]) -> Any:
         except Unrecognised as reason:
             call.outcomes[call.scopes[-1].model] = f"its mask is built, because {reason}"
     return build(**given)
+
+
+def _packed_samples(find: Callable[[torch.Tensor], Any], positions: torch.Tensor) -> Any:
+    call = current_call.get()
+    return call.packed_samples(find, positions) if call is not None and call.scopes else find(positions)
 
 
 def _child(module: Any, name: str) -> Any:

@@ -45,7 +45,7 @@ class Weights:
             raise Unrecognised("a layer trains a tensor that is no plain parameter")
 
     def of(self, layer: nn.Module) -> tuple[list[Tensor], list[Tensor]] | None:
-        """The trained ones, and views of all. None if any has changed more than its values."""
+        """The trained weights, and views of all tensors. None if any has changed more than its values."""
         try:
             modules, found = self._read(layer)
         except (AttributeError, LookupError):
@@ -57,7 +57,7 @@ class Weights:
 
     @contextlib.contextmanager
     def standing_in(self) -> Iterator[list[Tensor]]:
-        """New leaves for the trained ones, whose own hooks must not run, and whose nodes belong to another stream."""
+        """Puts new leaves in place of the trained weights, whose hooks must not run in a capture on another stream."""
         with contextlib.ExitStack() as undo:
             yield [set_until(undo, table, key, nn.Parameter(table[key].detach())) for table, key in self.trained]
 

@@ -1,10 +1,9 @@
 """Decides when a model's layers are replayed from CUDA graphs, and when those are captured or given up.
 
 A batch that runs as one row has no shape but its token count, which is rounded up to a bucket. A bucket is captured
-once steps of its size have waited for the host, and all its layers are captured in one call.
+once steps of its size, and most others, have waited for the host. All its layers are captured in one call.
 """
 
-import collections
 import functools
 import re
 import sys
@@ -18,6 +17,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from tigon.patching.batch.bounds import Bounds, Padding
 from tigon.patching.batch.graph_memory import Row, SharedMemory
+from tigon.patching.batch.host_waits import HostWaits
 from tigon.patching.batch.layer_graph import LayerCall, LayerGraph
 from tigon.patching.batch.masks import IMPLEMENTATIONS
 from tigon.patching.batch.unpadded import Unpadded
@@ -44,11 +44,11 @@ def bucket_of(tokens: int) -> int:
 
 
 class Graphs:
-    """Of one model. Without `is_enabled` it only finds out whether they would help."""
+    """One model's CUDA graphs. Without `is_enabled` it captures none, and only finds out whether they would help."""
 
     def __init__(self, is_enabled: bool) -> None:
         self.is_enabled = is_enabled
-        self._waits = collections.Counter[int | None]()  # steps in a row, by bucket and under None for all
+        self._waits = HostWaits()
         self._memory: SharedMemory | None = None
         self._captured: dict[Hashable, list[LayerGraph]] = {}
         self._credit = 0  # replays, less what the captures have cost
@@ -62,7 +62,7 @@ class Graphs:
 
     @property
     def bytes(self) -> int:
-        """That the graphs hold."""
+        """The memory that the graphs hold."""
         return 0 if self._memory is None else self._memory.bytes
 
     def begin_call(self) -> None:
@@ -70,32 +70,33 @@ class Graphs:
         self._reason: str | None = ""  # why this call runs without graphs. None if it has them.
 
     def outcome(self) -> str | None:
-        """For the report."""
+        """For `explain`: why the last call was not replayed, or None if it was."""
         if not self.is_enabled:
-            return HINT if self._reason and self._waits[None] >= HINT_AFTER else ""
+            return HINT if self._reason and self._waits.in_a_row[None] >= HINT_AFTER else ""
         return self._reason and NOT_REPLAYED + self._reason
 
-    def watch(self, hidden: Any) -> Callable[[], None] | None:
-        """Before the last layer; the result is for after it.
+    def watch_forward(self, hidden: Any) -> Callable[[], None] | None:
+        """Given the last layer's input. Call the result once that layer has returned."""
+        if self._reason is not None and isinstance(hidden, Tensor):
+            self._reason = self._reason or NOT_UNPADDED
+        if (row := self._watched(hidden)) is None:
+            return None
+        return self._waits.watch_forward(row, bucket_of(row.shape[:2].numel()), Pool.mark)
 
-        The host is the limit if, by the time it has launched that layer, the device has finished all before it.
-        """
+    def watch_backward(self, hidden: Any) -> None:
+        """Given the first layer's result."""
+        if (row := self._watched(hidden)) is not None:
+            self._waits.watch_backward(row, Pool.mark)
+
+    def _watched(self, hidden: Any) -> Tensor | None:
+        """The tensor that the layers run on, in a call that could be replayed but is not."""
         if self._reason is None or not isinstance(hidden, Tensor):
             return None
-        self._reason = self._reason or NOT_UNPADDED
         hidden = hidden.held if type(hidden) is Unpadded else hidden
-        if _obstacle(hidden.device) is not None:
-            return None
-        has_finished, bucket = Pool.mark(hidden.device), bucket_of(hidden.shape[:2].numel())
-
-        def after() -> None:
-            has_waited = has_finished()
-            for key in (bucket, None):
-                self._waits[key] = self._waits[key] + 1 if has_waited else 0
-
-        return after
+        return hidden if _obstacle(hidden.device) is None else None
 
     def wants(self, tokens: int, device: torch.device, require_replayable: Callable[[], None]) -> bool:
+        """Whether a call on so many tokens is to be replayed. `require_replayable` raises `Unrecognised` if not."""
         if not self.is_enabled:
             return False
         self._make_room(tokens)
@@ -105,15 +106,17 @@ class Graphs:
             require_replayable()
             if self._calls < self._resumes:
                 raise Unrecognised(self._cause)
-            if self._waits[bucket_of(tokens)] < RECURRENCES:
-                raise Unrecognised(f"steps of up to {bucket_of(tokens)} tokens have not been waiting for the host")
+            if self._waits.in_a_row[bucket := bucket_of(tokens)] < RECURRENCES:
+                raise Unrecognised(f"steps of up to {bucket} tokens have not been waiting for the host")
+            if self._memory is None and not self._waits.are_usual:  # the pool would add to the other steps' peak
+                raise Unrecognised("most steps have not been waiting for the host")
         except Unrecognised as why:
             self._reason = str(why)
             return False
         return True
 
     def refuse(self, padding: Padding, reason: str) -> None:
-        """For a batch that does not run as one row."""
+        """Notes that this call's batch does not run as one row."""
         if padding.is_full:  # it was offered as one only for the graphs' sake
             self.give_up(reason)
         elif self.is_enabled:
@@ -123,7 +126,7 @@ class Graphs:
     def replay(
         self, model: nn.Module, tokens: int, device: torch.device, masks: Sequence[Bounds], kind: Hashable
     ) -> "Replay | None":
-        """For a call that `wants` graphs. `kind` is that of its first layer's call."""
+        """The graphs for a call that `wants` them, or None if it gets none. `kind` describes a layer's arguments."""
         bucket, sequences = bucket_of(tokens), max(16, *[power_of_two_above(len(x.cu_seqlens)) for x in masks])
         key = bucket, sequences, kind, device, tuple([(x.causal, x.window) for x in masks]), _settings(device)
         if is_new := key not in self._captured:
@@ -141,12 +144,13 @@ class Graphs:
                 return None
             self._memory, self._captured[key] = self._memory or SharedMemory(Pool(device), bucket), []
         assert self._memory is not None
+        self._waits.note_replay()
         self._reason, self._credit = None, self._credit + (-_CAPTURE_COST if is_new else 1)
         row = Row(tokens, bucket, torch.arange(bucket, device=device) % tokens, sequences)
         return Replay(self, self._captured[key], row, self._memory if is_new else None)
 
     def give_up(self, reason: str) -> None:
-        """For a while. It doubles each time, unless the graphs have paid for their capture."""
+        """Frees the graphs, and pauses captures. Each pause is twice the last, unless the graphs have paid off."""
         self._pause = 1 if self._credit > 0 else max(2 * self._pause, 2)
         self._resumes, self._credit = self._calls + self._pause, 0
         self._reason = self._cause = reason
@@ -161,7 +165,7 @@ class Graphs:
         return self._peak + growth + self._unmade + self._bytes <= _USABLE * Pool.memory(device).capacity
 
     def _make_room(self, tokens: int) -> None:
-        """For a batch that is longer than any so far, and may need more in proportion."""
+        """Gives the graphs up if this batch is longer than any so far, and might not fit beside them."""
         if self._memory is not None and tokens > self._longest:
             allocated, peak, _ = Pool.memory(device := self._memory.pool.device)
             self._peak = max(self._peak, peak)
@@ -245,7 +249,7 @@ def _obstacle(device: torch.device) -> str | None:
 
 
 def _settings(device: torch.device) -> Hashable:
-    """Of the process, as far as they choose kernels."""
+    """The process's settings that choose kernels. A graph is valid only under those of its capture."""
     matmul, functions = torch.backends.cuda.matmul, sys.modules["transformers.modeling_utils"].ALL_ATTENTION_FUNCTIONS
     return (
         torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type),

@@ -36,7 +36,7 @@ _TOLERANCE = 0.02  # of a replay against the layer's own run. Only sums by atomi
 
 
 class LayerCall(NamedTuple):
-    """With the batch as one row of tokens."""
+    """One call of a layer, with the batch as one row of tokens."""
 
     layer: nn.Module
     run: Callable[..., Any]
@@ -81,7 +81,7 @@ def _is_mask(kind: Any) -> bool:
 
 
 def _checkpoint_of(layer: nn.Module) -> tuple[Any, dict[str, Any]] | None:
-    """Its function and options. TRL's online trainers make a new partial of them after each generation."""
+    """A layer's checkpoint function and its options. TRL wraps them in a new partial after each generation."""
     own = getattr(layer, _CHECKPOINT, None) if layer.__dict__.get("gradient_checkpointing") else None
     return own and (getattr(own, "func", own), getattr(own, "keywords", {}))
 
@@ -238,7 +238,7 @@ class LayerGraph:
             raise Unrecognised("a layer's graph did not give what the layer gives")
 
     def __call__(self, call: LayerCall, row: Row) -> Any:
-        """None if anything that the capture depended on has changed."""
+        """The layer's result, or None if anything that the capture depended on has changed."""
         tensors, traits, stores = call.inputs()
         if call.proof is not self._proof or traits != self._traits or _checkpoint_of(call.layer) != self._checkpoint:
             return None

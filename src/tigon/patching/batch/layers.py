@@ -55,8 +55,7 @@ class Tokenwise(Guarded):
                 return base.__call__(self, *args, **kwargs)
             if _has_mixer(self) and call.scopes:
                 args, kwargs = _with_samples(call, self, args, kwargs)
-            is_last = bool(call.scopes) and self is call.scopes[-1].last_layer
-            after = call.scopes[-1].graphs.watch(_hidden_states(args, kwargs)) if is_last else None
+            after = call.scopes[-1].watch(self, _hidden_states(args, kwargs)) if call.scopes else None
             if call.has_lazy_masks:
                 result = _call_layer(call, self, base.__call__, args, kwargs)
             else:

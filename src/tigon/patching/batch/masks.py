@@ -24,6 +24,7 @@ from tigon.runtime.device import is_capturing
 
 IMPLEMENTATIONS = "sdpa", "eager"
 _HOME = "transformers.masking_utils"
+_FIND_SAMPLES = "find_packed_sequence_indices"
 _INEXPRESSIBLE = "it is more than padding, packing, a window and causality"
 _KEPT = Tensor.detach, Tensor.contiguous
 
@@ -260,14 +261,21 @@ _open = 0  # calls, on all threads
 
 
 @contextlib.contextmanager
-def intercepting(stand_in: Callable[[Callable[..., Any], dict[str, Any]], Any]) -> Iterator[None]:
-    """`stand_in(build, arguments)` is called in place of the builders of `sdpa` and `eager`. All uses give the same."""
+def intercepting(make_mask: Callable[..., Any], find_samples: Callable[..., Any]) -> Iterator[None]:
+    """Stands in for three of transformers' functions. All uses must give the same stand-ins.
+
+    `make_mask(build, arguments)` is called in place of the builders of `sdpa` and `eager`, and
+    `find_samples(find, position_ids)` in place of the search for packed samples.
+    """
     global _open
-    builders = sys.modules[_HOME].ALL_MASK_ATTENTION_FUNCTIONS
+    home = vars(sys.modules[_HOME])
+    builders = home["ALL_MASK_ATTENTION_FUNCTIONS"]
     with _lock:
         for name in () if _open else IMPLEMENTATIONS:
             if name not in builders._local_mapping:
-                builders[name] = _intercepted(stand_in, builders[name])
+                builders[name] = _intercepted(make_mask, builders[name])
+        if is_original(home[_FIND_SAMPLES], f"{_HOME}.{_FIND_SAMPLES}"):
+            home[_FIND_SAMPLES] = _intercepted_search(find_samples, home[_FIND_SAMPLES])
         _open += 1
     try:
         yield
@@ -277,6 +285,8 @@ def intercepting(stand_in: Callable[[Callable[..., Any], dict[str, Any]], Any]) 
             for name in () if _open else IMPLEMENTATIONS:
                 if getattr(builders[name], "__module__", None) == __name__:
                     del builders[name]
+            if not _open and getattr(home[_FIND_SAMPLES], "__module__", None) == __name__:
+                home[_FIND_SAMPLES] = home[_FIND_SAMPLES].original
 
 
 @functools.cache
@@ -284,4 +294,13 @@ def _intercepted(stand_in: Callable[..., Any], build: Callable[..., Any]) -> Cal
     def intercepted(*args: Any, **given: Any) -> Any:
         return build(*args, **given) if args or torch.compiler.is_compiling() else stand_in(build, given)
 
+    return intercepted
+
+
+@functools.cache
+def _intercepted_search(stand_in: Callable[..., Any], find: Callable[..., Any]) -> Callable[..., Any]:
+    def intercepted(position_ids: Tensor) -> Any:
+        return find(position_ids) if torch.compiler.is_compiling() else stand_in(find, position_ids)
+
+    vars(intercepted)["original"] = find
     return intercepted
