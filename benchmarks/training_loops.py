@@ -1,15 +1,18 @@
 """A scenario's step in a plain loop and through `Trainer`, with and without `graphs=True`. It needs a GPU.
 
-    python benchmarks/training_loops.py short padded-small qlora-8b padded
+    python benchmarks/training_loops.py short padded-small qlora-8b padded --output FILE
 
 Each run has the device to itself, so that its reserved memory is its own. It makes two passes over the scenario's 12
 batches, or five to capture every bucket. The time is the last pass's mean step, by the host's clock, and the memory is
 the peak of all passes. `Trainer` has its defaults, so it also clips the gradients and reads each loss.
+Each run adds a line of JSON to the output, which `docs/figures.py` reads.
 """
 
 import gc
+import json
 import tempfile
 import time
+from pathlib import Path
 
 import torch
 import transformers
@@ -19,6 +22,7 @@ import tigon
 from tigon.bench import ragged
 from tigon.bench.scenarios import SCENARIOS
 from tigon.bench.step import Step, draw_inputs, optimizer_for, prepare
+from tigon.patching.batch.graphs import graph_bytes
 
 
 def now():
@@ -54,9 +58,23 @@ def trainer(model, scenario, batches, passes):
     return ends
 
 
-def main(names: list[str]):
+LOOPS = {"plain loop": plain_loop, "Trainer": trainer}
+
+
+def run(model, scenario, batches, loop, graphs):
+    gc.collect()
+    torch.accelerator.empty_cache()
+    torch.accelerator.reset_peak_memory_stats()
+    tigon.patch(model, graphs=graphs)
+    *_, start, end = LOOPS[loop](model, scenario, batches, 5 if graphs else 2)
+    figures = {"ms": 1e3 * (end - start) / len(batches), "reserved_bytes": torch.accelerator.max_memory_reserved()}
+    figures["graph_bytes"] = graph_bytes(model)
+    tigon.unpatch(model)
+    return figures
+
+
+def main(names: list[str], output: Path = Path("loops.jsonl")):
     device = torch.device("cuda")
-    print(torch.cuda.get_device_name())
     for name in names:
         model, _ = prepare(scenario := SCENARIOS[name], device)
         if scenario.checkpointing:
@@ -65,16 +83,12 @@ def main(names: list[str]):
             batches = ragged.draw_batches(scenario, [name], model.config.vocab_size, device).timed[name]
         else:
             batches = [draw_inputs(model, scenario) for _ in range(ragged.TIMED)]
-        for loop in (plain_loop, trainer):
+        for loop in LOOPS:
             for graphs in (False, True):
-                gc.collect()
-                torch.accelerator.empty_cache()
-                torch.accelerator.reset_peak_memory_stats()
-                tigon.patch(model, graphs=graphs)
-                *_, start, end = loop(model, scenario, batches, 5 if graphs else 2)
-                milliseconds, reserved = 1e3 * (end - start) / len(batches), torch.accelerator.max_memory_reserved()
-                print(f"{name}, {loop.__name__}, graphs={graphs}: {milliseconds:.1f} ms, {reserved / 1e9:.2f} GB")
-                tigon.unpatch(model)
+                labels = {"device": torch.cuda.get_device_name(), "scenario": name, "loop": loop, "graphs": graphs}
+                print(line := json.dumps(labels | run(model, scenario, batches, loop, graphs)))
+                with output.open("a") as file:
+                    print(line, file=file)
         del model, _
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -28,6 +29,16 @@ def test_the_reference_in_pieces_is_the_whole_one(name, rig):
         whole = oracle.in_pieces(spec.reference, given, (), upstream, wide=True)
         assert len(sizes) >= 4
         torch.testing.assert_close(pieces.tensors, whole.tensors, rtol=1e-5, atol=1e-6)
+
+
+def test_a_prime_count_of_tokens_is_not_taken_one_by_one(rig):
+    spec = rig.specs["linear_logprobs"]
+    workload, reference = spec.workloads[0], mock.Mock(wraps=spec.reference)
+    given, upstream = workload.resized(61).build(Draw(DTYPE, CPU)), Upstream(CPU)
+    pieces = oracle.in_pieces(reference, given, workload.by_row, upstream, wide=True)
+    whole = oracle.in_pieces(spec.reference, given, (), upstream, wide=True)
+    assert reference.call_count == 4
+    torch.testing.assert_close(pieces.tensors, whole.tensors, rtol=1e-5, atol=1e-6)
 
 
 def with_gradient(change):

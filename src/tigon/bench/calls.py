@@ -45,7 +45,7 @@ class Upstream:
 
 
 class ImplementationCall:
-    """A run. Its upstream gradients have its outputs' layout and are made once, so they count as inputs."""
+    """One implementation's forward and backward. Its upstream gradients are made once, so they count as inputs."""
 
     def __init__(
         self, op: Callable[..., Any], given: Arguments, upstream: Upstream, autocast_on: torch.device | None

@@ -53,13 +53,13 @@ class DeviceLost(Exception):
 
 class Comparison:
     def __init__(self, meter: Meter, rounds: int, without: Collection[str] = ()) -> None:
-        """`without` names families, in lower case."""
+        """`without` names the peers to leave out, in lower case."""
         self.meter, self.rounds, self._without = meter, rounds, without
         self.figures: dict[str, Figures] = {}
         self.floors: dict[Pass, Spread] = {}
 
     def admit(self, implementations: Mapping[str, T]) -> dict[str, T]:
-        """Those that are wanted, which from now on have figures."""
+        """Returns the implementations that are wanted, and gives each its empty figures."""
         wanted = {
             name: implementation
             for name, implementation in implementations.items()
@@ -95,14 +95,14 @@ class Comparison:
         return {name: result for name, result in results.items() if self.is_in(name)}  # type: ignore[misc]
 
     def for_all(self, doing: str, action: Callable[[], T]) -> T | None:
-        """Work that every implementation depends on."""
+        """Runs work that every implementation depends on. If it fails, all drop out."""
         return self.attempt(self.figures, action, f"while {doing}: ")
 
     def is_in(self, name: str) -> bool:
         return name not in self.figures or self.figures[name].status is Status.OK
 
     @property
-    def pointless(self) -> bool:
+    def is_unsupported(self) -> bool:
         """Whether Tigon does not offer this workload."""
         return TIGON in self.figures and self.figures[TIGON].status is Status.UNSUPPORTED
 
@@ -110,7 +110,7 @@ class Comparison:
         """What `action` returns, or None if it fails. That puts `implementations` out."""
         try:
             result = action()
-            self.meter.wait()  # so that a fault on the device is laid at the right door
+            self.meter.wait()  # so that a fault on the device is blamed on the right implementation
             return result
         except DeviceLost:
             raise

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 
+from tigon.bench.cold_start import measure_cold_starts
 from tigon.bench.comparison import Comparison
 from tigon.bench.implementations import IMPLEMENTATIONS, TORCHAO
 from tigon.bench.kernels import Kernels
@@ -28,6 +29,7 @@ class Job:
     passes: tuple[Pass, ...]  # that get a row. The last is the whole call.
     measure: Callable[[Comparison, Kernels, UnslothPeer | None, bool], None]  # the flag asks only to warm up
     suits_unsloth: bool = False
+    measure_cold_starts: Callable[[Comparison, UnslothPeer | None], None] | None = None  # an op has none
 
     def __str__(self) -> str:
         return f"{self.op}: {self.workload}"
@@ -38,7 +40,7 @@ def known_names() -> list[str]:
 
 
 def known_peers() -> list[str]:
-    """Their families, in lower case."""
+    """The names that `--peer` takes: each peer without its setting, in lower case."""
     names = [*IMPLEMENTATIONS, *TORCHAO, UNSLOTH, *(name for spec in all_specs().values() for name in spec.peers)]
     return list(dict.fromkeys(family(name).lower() for name in names if name != TIGON))
 
@@ -83,14 +85,14 @@ def _on_step(name: str, scenario: Scenario) -> Job:
             unsloth.measure(comparison, *found)
 
     passes = (Pass.BOTH,) if scenario.graph else tuple(Pass)  # a graph is replayed whole
-    unit = "tokens a sequence"
     return Job(
         name,
         str(scenario),
         scenario.series,
         scenario.size,
-        unit,
+        "tokens a sequence",
         passes,
         measure,
-        scenario.lora_rank > 0 and not scenario.fp8,
+        suits_unsloth=scenario.lora_rank > 0 and not scenario.fp8,
+        measure_cold_starts=lambda comparison, unsloth: measure_cold_starts(comparison, scenario, unsloth),
     )

@@ -60,7 +60,7 @@ class Lap:
         self._resumed = time.perf_counter()
 
     def gpu_ms(self) -> dict[Pass, float]:
-        """Known once the device has finished."""
+        """The device's time in each pass. Call this once the device has finished."""
         found: dict[Pass, float] = collections.defaultdict(float)
         for (_, start), (part, stop) in itertools.pairwise(self._stamps):
             for counted in _counted_in(part):
@@ -130,7 +130,7 @@ def turns_for(milliseconds: float, turn_ms: float, rounds: int) -> int:
 
 
 def schedule(counts: Mapping[str, int], rounds: int) -> list[str]:
-    """Whose turn it is. Few turns are spread evenly over the rounds, so that they meet the same card as many do."""
+    """The order of all turns. Each one's are spread evenly over the rounds, since the card's speed drifts."""
     playing: list[list[str]] = [[] for _ in range(rounds)]
     for name, count in counts.items():
         for index in range(count):

@@ -33,7 +33,7 @@ def measure_op(
     """With `warm_up`, each implementation only runs once, which fills the compilers' caches."""
     torch.compiler.reset()  # each workload gets code specialised to its shapes
     ops = comparison.enter(comparison.admit(makers_of(spec, workload, ours)))
-    if comparison.pointless:
+    if comparison.is_unsupported:
         return
     if (trial := comparison.for_all("building the inputs", lambda: _Trial(comparison, workload, ops))) is None:
         return
@@ -41,7 +41,7 @@ def measure_op(
         comparison.each(trial.calls, lambda name, _: len(trial.first(name)))
         return
     check_implementations(comparison, lambda: trial.judge(spec.reference), trial.first)
-    if any(map(comparison.is_in, ops)) and not comparison.pointless:
+    if any(map(comparison.is_in, ops)) and not comparison.is_unsupported:
         comparison.for_all("preparing the rounds", trial.time)
 
 

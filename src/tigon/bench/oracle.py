@@ -41,29 +41,34 @@ def in_pieces(
 ) -> Results:
     """A piece is every so many-th example, which keeps a chosen sequence with its rejected one half a batch later."""
     split = [name for name in by_row if name in given]
-    count = _count_pieces(given[split[0]]) if split else 1
+    examples, count = (len(given[split[0]]), _count_pieces(given[split[0]])) if split else (1, 1)
     shared = {name: _leaf(value, wide) for name, value in given.items() if name not in split}
     split_gradients = {gradient_name(name) for name in split}
     results = Results({}, set())
 
+    def whole_shape(x: Tensor, rows: slice) -> tuple[int, ...]:
+        return len(x) * examples // len(range(examples)[rows]), *x.shape[1:]
+
     def gather(name: str, x: Tensor, rows: slice | None) -> None:
         """Puts `x` in its rows of the whole, or adds it to the whole."""
         if name not in results.tensors:
-            shape = x.shape if rows is None else (count * len(x), *x.shape[1:])
+            shape = x.shape if rows is None else whole_shape(x, rows)
             results.tensors[name] = x.new_zeros(shape, dtype=torch.float32 if x.is_floating_point() else x.dtype)
         whole = results.tensors[name]
         (whole if rows is None else whole[rows]).add_(x.detach().to(whole.dtype))
 
     def add_piece(rows: slice) -> None:
         part = shared | {name: _leaf(given[name][rows], wide) for name in split}
-        share = _scored(part["target"]) / _scored(given["target"]) if "target" in split else 1 / count
+        share = len(range(examples)[rows]) / examples
+        if "target" in split:
+            share = _scored(part["target"]) / _scored(given["target"])
         inputs = trained(part)
         with _precision(wide):
             outputs = forward(reference, part, autocast_on)
         roots = {}
         for index, y in enumerate(outputs):
             if y.requires_grad and y.ndim:
-                roots[index] = upstream.of(index, (count * len(y), *y.shape[1:]))[rows].to(y.dtype)
+                roots[index] = upstream.of(index, whole_shape(y, rows))[rows].to(y.dtype)
             elif y.requires_grad:
                 roots[index] = torch.full_like(y, share)
             elif inputs:
@@ -82,8 +87,10 @@ def in_pieces(
 
 
 def _count_pieces(x: Tensor) -> int:
-    """The pieces are equal, and hold an even number of examples if the batch does."""
+    """Tokens are split anyhow. Pieces of sequences are equal, and hold an even number of them if the batch does."""
     groups, wanted = len(x) // math.gcd(len(x), 2), math.ceil(x.shape[:-1].numel() / PIECE)
+    if x.ndim == 2:
+        return wanted
     return next(count for count in range(min(wanted, groups), groups + 1) if groups % count == 0)
 
 

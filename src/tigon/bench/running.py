@@ -24,11 +24,14 @@ class Runner:
     environment: dict[str, object]
     record: Record | None
     unsloth: UnslothPeer | None = None
+    cold_start: bool = False
 
     def measure(self, job: Job) -> list[Row]:
         comparison = Comparison(self.meter, self.rounds, self.without)
         try:
             job.measure(comparison, self.kernels, self.unsloth if job.suits_unsloth else None, False)
+            if self.cold_start and job.measure_cold_starts is not None:
+                job.measure_cold_starts(comparison, self.unsloth)
         except DeviceLost as lost:  # the culprit's rows say so, and a resumed run goes past it
             if lost.implementations:
                 self._save(job, comparison)
@@ -38,7 +41,7 @@ class Runner:
         return rows
 
     def warm_up(self, job: Job) -> dict[str, str]:
-        """What went wrong, by implementation."""
+        """Fills the compilers' caches. Returns what went wrong, by implementation."""
         comparison = Comparison(self.meter, self.rounds, self.without)
         job.measure(comparison, self.kernels, None, True)
         self.meter.settle()

@@ -77,7 +77,7 @@ class Step:
             return self.results(**inputs)
 
     def graph_bytes(self) -> int:
-        """PyTorch counts almost none of this as allocated."""
+        """The memory that its CUDA graphs hold, almost none of which PyTorch counts as allocated."""
         return graph_bytes(self._model)
 
     def _passes(self, mark: Mark, inputs: dict[str, Any]) -> Tensor:
@@ -145,7 +145,7 @@ def measure_step(
     steps = comparison.enter(
         {n: functools.partial(Step, model, optimizer, scenario, r) for n, r in implementations.items()}
     )
-    if comparison.pointless:
+    if comparison.is_unsupported:
         return None
     timed: ragged.Batch | ragged.Batches
     if scenario.ragged:  # batches are drawn for those left out too, so that the others' stay the same
@@ -159,7 +159,7 @@ def measure_step(
         call = functools.partial(step, **batch)
         return (comparison.meter.graph(call) if scenario.graph else call)()
 
-    def rehearse(name: str, step: Step) -> None:
+    def run_once(name: str, step: Step) -> None:
         if isinstance(timed, ragged.Batches):
             batches = [*timed.warm_up, *timed.timed[name]] if warm_up else timed.warm_up[:-1]
         else:
@@ -169,7 +169,7 @@ def measure_step(
             if warm_up:
                 comparison.meter.return_blocks()  # other processes are warming up on this device
 
-    comparison.each(steps, rehearse)
+    comparison.each(steps, run_once)
     if warm_up:
         return None
     judge = check_implementations(

@@ -27,7 +27,7 @@ _BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBack
 
 
 def judged_weights(model: nn.Module) -> dict[str, nn.Parameter]:
-    """Those of the first layer, whose gradients have come through all the others, and those outside the layers."""
+    """The first layer's weights, whose gradients have come through all other layers, and those outside the layers."""
     return {
         gradient_name(name): weight
         for name, weight in model.named_parameters()

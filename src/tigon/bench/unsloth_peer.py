@@ -26,7 +26,7 @@ from tigon.bench.step import Trial, base_model
 from tigon.bench.unsloth_process import REPLY, REQUEST
 
 _AT_ONCE = 5  # waiting processes. Each holds about a gigabyte of the device.
-_OFFLINE = {"HF_HUB_OFFLINE": "1", "UNSLOTH_DISABLE_STATISTICS": "1"}
+OFFLINE = {"HF_HUBOFFLINE": "1", "UNSLOTH_DISABLE_STATISTICS": "1"}
 _SHOWN = 8000  # characters at the end of a process's output
 
 
@@ -40,7 +40,7 @@ class _Process:
             self._process = subprocess.Popen(
                 [sys.executable, "-u", "-m", "tigon.bench.unsloth_process"],
                 cwd=self._folder,
-                env=os.environ | _OFFLINE | {"PYTHONPATH": path},
+                env=os.environ | OFFLINE | {"PYTHONPATH": path},
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=output,
@@ -76,24 +76,24 @@ class UnslothPeer:
         self._saved: tuple[str, Any] | None = None  # an architecture, and its config
 
     def start(self, scenario: Scenario, device: torch.device) -> None:
-        """At the start of each workload."""
+        """Starts the processes that the next workloads need, and saves this workload's model."""
         if not self._waiting:
             self._waiting += (_Process(self._folder) for _ in range(min(self._workloads, _AT_ONCE)))
         self._workloads -= 1
         with contextlib.suppress(OSError, torch.OutOfMemoryError):  # `measure` tries again, and notes the error
-            self._save(scenario, device)
+            self.save_model(scenario, device)
 
     def wait_for_imports(self) -> None:
-        """They would slow whatever is timed."""
+        """Waits until the processes have imported Unsloth, which would slow whatever is timed."""
         for process in self._waiting:
             _ = process.has_imported
 
     def measure(self, comparison: Comparison, trial: Trial, judge: Judge) -> None:
-        """If it gets no figures, its output goes to stderr."""
+        """Checks and times Unsloth. If it gets no figures, its process's output goes to stderr."""
         process, meter = self._waiting[0], comparison.meter
 
         def run() -> None:
-            saved = self._save(trial.scenario, meter.device)
+            saved = self.save_model(trial.scenario, meter.device)
             meter.release()
             results, figures = process.ask(trial, saved, meter, comparison.rounds)
             if results is not None:
@@ -108,8 +108,8 @@ class UnslothPeer:
             print(f"{UNSLOTH}'s process wrote:\n{process.output()}", file=sys.stderr)
         self._waiting.pop(0).end()
 
-    def _save(self, scenario: Scenario, device: torch.device) -> Path:
-        """Unsloth loads only from files. One model is kept on disk."""
+    def save_model(self, scenario: Scenario, device: torch.device) -> Path:
+        """Returns the model's folder, since Unsloth loads only from files. One model is kept on disk."""
         folder = self._folder / "model"
         if self._saved is None or self._saved[0] != scenario.architecture:
             self._saved = None
@@ -130,7 +130,7 @@ class UnslothPeer:
 
 @contextlib.contextmanager
 def unsloth_peer(workloads: int, without: Collection[str]) -> Iterator[UnslothPeer | None]:
-    """For so many workloads. None if Unsloth is absent or left out."""
+    """A peer for so many workloads, or None if Unsloth is absent or left out."""
     if not workloads or UNSLOTH.lower() in without or importlib.util.find_spec(LIBRARIES[UNSLOTH]) is None:
         yield None
         return
@@ -143,7 +143,7 @@ def unsloth_peer(workloads: int, without: Collection[str]) -> Iterator[UnslothPe
 
 
 def _tokenizer() -> Any:
-    """Unsloth loads one with the model. No batch goes through it."""
+    """A tokenizer, because Unsloth loads one with the model. No batch goes through it."""
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
 

@@ -15,13 +15,14 @@ from tigon.bench.adapting import lora_options
 from tigon.bench.comparison import LIBRARIES, Comparison, Figures
 from tigon.bench.meter import Meter
 from tigon.bench.results import TIGON, UNSLOTH
+from tigon.bench.scenarios import Scenario
 from tigon.bench.step import Step, Trial, optimizer_for, time_steps
 
 REQUEST, REPLY = "request.pt", "reply.pt"  # in the folder where it runs
 
 
 class _Traced(Comparison):
-    """A row's note is too short for a traceback."""
+    """Prints each failure's traceback, for which a row's note is too short."""
 
     def attempt(self, implementations: Any, action: Any, context: str = "") -> Any:
         def traced() -> Any:
@@ -34,20 +35,22 @@ class _Traced(Comparison):
         return super().attempt(implementations, traced, context)
 
 
-def load(unsloth: Any, trial: Trial, saved: Path) -> Any:
-    scenario, loader = trial.scenario, unsloth.FastLanguageModel
+def load(unsloth: Any, scenario: Scenario, saved: Path) -> Any:
+    loader = unsloth.FastLanguageModel
     checkpointing = {"use_gradient_checkpointing": "unsloth" if scenario.checkpointing else False}
     model, _ = loader.from_pretrained(
         str(saved), max_seq_length=scenario.size, dtype=torch.bfloat16, load_in_4bit=scenario.four_bit, **checkpointing
     )
-    model = loader.get_peft_model(model, **lora_options(scenario), **checkpointing)
+    return loader.get_peft_model(model, **lora_options(scenario), **checkpointing).train()
+
+
+def _copy_adapters(model: Any, trial: Trial) -> None:
     trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
     if odd := {(n, x.shape) for n, x in trained.items()} ^ {(n, x.shape) for n, x in trial.adapters.items()}:
         raise NotImplementedError(f"it trains other adapters than PEFT: they differ in {min(odd)[0]}")
     with torch.no_grad():
         for name, weight in trained.items():
             weight.copy_(trial.adapters[name])
-    return model.train()
 
 
 def measure(unsloth: Any, trial: Trial, saved: Path, meter: Meter, rounds: int) -> tuple[Any, dict[str, Figures]]:
@@ -57,7 +60,7 @@ def measure(unsloth: Any, trial: Trial, saved: Path, meter: Meter, rounds: int) 
         timed, earlier = ragged.Batches(timed.warm_up, {UNSLOTH: timed.timed[TIGON]}), timed.warm_up[:-1]
 
     def make(*_: object) -> Step:
-        model = load(unsloth, trial, saved)
+        _copy_adapters(model := load(unsloth, trial.scenario, saved), trial)
         return Step(model, optimizer_for(model, trial.scenario), trial.scenario)
 
     def results(_: str, step: Step) -> dict[str, torch.Tensor]:

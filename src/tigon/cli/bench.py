@@ -41,6 +41,7 @@ _HELP = {
     "rounds": "Turns for each implementation. Slow ones get fewer.",
     "list": "Print the chosen workloads, and run nothing.",
     "warm_up": "Only run each implementation once, to fill the compilers' caches. Several such runs can share a GPU.",
+    "cold_start": "Also time each step's first run, in a new process with empty compiler caches.",
     "output": "The folder of results.",
     "save": "Store the results.",
     "resume": "Pass over the workloads that have results.",
@@ -63,6 +64,7 @@ def bench(
     rounds: Annotated[int, typer.Option(min=1, metavar="N", help=_HELP["rounds"])] = 15,
     only_list: Annotated[bool, typer.Option("--list", help=_HELP["list"])] = False,
     warm_up: Annotated[bool, typer.Option("--warm-up", help=_HELP["warm_up"])] = False,
+    cold_start: Annotated[bool, typer.Option("--cold-start", help=_HELP["cold_start"])] = False,
     output: Annotated[Path, typer.Option(metavar="DIR", help=_HELP["output"])] = FOLDER,
     save: Annotated[bool, typer.Option(help=_HELP["save"])] = True,
     resume: Annotated[bool, typer.Option("--resume", help=_HELP["resume"])] = False,
@@ -87,6 +89,7 @@ def bench(
     _refuse(resume and overwrite, "--resume", "it keeps what --overwrite replaces")
     _refuse(commit is not None and stated_commit is not None, "--stated-commit", "--commit already says which it is")
     _refuse(searches and (commit is not None or warm_up), "NAME", f"{LONGEST} takes no --commit or --warm-up")
+    _refuse(cold_start and (commit is not None or warm_up), "--cold-start", "it takes no --commit or --warm-up")
     stated = _stated_revision(stated_commit, stated_date)
     jobs = choose_jobs(names or known_names(), shape or (), size or (), series)
     _refuse(not jobs and not searches, "--shape", "no chosen workload's name holds it; --list shows them")
@@ -109,7 +112,7 @@ def bench(
             unsloth_peer(sum(job.suits_unsloth for job in jobs), left_out) as unsloth,
         ):
             console.print(heading(environment), soft_wrap=True)
-            runner = Runner(meter, rounds, left_out, kernels, revision, environment, record, unsloth)
+            runner = Runner(meter, rounds, left_out, kernels, revision, environment, record, unsloth, cold_start)
             rows += _run(console, runner, jobs, warm_up)
     except (GitError, ResultsError) as error:
         fail(str(error))

@@ -8,7 +8,7 @@ from rich.console import Group
 from rich.table import Column, Table
 from rich.text import Text
 
-from tigon.bench.results import TIGON, Pass, Row, Status
+from tigon.bench.results import COLD_START, TIGON, Pass, Row, Status
 
 
 def heading(environment: dict[str, object]) -> str:
@@ -31,14 +31,14 @@ def workload_table(title: str, rows: list[Row]) -> Group:
     if timed and timed[0].floor_ms:
         table.add_row("floor", f"{timed[0].floor_ms:.4g}")
     for row in timed:
-        assert row.gpu_ms and row.gpu_ms_p20 and row.gpu_ms_p80 and row.peak_bytes is not None
+        assert row.gpu_ms and row.gpu_ms_p20 and row.gpu_ms_p80
         figures = [
-            (row.gpu_ms, ".4g"),
+            (row.gpu_ms, ".5g"),
             ((row.gpu_ms_p80 - row.gpu_ms_p20) / row.gpu_ms, ".1%"),
-            (forward.get(row.rival), ".4g"),
+            (forward.get(row.rival), ".5g"),
             (row.host_ms, ".3g"),
             (row.ratio, ".3f"),
-            (row.peak_bytes / 1e6, ".0f"),
+            (row.peak_bytes and row.peak_bytes / 1e6, ".0f"),
             (row.error, ".2%"),
         ]
         table.add_row(row.rival, *("" if value is None else format(value, style) for value, style in figures))
@@ -51,7 +51,12 @@ def speed_summaries(rows: list[Row]) -> Iterator[str]:
     times = {(row.op, row.workload, row.rival): row.gpu_ms for row in rows}  # of whole calls, which come last
     speeds: dict[tuple[str, str], list[float]] = {}
     for (op, workload, implementation), theirs in times.items():
-        if implementation != TIGON and theirs and (ours := times.get((op, workload, TIGON))):
+        if (
+            implementation != TIGON
+            and not implementation.endswith(COLD_START)
+            and theirs
+            and (ours := times.get((op, workload, TIGON)))
+        ):
             speeds.setdefault((op, implementation), []).append(theirs / ours)
     for (op, implementation), found in speeds.items():
         if len(found) > 1:
