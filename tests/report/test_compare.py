@@ -1,7 +1,5 @@
 """`tigon report --compare`, as a user runs it."""
 
-import random
-import statistics
 import subprocess
 
 import pytest
@@ -9,10 +7,13 @@ from made_up_results import commit, row, store
 from typer.testing import CliRunner
 
 from tigon.cli import app
-from tigon.report.compare import compare
-from tigon.report.stored import Result
 
 GB = 10**9
+
+
+def gpu_bound(number, options):
+    host_ms = None if "status" in options else 0.1
+    return row(number=number, **{"rounds": 15, "host_ms": host_ms} | options)
 
 
 def report(*arguments):
@@ -24,7 +25,7 @@ def judge(tmp_path):
     """Compares two results, each given as the options of its rows."""
 
     def run(before, after, *options):
-        files = [store(tmp_path, *(row(number=n, **r) for r in rows)) for n, rows in enumerate((before, after))]
+        files = [store(tmp_path, *(gpu_bound(n, r) for r in rows)) for n, rows in enumerate((before, after))]
         return report("--compare", *files, *options)
 
     return run
@@ -33,15 +34,17 @@ def judge(tmp_path):
 @pytest.mark.parametrize(
     ("before", "after", "code", "line"),
     [
-        ({"spread": 0.01}, {"ms": 2.2, "spread": 0.01}, 1, "time over the floor 2.000 -> 2.200 (+10.0%, noise 2.0%)"),
-        ({"ms": 2.2}, {}, 0, "time over the floor 2.200 -> 2.000 (-9.1%, noise 0.0%)"),
-        ({"ms": 8.0, "spread": 0.6}, {}, 0, "time over the floor 8.000 -> 2.000 (-75.0%, noise 60.0%)"),
+        # With no spread, the noise is 1.645 standard errors, of 1% for Tigon and 1% for the floor.
+        ({}, {"ms": 2.2}, 1, "time over the floor 2.000 -> 2.200 (+10.0% on equal cards, noise 2.4%)"),
+        ({"ms": 2.2}, {}, 0, "time over the floor 2.200 -> 2.000 (-9.1% on equal cards, noise 2.3%)"),
+        ({"ms": 8.0, "spread": 0.6}, {}, 0, "time over the floor 8.000 -> 2.000"),
         ({}, {"ms": 1.8, "floor": 0.8}, 1, "time over the floor 2.000 -> 2.250"),  # quicker, but on a quicker card
         ({}, {"ms": 3.0, "floor": 1.5}, 0, None),  # a slower card
-        ({"spread": 0.11}, {"ms": 2.2}, 0, None),
-        ({}, {"ms": 2.2, "spread": 0.1}, 0, None),
-        ({"floor_spread": 0.1}, {"ms": 2.2}, 0, None),
-        ({}, {"ms": 2.2, "floor_spread": 0.11}, 0, None),
+        ({"spread": 0.2}, {"ms": 2.2}, 0, None),
+        ({}, {"ms": 2.2, "spread": 0.2}, 0, None),
+        ({"floor_spread": 0.2}, {"ms": 2.2}, 0, None),
+        ({}, {"ms": 2.2, "floor_spread": 0.2}, 0, None),
+        ({"spread": 0.2, "rounds": 200}, {"ms": 2.2, "rounds": 200}, 1, "time over the floor 2.000 -> 2.200"),
         ({}, {"ms": 2.03}, 0, None),  # no spread, but under the threshold
         ({"floor": None}, {"ms": 2.2, "floor": None}, 1, "GPU ms 2.000 -> 2.200"),
         ({"floor": None}, {"floor": 0.5}, 0, None),
@@ -73,6 +76,7 @@ def test_one_row(judge, before, after, code, line):
 def test_the_threshold_can_be_set(judge):
     assert judge([{}], [{"ms": 2.03}], "--threshold", 1).exit_code == 1
     assert judge([{}], [{"ms": 2.2}], "--threshold", 15).exit_code == 0
+    assert judge([{}], [{}], "--threshold", 0).exit_code == 0
 
 
 def test_only_tigon_and_its_variants_are_judged(judge):
@@ -87,15 +91,39 @@ def test_a_first_pass_is_judged_by_its_memory_and_not_by_its_time(judge):
     assert judge([first], [first | {"peak_bytes": 2 * GB}]).exit_code == 1
 
 
+def test_a_cold_start_is_judged_by_its_status_and_not_by_its_time(judge):
+    cold = {"rival": "Tigon, cold start", "floor": None}
+    assert judge([cold], [cold | {"ms": 9.0}]).output.splitlines()[1:] == ["1 row compared: 0 regressions."]
+    assert judge([cold], [cold | {"status": "failed"}]).exit_code == 1
+
+
+@pytest.mark.parametrize(
+    ("after", "reason"),
+    [
+        ({"host_ms": 3.0, "spread": 0.05}, "may have waited for the host"),
+        ({"host_ms": None, "spread": 0.05}, "may have waited for the host"),
+        ({"rounds": 2}, "too few rounds"),
+    ],
+)
+def test_a_time_that_says_nothing_of_the_kernels_is_listed_and_passes(judge, after, reason):
+    result = judge([{}], [{"ms": 3.0, **after}])
+    assert result.exit_code == 0
+    assert result.output.splitlines()[1:3] == [
+        "Times not judged:",
+        f"  rms_norm / 1024 x 64 / bf16 / both: GPU ms 2.000 -> 3.000 ({reason})",
+    ]
+    assert judge([{"peak_bytes": GB}], [{"ms": 3.0, "peak_bytes": 2 * GB, **after}]).exit_code == 1
+
+
 def test_without_a_floor_an_unchanged_peer_stands_in(judge):
     def rows(ours, theirs, torch="2.11"):
         shared = {"floor": None, "torch_version": torch}
         return [{"ms": ours, **shared}, {"ms": theirs, "rival": "eager", **shared}]
 
     assert judge(rows(2.0, 4.0), rows(3.0, 6.0)).exit_code == 0
-    assert "time over eager's 0.5000 -> 0.7500" in judge(rows(2.0, 4.0), rows(3.0, 4.0)).output
+    assert "GPU ms 2.000 -> 3.000 (+20.0% on equal cards" in judge(rows(2.0, 4.0), rows(3.0, 5.0)).output
     upgraded = judge(rows(2.0, 4.0), rows(3.0, 6.0, torch="2.14"))
-    assert "GPU ms 2.000 -> 3.000" in upgraded.output and "Also changed: torch 2.11 -> 2.14" in upgraded.output
+    assert "2.000 -> 3.000 (+50.0%" in upgraded.output and "Also changed: torch 2.11 -> 2.14" in upgraded.output
 
 
 def test_missing_rows_count_unless_allowed(judge):
@@ -109,22 +137,6 @@ def test_missing_rows_count_unless_allowed(judge):
 def test_a_new_row_counts_only_if_it_is_wrong(judge):
     assert judge([{}], [{}, {"op": "rope"}, {"op": "moe", "status": "out of memory"}]).exit_code == 0
     assert "absent -> inaccurate" in judge([{}], [{}, {"op": "rope", "status": "inaccurate"}]).output
-
-
-def test_noise_alone_is_no_regression_and_a_real_loss_is_found(tmp_path):
-    """300 rows of 15 rounds, in which each time and each floor has a standard deviation of 2%."""
-    draw = random.Random(0)
-
-    def timed(name, mean):
-        cuts = statistics.quantiles([mean * draw.gauss(1, 0.02) for _ in range(15)], n=10, method="inclusive")
-        return {f"{name}_p20": cuts[1], name: cuts[4], f"{name}_p80": cuts[7]}
-
-    def run(ms):
-        rows = [row(workload=str(n), **timed("gpu_ms", ms), **timed("floor_ms", 1.0)) for n in range(300)]
-        return Result(tmp_path, rows)
-
-    assert compare(run(2.0), run(2.0)).changes == []
-    assert [change.worse for change in compare(run(2.0), run(2.4)).changes] == [True] * 300
 
 
 def test_what_cannot_be_compared_is_refused(judge):

@@ -18,6 +18,7 @@ FOLDER = Path("benchmarks/results")
 TIGON = "Tigon"
 UNSLOTH = "Unsloth"
 FIRST_PASS = "first pass"  # the setting of an implementation's figures on lengths that it had not met
+COLD_START = "cold start"
 
 # Only a whole hash, since a spreadsheet may take a short one for a number. Outside a repository: "v" and the release.
 _COMMIT = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}|v[0-9][0-9a-z.+]*")

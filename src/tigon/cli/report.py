@@ -13,7 +13,7 @@ from tigon.report import page, stored
 from tigon.report.compare import THRESHOLD, compare
 
 _COMPARE_HELP = "List what is worse in B than in A, and exit with 1 if anything is. Each is a file, or a commit in DIR."
-_THRESHOLD_HELP = f"The least change that counts, whatever the noise ({100 * THRESHOLD:g} by default)."
+_THRESHOLD_HELP = f"Ignore smaller changes in time and memory ({100 * THRESHOLD:g} by default)."
 
 
 def report(
@@ -58,7 +58,7 @@ def _write_page(folder: Path, output: Path) -> None:
 
 
 def _print_comparison(before: stored.Result, after: stored.Result, threshold: float, allow_missing: bool) -> int:
-    """Returns the number of regressions."""
+    """Prints what changed, with the regressions last, and returns their number."""
     comparison = compare(before, after, threshold)
     _say(f"{before.label} -> {after.label} on {after.device}")
     old, new = before.versions, after.versions
@@ -73,6 +73,7 @@ def _print_comparison(before: stored.Result, after: stored.Result, threshold: fl
     missing += [_name(key) for key in comparison.missing if key.op in measured]
     hint = "" if allow_missing else " (--allow-missing accepts this)"
     for title, lines in (
+        ("Times not judged", [f"{_name(key)}: {times}" for key, times in comparison.unjudged.items()]),
         ("Improvements", better),
         (f"Missing from {after.label}{hint}", missing),
         ("Regressions", worse),
@@ -99,5 +100,5 @@ def _say(*lines: str) -> None:
 
 
 def _printable(line: str) -> str:
-    """A control character in a result is shown, not sent to the terminal."""
+    """Escapes control characters, so that text from a result cannot drive the terminal."""
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in line)
