@@ -31,6 +31,13 @@ def everyday_rows(number, ms):
         )
 
 
+def cold_starts(number):
+    shared = {"number": number, "floor": None, "workload": "4096 x 64", "series": "N x 64", "size": 4096}
+    yield row(12_000.0, rival="Tigon, cold start", **shared)
+    yield row(45_000.0, rival="compile, cold start", **shared)
+    yield row(3_000.0, op="only started", rival="Tigon, cold start", **shared)
+
+
 def hostile_rows():
     shared = {"device": HOSTILE, "op": HOSTILE, "rival": HOSTILE, "torch_version": HOSTILE, "note": HOSTILE}
     yield from (
@@ -47,7 +54,7 @@ def test_the_page_in_a_browser(tmp_path):
         pytest.skip("needs chromium on PATH")
     store(tmp_path, *everyday_rows(0, 3.0), row(0.5, None, op="retired", pass_="forward"))
     store(tmp_path, *everyday_rows(1, 2.0))  # its file's name sorts before the first's
-    store(tmp_path, *everyday_rows(2, 1.5))
+    store(tmp_path, *everyday_rows(2, 1.5), *cold_starts(2))
     store(tmp_path, *hostile_rows())
     output = tmp_path / "site" / "index.html"
     assert write_page(tmp_path, output).output == f"Wrote {output} from 4 results.\n"
@@ -62,6 +69,7 @@ def test_the_page_in_a_browser(tmp_path):
         page.goto(output.as_uri(), timeout=120_000)
         check_overview(page)
         check_charts(page)
+        check_cold_starts(page)
         check_choices(page)
         check_text_stays_text(page)
         browser.close()
@@ -104,6 +112,18 @@ def check_charts(page):
     assert charts.first.locator("path.point").count() == 3
     page.get_by_role("button", name="eager").click()
     assert charts.first.locator("path.point").count() == 2
+
+
+def check_cold_starts(page):
+    """The two checks above have found them neither among the peers nor in the charts."""
+    assert [line for line in cells(page) if "cold start" in line[1]] == [
+        ["4096 x 64, bf16", "Tigon, cold start", "12.0"],
+        ["4096 x 64, bf16", "compile, cold start", "45.0"],
+    ]
+    assert page.locator("select[name=rival] option").all_text_contents() == ["Tigon", "eager"]
+    redraw(page, page.locator("nav a", has_text="only started").click)
+    assert cells(page) == [["4096 x 64, bf16", "Tigon, cold start", "3.00"]] and page.locator(".chart").count() == 0
+    redraw(page, page.locator("nav a", has_text="rms_norm").click)
 
 
 def check_choices(page):

@@ -4,13 +4,13 @@
 
 const DATA = JSON.parse(document.getElementById("data").textContent);
 const withDtype = (name, dtype) => (name.endsWith(dtype) ? name : `${name}, ${dtype}`);
-const SUBJECTS = DATA.subjects.map(([op, workload, dtype, rival, pass, series, size, unit]) => {
+const SUBJECTS = DATA.subjects.map(([op, workload, dtype, rival, pass, series, size, unit, coldStart]) => {
   const ours = rival.split(",")[0] === "Tigon";
-  return { op, workload, dtype, rival, pass, series, size, unit, ours, name: withDtype(workload, dtype) };
+  return { op, workload, dtype, rival, pass, series, size, unit, coldStart, ours, name: withDtype(workload, dtype) };
 });
 const PASSES = new Map([["both", "forward and backward"], ["forward", "forward"], ["backward", "backward"]]);
-const USUAL = new Map([["Tigon", "#e8590c"], ["eager", "#868e96"], ["compile", "#1c7ed6"], ["Liger", "#2f9e44"]]);
-const SPARE = ["#9c36b5", "#0c9fad", "#d6336c", "#b08900", "#5f5fe0", "#74b816", "#a0643c", "#f783ac", "#4dabf7", "#38d9a9"];
+const COLOURS = new Map([["Tigon", "#e8590c"], ["eager", "#868e96"], ["compile", "#1c7ed6"], ["Liger", "#2f9e44"]]);
+const SPARE_COLOURS = ["#9c36b5", "#0c9fad", "#d6336c", "#b08900", "#5f5fe0", "#74b816", "#a0643c", "#f783ac", "#4dabf7", "#38d9a9"];
 
 const unique = (items, key) => [...new Set(items.map(key))];
 const least = (rows, field) => rows.filter((row) => row.status === "ok" && row[field] !== null).sort((a, b) => a[field] - b[field])[0];
@@ -34,7 +34,9 @@ function unpack([subject, ms, low, high, floor, host, megabytes, error, status =
 }
 
 for (const result of DATA.results) result.ops = grouped(result.figures, ([subject]) => SUBJECTS[subject].op);
-const rowsOf = (result, op) => (result.ops.get(op) ?? []).map(unpack);
+const allRowsOf = (result, op) => (result.ops.get(op) ?? []).map(unpack);
+// A cold start is seconds of compiling, so it has a table of its own and is never set beside a step.
+const rowsOf = (result, op) => allRowsOf(result, op).filter((row) => !row.coldStart);
 
 // An op that has no figure for the pass shows the one that it has.
 const passOf = (rows, wanted) => [wanted, ...PASSES.keys()].find((pass) => rows.some((row) => row.pass === pass));
@@ -58,7 +60,7 @@ function menu(parent, name, title, options) {
   return chosen;
 }
 
-// ---- Pieces
+// ---- Tables and cards
 
 // A cell is text, or [content, class].
 function table(head, groups) {
@@ -141,19 +143,25 @@ function describe(result) {
 }
 
 function opView(view, op, result, history, wantedPass, time) {
+  view.append(element("h1", {}, op), element("p", {}, describe(result)));
+  if (rowsOf(result, op).length) appendTimes(view, op, result, history, wantedPass, time);
+  appendColdStarts(view, allRowsOf(result, op).filter((row) => row.coldStart && row.pass === "both"));
+}
+
+function appendTimes(view, op, result, history, wantedPass, time) {
   const all = rowsOf(result, op);
   const pass = passOf(all, wantedPass);
   const rows = all.filter((row) => row.pass === pass);
-  const rivals = unique(SUBJECTS.filter((subject) => subject.op === op), ({ rival }) => rival);
-  const others = rivals.filter((rival) => !USUAL.has(rival));
+  const rivals = unique(SUBJECTS.filter((subject) => subject.op === op && !subject.coldStart), ({ rival }) => rival);
+  const others = rivals.filter((rival) => !COLOURS.has(rival));
   const linesOf = (some, point) =>
     [...grouped(some, (row) => row.rival)].map(([name, own]) => ({
       name,
       ours: own[0].ours,
-      colour: USUAL.get(name) ?? SPARE[others.indexOf(name) % SPARE.length],
+      colour: COLOURS.get(name) ?? SPARE_COLOURS[others.indexOf(name) % SPARE_COLOURS.length],
       points: own.map(point).sort((a, b) => a.x - b.x),
     }));
-  view.append(element("h1", {}, op), element("p", {}, describe(result)), element("h2", {}, `Speed and memory, ${PASSES.get(pass)}`));
+  view.append(element("h2", {}, `Speed and memory, ${PASSES.get(pass)}`));
   view.append(element("p", {}, "Lower is better. Whiskers span the 20th to the 80th percentile. Click a name to hide it."));
 
   const inSeries = grouped(rows.filter((row) => row.series && row.size !== null), (row) => withDtype(row.series, row.dtype));
@@ -170,29 +178,29 @@ function opView(view, op, result, history, wantedPass, time) {
     const lines = linesOf(rest, (row) => ({ x: names.indexOf(row.name), row, caption: row.workload }));
     card(view, "At one size", lines, time, (...chart) => asBars(...chart, names));
   }
-  historyOf(view, op, history, pass, time, rivals);
-  figuresOf(view, rows);
+  appendHistory(view, op, history, pass, time, rivals);
+  appendFigures(view, rows);
 }
 
-function historyOf(view, op, history, pass, time, rivals) {
+function appendHistory(view, op, history, pass, time, rivals) {
   const heading = element("p", {});
   view.append(element("h2", {}, "History"), heading);
   const oursFirst = [...rivals].sort((a, b) => (b === "Tigon") - (a === "Tigon"));
-  const rival = menu(heading, "rival", "Of", oursFirst.map((name) => [name, name]));
+  const rival = menu(heading, "rival", "Implementation", oursFirst.map((name) => [name, name]));
   const byCommit = history.map((result) => {
     const rows = rowsOf(result, op).filter((row) => row.pass === pass && row.rival === rival);
     return new Map(rows.map((row) => [row.name, row]));
   });
   const lines = unique(byCommit.flatMap((rows) => [...rows.keys()]), (name) => name).map((name, at) => ({
     name,
-    colour: SPARE[at] ?? `hsl(${Math.round(at * 137.5) % 360}, 55%, 50%)`,
+    colour: SPARE_COLOURS[at] ?? `hsl(${Math.round(at * 137.5) % 360}, 55%, 50%)`,
     points: history.map((result, x) => ({ x, row: byCommit[x].get(name), caption: dated(result) })),
   }));
   const title = `${rival} over ${history.length} commit${history.length > 1 ? "s" : ""}`;
   card(view, title, lines, time, (...chart) => overCommits(...chart, history.map(({ label }) => label.replace(/^([0-9a-f]{7})[0-9a-f]*/, "$1"))));
 }
 
-function figuresOf(view, all) {
+function appendFigures(view, all) {
   const groups = [...grouped(all, (row) => row.name)].map(([name, rows]) => {
     const marked = (row, field) => [number(row[field]), rows.length > 1 && row[field] === least(rows, field)?.[field] ? "best" : ""];
     return rows.map((row, at) => [
@@ -209,6 +217,14 @@ function figuresOf(view, all) {
   });
   const head = [["Workload", "text"], ["Implementation", "text"], "GPU ms", "20th to 80th", "Over the floor", "Host ms", "Peak MB", "Error", ""];
   view.append(element("h2", {}, "Figures"), element("p", {}, "The least time and memory are marked. The error is relative, against float64."), table(head, groups));
+}
+
+function appendColdStarts(view, rows) {
+  if (!rows.length) return;
+  const seconds = (row) => (row.status === "ok" ? number(row.ms / 1000) : [outcome(row), "fault"]);
+  const lines = rows.map((row) => [[row.name, "text wide"], [row.rival, "text"], seconds(row)]);
+  const head = [["Workload", "text"], ["Implementation", "text"], "Seconds"];
+  view.append(element("h2", {}, "Time to the first step"), element("p", {}, "With empty compiler caches."), table(head, [lines]));
 }
 
 let shownOp;

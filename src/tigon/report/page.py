@@ -9,12 +9,12 @@ import string
 from collections.abc import Sequence
 from typing import Any
 
-from tigon.bench.results import Key, Row, Status
+from tigon.bench.results import COLD_START, Key, Row, Status
 from tigon.report.stored import Result
 
 
 def render(history: Sequence[Result]) -> str:
-    """Text from a result enters only as JSON that holds no `<`, and the page's policy lets no other script run."""
+    """The page's HTML. Results enter only as JSON with `<` escaped, and only the page's own scripts may run."""
     from plotly.offline import get_plotlyjs
 
     files = importlib.resources.files(__package__)
@@ -32,7 +32,7 @@ def render(history: Sequence[Result]) -> str:
 
 
 def _pack(history: Sequence[Result]) -> dict[str, Any]:
-    """What a row measured is stated once, in `subjects`, and each result's figures point at it by number."""
+    """The page's data. To keep it small, `subjects` names each row once, and the figures refer to it by index."""
     numbers: dict[tuple[Key, str, int | None, str], int] = {}
     packed = [
         {
@@ -47,11 +47,12 @@ def _pack(history: Sequence[Result]) -> dict[str, Any]:
         }
         for result in history
     ]
-    return {"subjects": [[*key, *place] for key, *place in numbers], "results": packed}
+    subjects = [[*key, *in_series, key.rival.endswith(COLD_START)] for key, *in_series in numbers]
+    return {"subjects": subjects, "results": packed}
 
 
 def _figures(row: Row) -> list[Any]:
-    """In the order in which `page.js` unpacks them."""
+    """The row's figures, in the order in which `page.js` unpacks them."""
     megabytes = None if row.peak_bytes is None else row.peak_bytes / 1e6
     error = None if row.error is None else f"{row.error:.1e}" if math.isfinite(row.error) else "not finite"
     numbers = row.gpu_ms, row.gpu_ms_p20, row.gpu_ms_p80, row.floor_ms, row.host_ms, megabytes

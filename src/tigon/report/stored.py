@@ -18,7 +18,7 @@ class Result:
     rows: list[Row]
 
     def by_series(self) -> list[Row]:
-        """Each op's rows together, and within them each series in order of size. The rest keep their order."""
+        """The rows grouped by op and then by series, in order of first appearance, with each series sorted by size."""
         places: dict[tuple[str, ...], int] = {}
 
         def place(*name: str) -> int:
@@ -42,13 +42,13 @@ class Result:
 
     @property
     def versions(self) -> dict[str, str]:
-        """Of the driver and each library. A run that was resumed after an upgrade has several."""
+        """The version of the driver and of each library. A run that was resumed after an upgrade has several."""
         found: dict[str, dict[str, None]] = {"driver": {}, "torch": {}, "Triton": {}, "transformers": {}}
         ours = {row.rival_version for row in self.rows if row.is_tigon}
         for row in self.rows:
             found["driver"][row.driver] = found["torch"][row.torch_version] = None
             found["Triton"][row.triton_version] = found["transformers"][row.transformers_version] = None
-            if row.rival_version not in (*ours, row.torch_version, row.transformers_version):  # a library of its own
+            if row.rival_version not in (*ours, row.torch_version, row.transformers_version):  # a peer's own library
                 found.setdefault(family(row.rival), {})[row.rival_version] = None
         return {name: " and ".join(filter(None, versions)) for name, versions in found.items() if any(versions)}
 
@@ -60,7 +60,7 @@ def load(path: Path) -> Result:
 
 
 def history(folder: Path) -> list[Result]:
-    """Oldest first. An uncommitted tree follows its commit, and a result with no date comes before all others."""
+    """The folder's results, oldest first. An uncommitted tree follows its commit, and undated results lead."""
     found: dict[tuple[str, str], Result] = {}
     for path in _files(folder):
         if rows := results.read(path):  # a run that stopped before its first row leaves none
@@ -75,7 +75,7 @@ def history(folder: Path) -> list[Result]:
 
 
 def find_pair(before: str, after: str, folder: Path) -> tuple[Result, Result]:
-    """Each name is a file, or a commit with a result in `folder`. Of a commit's devices, the shared one is taken."""
+    """Loads two results, each named by a file or by a commit in `folder`, on the device that both were measured on."""
     pairs = [(old, new) for old in _find(before, folder) for new in _find(after, folder)]
     shared = [(old, new) for old, new in pairs if old.device == new.device]
     if len(shared) > 1:
@@ -104,7 +104,7 @@ def _find(name: str, folder: Path) -> list[Result]:
 
 
 def _with_commit(commit: str, dirty: bool, folder: Path) -> list[Result]:
-    """Opens only the files that are named for the commit, so that no other file can be in the way."""
+    """The commit's results. Only files named for it are opened, so a broken file of another commit does no harm."""
     abbreviated = re.fullmatch("[0-9a-f]{4,}", commit)
     if not abbreviated and not commit.startswith("v"):
         return []
