@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from packaging.version import Version
-from sweep.outcome import TARGETS, Coverage, Inputs, Outcome, Status, shares
+from sweep.outcome import Coverage, Inputs, Outcome, Status, shares
 
 RESULTS = Path(__file__).parent / "results"
 PAGE = Path(__file__).parents[2] / "docs" / "models.md"
@@ -15,8 +15,8 @@ PAGE = Path(__file__).parents[2] / "docs" / "models.md"
 _INTRODUCTION = """\
 # Supported models
 
-Tigon knows no model by name. This page shows what `tigon.patch` does to each causal-LM and image-text-to-text type in
-transformers. To check your own model, run `tigon verify --model NAME_OR_PATH`.
+Tigon recognises modules by what they compute, so it needs no list of models. This page shows what `tigon.patch` does to
+each causal-LM and image-text-to-text type in transformers. To check your own model, run `tigon verify --model NAME`.
 """
 _METHOD = """\
 ## How this is measured
@@ -24,30 +24,21 @@ _METHOD = """\
 `make sweep` writes this page; do not edit it. It exits with 1 if a step differs or a target is missed.
 
 ```sh
-make sweep                                      # every type, on the GPU if there is one
-make sweep ARGS="--device cpu --workers 16"     # on Tigon's PyTorch code, which checks the patching alone
-make sweep ARGS="llama gemma3 --dtype bfloat16" # only prints
-make sweep ARGS="llama --update"                # replaces that type's stored result
+make sweep                          # every type, on the GPU if there is one
+make sweep ARGS="llama --update"    # replaces one type's stored result
 ```
 
 Each type's default config is shrunk to a few narrow layers with random weights, so a setting that only a published
-checkpoint uses is not covered. One training step in fp32 is [compared](accuracy.md#check-your-model) with the plain
-one. A second pair of calls is watched, and a module counts as fused only if an op of Tigon's did its work. Then, with
-attention dropout off, the step is compared on a batch that is padded at both ends, and on a packed one.
+checkpoint uses is not covered. One fp32 training step is [compared](accuracy.md#check-your-model) with the plain one,
+on full, padded and packed batches. A feature counts as fused only if Tigon's ops did the work of all its modules.
 
-What a type has is judged without Tigon's recognisers, among the modules that ran:
-
-| Feature | Is |
-|---|---|
-| Norms | Modules with `Norm` in their class's name, apart from batch, instance and PyTorch's group norms |
-| Gated MLPs | Modules that multiply, and whose linear layers widen to twice the last one's input. Not stacked experts |
-| Rotary | Modules that pass trained tensors through a function or layer named for rotary |
-| Experts | Modules whose class's name ends in `Experts`, on transformers' experts interface or not. Not shared ones |
-| Unpadded | Causal LMs whose only token mixer is attention. No layer's matmul may have more rows than real tokens |
-
-Audio towers do not run, nor does the vision tower of a type marked "text only". `TYPE:causal` is the text-only class of
-a type that also has a multimodal one.
+Unpadding is counted only in causal LMs that mix tokens by attention alone; [hybrid models](hybrid.md) have their own
+page. Audio towers do not run, nor does the vision tower of a type marked "text only". `TYPE:causal` is the text class
+of a multimodal type.
 """
+_FEATURES = {
+    "loss": "loss", "norms": "norms", "mlp": "MLPs", "rope": "rotary", "experts": "experts", "unpad": "unpadding",
+}  # fmt: skip
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,16 +80,18 @@ def render(results: Sequence[Result]) -> str:
         for outcome in result.outcomes
         if outcome.failed
     ]
-    unbuilt = _grouped((x.name, (x.detail,)) for x in newest.outcomes if x.status == Status.UNBUILT)
+    checked = [outcome for outcome in newest.outcomes if outcome.coverage]
+    unbuilt = ", ".join(f"`{x.name}`" for x in newest.outcomes if x.status == Status.UNBUILT)
     sections = [
         _INTRODUCTION,
         _totals(results),
-        "A feature counts as fused in a type only if every module that does its work is.\n",
         "## Failures\n\n" + _table(("transformers", "Type", "Finding"), failures) if failures else "",
-        f"## By type, on transformers {newest.transformers}\n\nA dash means that the type has no such part.\n",
-        _by_type(newest.outcomes),
-        "## Types that the sweep cannot build\n\nThese are untested, and not counted above.\n",
-        _table(("Types", "Why"), unbuilt),
+        f"## Fully fused\n\nOn transformers {newest.transformers}, Tigon fuses the loss of these types, and all their "
+        "norms, gated MLPs, rotary embeddings and experts.\n",
+        _fully_fused(outcome for outcome in checked if not _left_alone(outcome)),
+        "## Partly fused\n\nThese run their own code for the feature named, and are fused otherwise.\n",
+        _partly_fused(outcome for outcome in checked if _left_alone(outcome)),
+        f"## Untested\n\nThe sweep cannot build these types, and does not count them: {unbuilt}.\n" if unbuilt else "",
         _METHOD,
     ]
     return "\n".join(filter(None, sections))
@@ -126,15 +119,25 @@ def _with_images(result: Result) -> str:
     return f"{inputs[Inputs.IMAGES]} of the {inputs[Inputs.IMAGES] + inputs[Inputs.NO_IMAGES]} that take them"
 
 
-def _by_type(outcomes: Sequence[Outcome]) -> str:
-    def cells(outcome: Outcome) -> tuple[str, ...]:
-        reasons = "<br>".join(reason for coverage in outcome.coverage.values() for reason in coverage.reasons)
-        return outcome.inputs, *(cell(outcome.coverage.get(feature)) for feature in TARGETS), reasons
+def _left_alone(outcome: Outcome) -> dict[str, Coverage]:
+    """The features of which some module ran its own code."""
+    return {feature: x for feature, x in outcome.coverage.items() if x.fused < x.total}
 
-    rows = _grouped((outcome.name, cells(outcome)) for outcome in outcomes if outcome.coverage)
-    rows.sort(key=lambda row: bool(row[-1]))
-    features = "Loss", "Norms", "Gated MLPs", "Rotary", "Experts", "Unpadded"
-    return _table(("Types", "Inputs", *features, "Left alone"), rows)
+
+def _fully_fused(outcomes: Iterable[Outcome]) -> str:
+    rows = ((x.name, (x.inputs, "yes" if "unpad" in x.coverage else "not counted")) for x in outcomes)
+    return _table(("Types", "Inputs", "Unpadded"), sorted(_grouped(rows), key=lambda row: (row[2] != "yes", row[1])))
+
+
+def _partly_fused(outcomes: Iterable[Outcome]) -> str:
+    def cells(outcome: Outcome) -> tuple[str, ...]:
+        found = _left_alone(outcome)
+        features = (("some " if x.fused else "") + _FEATURES[feature] for feature, x in found.items())
+        # The second column already says that the padding is kept.
+        reasons = (text.removeprefix("its padding is kept, because ") for x in found.values() for text in x.reasons)
+        return ", ".join(features), "<br>".join(reasons)
+
+    return _table(("Types", "Not fused", "Why"), _grouped((x.name, cells(x)) for x in outcomes))
 
 
 def cell(coverage: Coverage | None) -> str:

@@ -125,7 +125,7 @@ UNBUILT = Outcome("unbuilt", Status.UNBUILT, "needs timm")
 @pytest.mark.parametrize(
     ("others", "exit_code", "text"),
     [
-        ([PARTLY, UNBUILT], 0, "| `partly` | text | yes | 3 of 5 | - | - | - | - | Odd: why |"),
+        ([PARTLY, UNBUILT], 0, "| `partly` | some norms | Odd: why |"),
         ([PARTLY, dataclasses.replace(PARTLY, name="too")], 1, "19 of 21 (90.5%), and 2 in part: **missed**"),
         ([Outcome("wrong", Status.DIFFERS, "by much")], 1, "| wrong | differs: by much |"),
         ([Outcome("crashes", Status.SAME)], 1, "| crashes | no verdict: it crashed"),
