@@ -47,8 +47,8 @@ def blocks(page, kind):
     return [node for node in nodes(page) if node.type == "fence" and node.info == kind]
 
 
-def pages_with(kind):
-    return pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, kind)])
+def pages_with(kind, but=None):
+    return pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, kind) and page != but])
 
 
 def plain_text(node):
@@ -137,23 +137,65 @@ def trained(names):
             yield value
 
 
-@pages_with("python")
-@pytest.mark.usefixtures("pytorch_path")
-@pytest.mark.filterwarnings("error:Tigon", "error:tigon")
-def test_examples_run(page, tmp_path, monkeypatch):
+@pytest.fixture
+def offline(tmp_path, monkeypatch, pytorch_path):
+    """On the CPU, in an empty folder. A model that is saved there under a Hub name comes before the Hub's."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    tiny_model().save_pretrained("HuggingFaceTB/SmolLM2-135M")  # a folder of that name comes before the Hub
-    with torch.random.fork_rng([]), AROUND.get(page, lambda: contextlib.nullcontext({}))() as names:
+    with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(0)
+        yield
+
+
+def run(page, block, names):
+    exec(compile("\n" * (block.map[0] + 1) + block.content, PAGES[page], "exec"), names)
+
+
+@pages_with("python", but="fine-tuning.md")
+@pytest.mark.filterwarnings("error:Tigon", "error:tigon")
+def test_examples_run(page, offline):
+    tiny_model().save_pretrained("HuggingFaceTB/SmolLM2-135M")
+    with AROUND.get(page, lambda: contextlib.nullcontext({}))() as names:
         for block in blocks(page, "python"):
             for x in trained(names):
                 x.grad = None
-            exec(compile("\n" * (block.map[0] + 1) + block.content, PAGES[page], "exec"), names)
+            run(page, block, names)
             if ".backward()" in block.content:
                 gradients = [x.grad for x in trained(names) if x.grad is not None]
                 assert gradients and all(x.isfinite().all() and x.any() for x in gradients), block.content
+
+
+@pytest.mark.parametrize("with_trl", [False, True], ids=["trainer", "trl"])
+@pytest.mark.parametrize("four_bit", [False, True], ids=["lora", "qlora"])
+@pytest.mark.filterwarnings("error:Tigon", "error:tigon")
+def test_the_fine_tuning_page_trains_an_adapter_and_loads_it(four_bit, with_trl, offline):
+    """The page offers two ways to load a model, and two trainers."""
+    pytest.importorskip("trl")
+    from peft import get_peft_model_state_dict
+    from stacks.trl_runs import WORDS, engine_calls, no_telemetry, save_model
+
+    folder = save_model(Path("HuggingFaceTB/SmolLM2-135M-Instruct"))
+    template = f"{{% for x in messages %}}{{{{ x.content }}}} {WORDS[2]} {{% endfor %}}"
+    (folder / "chat_template.jinja").write_text(template)
+    left_out = ["Seq2Seq" if with_trl else "SFTTrainer", *([] if four_bit else ["BitsAndBytesConfig"])]
+    names = {}
+    with own_accelerate_state(), no_telemetry(), engine_calls() as calls, mock.patch("gc.collect"):
+        try:
+            for block in blocks("fine-tuning.md", "python"):
+                if not any(word in block.content for word in left_out):
+                    run("fine-tuning.md", block, names)
+        finally:
+            tigon.compat.trl.uninstall()
+
+    model = names["model"]
+    fused = tigon.explain(model).fused
+    assert fused["unpad"] and fused["projections"] and (calls.tigon.called if with_trl else fused["loss"])
+    assert getattr(model, "is_loaded_in_4bit", False) == four_bit
+    adapter = get_peft_model_state_dict(model)
+    assert adapter and all(x.isfinite().all() and x.any() for x in adapter.values())  # each B started from zero
+    loaded = get_peft_model_state_dict(names["tuned"])
+    torch.testing.assert_close(loaded, adapter, rtol=0, atol=0, check_dtype=False)  # TRL keeps QLoRA's in bf16
 
 
 # Signatures
