@@ -13,6 +13,8 @@ from tigon.ops.fp8.op import fp8_linear
 from tigon.ops.gated.op import geglu, relu_squared, swiglu
 from tigon.ops.group_norm.op import group_norm
 from tigon.ops.hyper_connection.op import hyper_connection, mix_streams
+from tigon.ops.int2.op import int2_matmul
+from tigon.ops.int2.packing import pack_int2, unpack_int2
 from tigon.ops.linear_loss.op import linear_cross_entropy, linear_cross_entropy_stats, linear_logprobs
 from tigon.ops.moe.op import moe
 from tigon.ops.multi_token.op import multi_token_attention
@@ -20,8 +22,7 @@ from tigon.ops.neighborhood.op import neighborhood_attention
 from tigon.ops.norm.op import add_rms_norm, dyt, gated_rms_norm, layer_norm, modulated_rms_norm, rms_norm
 from tigon.ops.poly_norm.op import poly_norm
 from tigon.ops.rope.op import rope
-from tigon.ops.skinny.op import int2_matmul, quantize_fp8, skinny_linear
-from tigon.ops.skinny.packing import pack_int2, unpack_int2
+from tigon.ops.skinny.op import quantize_fp8, skinny_linear
 from tigon.ops.softmax.op import softmax, sparsemax
 from tigon.ops.token_stats.op import linear_token_stats, token_stats
 from tigon.ops.token_stats.reference import TokenStats

@@ -7,9 +7,9 @@ import torch
 
 from tigon.compat.liger import losses
 from tigon.demo.memory import peak_bytes
-from tigon.ops.divergence import reference
-from tigon.ops.divergence.pointwise import pointwise_divergence
-from tigon.ops.divergence.spec import distributions
+from tigon.ops.pointwise_divergence import reference
+from tigon.ops.pointwise_divergence.op import pointwise_divergence
+from tigon.ops.pointwise_divergence.spec import distributions
 from tigon.ops.spec import Draw
 from tigon.runtime import runs
 from tigon.runtime.dispatch import kernels_on_cpu

@@ -8,8 +8,8 @@ import tigon
 from tigon.ops.attention.spec import inputs as attention_inputs
 from tigon.ops.causal_conv.spec import inputs as convolution_inputs
 from tigon.ops.delta_rule.spec import inputs as delta_rule_inputs
+from tigon.ops.int2.spec import int2_inputs
 from tigon.ops.moe.spec import inputs as moe_inputs
-from tigon.ops.skinny.spec import int2_inputs
 from tigon.ops.spec import Draw, all_specs
 from tigon.testing import assert_accurate
 

@@ -10,9 +10,9 @@ import sys
 import pytest
 import torch
 
-from tigon.ops.skinny import reference
-from tigon.ops.skinny.op import int2_matmul
-from tigon.ops.skinny.packing import pack_int2, unpack_int2
+from tigon.ops.int2 import reference
+from tigon.ops.int2.op import int2_matmul
+from tigon.ops.int2.packing import pack_int2, unpack_int2
 from tigon.ops.spec import Draw
 from tigon.runtime.device import CRAMPED, force_limits
 

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from tigon.ops.skinny import packing
-from tigon.ops.skinny.op import int2_matmul
+from tigon.ops.int2 import packing
+from tigon.ops.int2.op import int2_matmul
 from tigon.runtime.checks import check_integer, check_integers, check_number
 
 __all__ = ["matmul", "pack_weights", "unpack_weights"]

@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tigon.ops.attention.triton_utils import find_block
-from tigon.ops.skinny.overlap import let_next_start, overlapping, wait_for_previous
+from tigon.runtime.dependent_launch import let_next_start, pdl_options, wait_for_previous
 from tigon.runtime.device import limits
 from tigon.runtime.launch import kernel
 from tigon.runtime.layout import as_rows, dense_vector, zero
@@ -53,7 +53,7 @@ def backward(
     if d_weight is not None or d_bias is not None:
         grid = ceil_div(channels, 32), width * (d_weight is not None) + (d_bias is not None)
         tigon_causal_conv_sum_parts[grid](
-            weight_parts, d_weight, bias_parts, d_bias, slots, channels, width, 64, 32, overlap, **overlapping(device)
+            weight_parts, d_weight, bias_parts, d_bias, slots, channels, width, 64, 32, overlap, **pdl_options(device)
         )
 
 

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate
 
-from tigon.ops.cross_entropy import exchange
-from tigon.ops.cross_entropy.exchange import ClassShard
+from tigon.ops.cross_entropy import collectives
+from tigon.ops.cross_entropy.collectives import ClassShard
 from tigon.ops.cross_entropy.reference import CrossEntropyStats
 from tigon.runtime import dtensors
 from tigon.runtime.dispatch import runs_kernels
@@ -42,7 +42,7 @@ class Split(NamedTuple):
     def own_target(self, target: Tensor) -> Tensor:
         own = dtensors.local(target, self.mesh, self.tokens)
         if self.shard is not None and not isinstance(target, DTensor) and not torch.compiler.is_compiling():
-            exchange.check_same_target(own, self.shard.groups)
+            collectives.check_same_target(own, self.shard.groups)
         return own
 
     def result(self, found: Tensor, scores: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from tigon.ops.cross_entropy import exchange, objective, reference, targets
+from tigon.ops.cross_entropy import collectives, objective, reference, targets
 from tigon.ops.cross_entropy.reference import CrossEntropyStats
 from tigon.runtime.checks import check_floats
 from tigon.runtime.dispatch import runs_kernels
@@ -82,7 +82,7 @@ def _run(
     target: Tensor,
     weight: Tensor | None,
     reduction: str,
-    shard: exchange.ClassShard | None,
+    shard: collectives.ClassShard | None,
     ignore_index: int,
     label_smoothing: float,
     z_loss: float,
@@ -171,19 +171,19 @@ class _OverClasses(torch.autograd.Function):
     ) -> Values:
         width = logits.shape[-1]
         weight = None if weight is None else weight[offset : offset + width].clone()  # a view might not be aligned
-        own_target = exchange.local_target(target, offset, width, elsewhere=width)
+        own_target = collectives.local_target(target, offset, width, elsewhere=width)
         # The kernel needs a target to read. Where it is another rank's, the last class stands in and is then put back.
         _, sums, predicted = _forward(
             logits, own_target.clamp(max=width - 1), coefficients, weight, smoothed, softcap, summed, predict
         )
         elsewhere = own_target == width
         sums[:, 2] += (sums[:, 0] - sums[:, 1]).exp().where(elsewhere, 0)
-        sums[:, 0] = exchange.all_reduce(sums[:, 0].masked_fill(elsewhere, 0), "sum", groups)
+        sums[:, 0] = collectives.all_reduce(sums[:, 0].masked_fill(elsewhere, 0), "sum", groups)
         best = None
         if predicted is not None:
             best = logits.gather(-1, predicted.view(*logits.shape[:-1], 1)).flatten().float()
             best = reference.cap(best, softcap)
-        exchange.join(sums, best, predicted, groups, offset)
+        collectives.join(sums, best, predicted, groups, offset)
         ctx.options = (smoothed, softcap)
         ctx.mark_non_differentiable(sums)
         ctx.save_for_backward(logits, own_target, coefficients, weight, sums)

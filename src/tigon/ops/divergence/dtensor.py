@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from tigon.ops.cross_entropy import exchange
+from tigon.ops.cross_entropy import collectives
 from tigon.ops.cross_entropy.dtensor import Split, never_empty
 from tigon.ops.divergence import linear
 from tigon.ops.divergence.objective import Objective, check_scoring, scored_targets
@@ -35,8 +35,8 @@ def linear_divergence(
     indices = scored_targets(own_student.hidden, classes, mask, target, ignore_index)
     if split.shard is not None and not torch.compiler.is_compiling():
         if not isinstance(student.hidden, DTensor):
-            exchange.check_same_hidden(own_student.hidden, split.shard.groups)
-        exchange.check_same_target(indices, split.shard.groups, "mask or target")
+            collectives.check_same_hidden(own_student.hidden, split.shard.groups)
+        collectives.check_same_target(indices, split.shard.groups, "mask or target")
 
     spread = reduction != "none" and any(placement.is_shard() for placement in split.tokens)
     loss = linear.run(

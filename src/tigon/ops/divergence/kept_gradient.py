@@ -6,7 +6,8 @@ from torch import Tensor
 from tigon.ops.linear_loss import kernels, vocab_parallel
 from tigon.ops.linear_loss.by_vocabulary import UNSPLIT_OUTPUTS
 from tigon.ops.linear_loss.matmuls import to_hidden_gradient, to_weight_gradient
-from tigon.ops.linear_loss.problem import Cache, Gradients, Problem, split, tile_in
+from tigon.ops.linear_loss.problem import Cache, Gradients, Problem
+from tigon.ops.linear_loss.tiles import split, tile_in
 from tigon.runtime.device import limits
 
 

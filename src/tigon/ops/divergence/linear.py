@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tigon.ops.cross_entropy.exchange import ClassShard
+from tigon.ops.cross_entropy.collectives import ClassShard
 from tigon.ops.cross_entropy.objective import REDUCTIONS
 from tigon.ops.divergence import schedule
 from tigon.ops.divergence.objective import Objective, check_constant, scored_targets

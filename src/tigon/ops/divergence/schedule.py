@@ -16,17 +16,8 @@ from torch import Tensor
 from tigon.ops.divergence import plain, stages
 from tigon.ops.divergence.objective import UNBOUNDED, Objective, Pair, ScaleAndSoftcap, count_sums, share_softcap
 from tigon.ops.linear_loss import engine, plan
-from tigon.ops.linear_loss.problem import (
-    Cache,
-    Gradients,
-    Problem,
-    Running,
-    new_tile,
-    no_logits,
-    split,
-    tile_in,
-    with_padding,
-)
+from tigon.ops.linear_loss.problem import Cache, Gradients, Problem, Running, no_logits
+from tigon.ops.linear_loss.tiles import new_tile, split, tile_in, with_padding
 from tigon.runtime.matmuls import multiply, operand_dtype
 from tigon.runtime.operator import on_device_of
 
@@ -154,15 +145,17 @@ class _TileConsumer:
         given = self._pair(rows, classes, scores, self.sums_in_matmuls), self.objective, classes.stop, self.sums[rows]
         if not self.student.launches_kernels:
             return stages.write_sums(plain, *given, self.student.groups, self.student.offset)
-        from tigon.ops.divergence import kernels, stage_kernels
+        from tigon.ops.divergence import forward_kernel, stage_kernels
 
         if self.student.groups:
             return stages.write_sums(stage_kernels, *given, self.student.groups, self.student.offset)
-        kernels.write_sums(*given)
+        forward_kernel.write_sums(*given)
 
     def to_gradient(self, rows: slice | Tensor, classes: slice, scores: Tensor, upstream: Tensor) -> None:
         pair, first_class = self._pair(rows, classes, scores), self.student.offset + classes.start
-        self._passes().write_gradient(pair, self.objective, self.sums[rows], upstream, first_class, pair.student)
+        self._gradient_module().write_gradient(
+            pair, self.objective, self.sums[rows], upstream, first_class, pair.student
+        )
         self.pair = None
 
     def _pair(self, rows: slice | Tensor, classes: slice, tile: Tensor | None, summed: bool = False) -> Pair:
@@ -180,12 +173,12 @@ class _TileConsumer:
             self.pair = Pair(student, teacher, *self.transforms, self.student.target[rows], *further)
         return self.pair
 
-    def _passes(self) -> ModuleType:
+    def _gradient_module(self) -> ModuleType:
         if not self.student.launches_kernels:
             return plain
-        from tigon.ops.divergence import kernels
+        from tigon.ops.divergence import backward_kernel
 
-        return kernels
+        return backward_kernel
 
 
 def _scores(

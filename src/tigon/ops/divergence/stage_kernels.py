@@ -5,18 +5,10 @@ import triton.language as tl
 from torch import Tensor
 
 from tigon.ops.cross_entropy.triton_utils import apply_softcap, tile_settings
-from tigon.ops.divergence.kernels import (
-    load_field,
-    mixture,
-    operands,
-    sweep_distance,
-    sweep_products,
-    sweep_softmaxes,
-    sweep_terms,
-)
+from tigon.ops.divergence.forward_kernel import sweep_distance, sweep_products, sweep_softmaxes, sweep_terms
 from tigon.ops.divergence.objective import Objective, Pair
 from tigon.ops.divergence.stages import Terms, Totals
-from tigon.ops.divergence.triton_utils import load_scores
+from tigon.ops.divergence.triton_utils import load_field, load_scores, mixture, operands
 from tigon.runtime.device import limits
 from tigon.runtime.launch import kernel
 from tigon.runtime.sizes import ceil_div

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tigon.ops.cross_entropy import exchange
+from tigon.ops.cross_entropy import collectives
 from tigon.ops.divergence import exact
 from tigon.ops.divergence.objective import SUMS, Objective, Pair
 from tigon.ops.divergence.reference import LEAST_SQUARE
@@ -48,7 +48,7 @@ def write_sums(
     """`pair` has this rank's `classes`, from `first_class` on. With no `groups`, they are all."""
     value, mean, s_shift, s_log_total, t_shift, offset, own, rest, sure_logit, at_sure = sums.zero_().T[:SUMS]
     if groups:
-        pair = pair._replace(target=exchange.local_target(pair.target, first_class, classes, elsewhere=classes))
+        pair = pair._replace(target=collectives.local_target(pair.target, first_class, classes, elsewhere=classes))
     totals: Totals = stages.totals(pair, objective, classes)
     totals = _join(totals, objective.temperature, groups) if groups else totals
     s_shift[:], own[:], rest[:] = totals.s_shift, totals.at_target - totals.s_shift, totals.rest
@@ -57,7 +57,7 @@ def write_sums(
         found = stages.terms(pair, objective, classes, sums, only_mass)
         if not groups:
             return found
-        return Terms(*exchange.all_reduce(torch.stack(found).double(), "sum", groups).to(sums.dtype))
+        return Terms(*collectives.all_reduce(torch.stack(found).double(), "sum", groups).to(sums.dtype))
 
     if objective.kind == "cosine":
         s_square, t_square = totals.s_square + LEAST_SQUARE, totals.t_square + LEAST_SQUARE
@@ -81,8 +81,8 @@ def write_sums(
 
 def _join(totals: Totals, temperature: float, groups: str) -> Totals:
     largest, excess, others = torch.stack(totals).double().split((4, 2, 5))
-    peaks = exchange.all_reduce(largest, "max", groups)
+    peaks = collectives.all_reduce(largest, "max", groups)
     steps = largest[:2] - peaks[:2]
     others[0] *= steps[0].exp()
-    excess, others = exchange.join_excess(excess, (steps / temperature).exp(), others, groups)
+    excess, others = collectives.join_excess(excess, (steps / temperature).exp(), others, groups)
     return Totals(*torch.cat((peaks, excess, others)).to(totals.rest.dtype))

@@ -1,14 +1,51 @@
 """A class's terms in a divergence, each with its digits where the student's q is near the teacher's p."""
 
+import math
+
 import triton
 import triton.language as tl
 
+from tigon.ops.cross_entropy.triton_utils import Softcap
+from tigon.ops.divergence import objective as definition
 from tigon.ops.divergence import reference
+from tigon.ops.divergence.objective import Objective, Pair
 from tigon.runtime.dispatch import INTERPRETED
 from tigon.runtime.triton_utils import LOG2_E, exp
 
 COMPILED = tl.constexpr(not INTERPRETED)
 LEAST_LOGPROB = tl.constexpr(reference.LEAST_LOGPROB)
+SUMS = tl.constexpr(definition.SUMS)
+# A result under this share of the terms that it was summed from has lost too many digits.
+CANCELLED = tl.constexpr(2.0**-7)
+
+
+def operands(pair: Pair, objective: Objective) -> tuple[object, ...]:
+    student, teacher, of_student, of_teacher, target, student_low, teacher_low, _, _ = pair
+    share = max(min(objective.beta, 1 - objective.beta), 1e-30)
+    return (
+        student, student_low, student.stride(0), *Softcap.of(of_student.softcap, of_student.scale),
+        teacher, teacher_low, teacher.stride(0), *Softcap.of(of_teacher.softcap, of_teacher.scale),
+        target, 1 / objective.temperature, share, 17 - math.log(share),
+    )  # fmt: skip
+
+
+def mixture(objective: Objective) -> tuple[bool, bool]:
+    """Whether the teacher has the larger share of a JSD's mixture, and whether the smaller one is tiny."""
+    beta = objective.beta if objective.kind == "jsd" else 0.5
+    return beta > 0.5, not 0.05 <= beta <= 0.95
+
+
+@triton.jit
+def is_near(value, s_rest, t_rest, share, KIND: tl.constexpr, NORMALIZE: tl.constexpr):
+    """Whether a row's terms cancel. They are as large as the probability outside its likeliest class."""
+    size = tl.minimum(tl.maximum(s_rest, t_rest), 1.0) if NORMALIZE else 1.0
+    return value < size * CANCELLED * (share * (1 - share) if KIND == "jsd" else 1.0)
+
+
+@triton.jit
+def load_field(sums, row, rows, field, SHARED_CAP: tl.constexpr):
+    """It is 0 for a token that is not scored."""
+    return tl.load(sums + row * (SUMS + 2 * SHARED_CAP) + field, row < rows, 0.0)
 
 
 @triton.jit

@@ -10,7 +10,8 @@ from torch import Tensor
 from tigon.ops.linear_loss import folding, kernels, logits_kernel, vocab_parallel, weight_grad_correction
 from tigon.ops.linear_loss.matmuls import to_hidden_gradient, to_weight_gradient
 from tigon.ops.linear_loss.plan import ByToken
-from tigon.ops.linear_loss.problem import Cache, Gradients, Problem, Running, TileConsumer, new_tile, split, tile_in
+from tigon.ops.linear_loss.problem import Cache, Gradients, Problem, Running
+from tigon.ops.linear_loss.tiles import TileConsumer, new_tile, split, tile_in
 
 
 def forward(problem: Problem, plan: ByToken, running: Running, consumer: TileConsumer | None) -> Cache:

@@ -13,18 +13,8 @@ from tigon.ops.linear_loss import folding, kernels, logits_kernel, vocab_paralle
 from tigon.ops.linear_loss.ignored_tokens import Bet, place
 from tigon.ops.linear_loss.matmuls import to_hidden_gradient, to_weight_gradient
 from tigon.ops.linear_loss.plan import ByVocabulary, may_drop_tokens, tile_beside_copy
-from tigon.ops.linear_loss.problem import (
-    Cache,
-    Gradients,
-    HasGradient,
-    Problem,
-    Running,
-    TileConsumer,
-    new_tile,
-    rows_of,
-    split,
-    tile_in,
-)
+from tigon.ops.linear_loss.problem import Cache, Gradients, HasGradient, Problem, Running
+from tigon.ops.linear_loss.tiles import TileConsumer, new_tile, rows_of, split, tile_in
 from tigon.runtime.device import limits
 
 # A matmul with fewer outputs cannot fill a device, so cuBLAS may split its sum and round each part.

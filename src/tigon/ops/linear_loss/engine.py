@@ -10,7 +10,8 @@ from torch import Tensor
 from tigon.ops.cross_entropy.objective import loss_from
 from tigon.ops.linear_loss import plain, vocab_parallel
 from tigon.ops.linear_loss.plan import ByToken, Plan
-from tigon.ops.linear_loss.problem import Cache, Gradients, HasGradient, Problem, Running, TileConsumer
+from tigon.ops.linear_loss.problem import Cache, Gradients, HasGradient, Problem, Running
+from tigon.ops.linear_loss.tiles import TileConsumer
 from tigon.runtime.operator import on_device_of
 
 

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from tigon.ops.cross_entropy.triton_utils import Softcap, first_largest, load_four, logit_slopes
 from tigon.ops.linear_loss.logits_kernel import TileSums, softcap_of
-from tigon.ops.linear_loss.problem import Problem, rows_of
+from tigon.ops.linear_loss.problem import Problem
+from tigon.ops.linear_loss.tiles import rows_of
 from tigon.runtime.device import limits
 from tigon.runtime.launch import kernel
 from tigon.runtime.replay import replayed

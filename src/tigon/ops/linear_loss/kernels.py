@@ -5,7 +5,8 @@ from torch import Tensor
 
 from tigon.ops.cross_entropy.kernels import write_gradient
 from tigon.ops.linear_loss.logits_kernel import softcap_of
-from tigon.ops.linear_loss.problem import Problem, with_padding
+from tigon.ops.linear_loss.problem import Problem
+from tigon.ops.linear_loss.tiles import with_padding
 from tigon.runtime.device import limits
 from tigon.runtime.launch import kernel
 from tigon.runtime.replay import replayed

@@ -26,7 +26,8 @@ from tigon.ops.cross_entropy.triton_utils import (
     store_sums,
 )
 from tigon.ops.linear_loss.plan import granule
-from tigon.ops.linear_loss.problem import ALIGNMENT, Problem, Running, rows_of
+from tigon.ops.linear_loss.problem import ALIGNMENT, Problem, Running
+from tigon.ops.linear_loss.tiles import rows_of
 from tigon.runtime.device import limits
 from tigon.runtime.launch import describe, kernel
 from tigon.runtime.layout import describable

@@ -6,7 +6,7 @@ cuBLAS's fast kernels want the tile's dense axis in whole runs of 16 bytes, so a
 import torch
 from torch import Tensor
 
-from tigon.ops.linear_loss.problem import with_padding
+from tigon.ops.linear_loss.tiles import with_padding
 from tigon.runtime.matmuls import multiply
 
 _RUN = 8  # classes

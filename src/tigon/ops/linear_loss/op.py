@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tigon.ops.cross_entropy import objective, targets
-from tigon.ops.cross_entropy.exchange import ClassShard
+from tigon.ops.cross_entropy.collectives import ClassShard
 from tigon.ops.cross_entropy.op import Reduction
 from tigon.ops.cross_entropy.reference import CrossEntropyStats
 from tigon.ops.linear_loss import eager, traced, vocab_parallel

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from tigon.ops.cross_entropy.reference import cap
-from tigon.ops.linear_loss.problem import Gradients, Problem, Running, TileConsumer, split
+from tigon.ops.linear_loss.problem import Gradients, Problem, Running
+from tigon.ops.linear_loss.tiles import TileConsumer, split
 from tigon.runtime.matmuls import multiply, operand_dtype
 
 _TOKENS, _CLASSES = 1024, 2048

@@ -1,7 +1,7 @@
 """What a linear loss is asked to compute, and what it keeps between forward and backward."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,7 +12,6 @@ from tigon.runtime.checks import check_floats, check_number, check_positive, che
 from tigon.runtime.device import limits
 from tigon.runtime.dispatch import runs_kernels
 from tigon.runtime.precision import matmul_dtype
-from tigon.runtime.sizes import round_up
 
 ALIGNMENT = 64  # elements; keeps every tile's rows on 128-byte lines
 TENSORS = 7  # a Problem's fields are this many tensors, and then plain values
@@ -142,24 +141,6 @@ class Running(NamedTuple):
             self.bet.settle()
 
 
-class TileConsumer(Protocol):
-    """A loss that needs more of the logits than the four sums, and brings its own passes over the tiles.
-
-    A tile holds `hidden[rows] @ weight[classes].T + bias[classes]`, before scale, softcap and temperature. The kernels
-    round it to the dtype of `hidden`, and pad its rows to the alignment. PyTorch code keeps it in at least fp32.
-    """
-
-    def read(self, rows: slice, classes: slice, scores: Tensor) -> None:
-        """Forward shows each score once, and a token's classes in order."""
-
-    def to_gradient(self, rows: slice | Tensor, classes: slice, scores: Tensor, upstream: Tensor) -> None:
-        """Overwrites a tile with its gradient, once its tokens are wholly read. `upstream` is one number, or one a row.
-
-        The schedule by token calls it in forward, with a gain that assumes slopes within the `coefficients`' size.
-        `rows` are positions only in a backward that was told which tokens have a gradient.
-        """
-
-
 # What forward leaves for backward. Backward empties the list, so that each buffer is freed as soon as it is used.
 Cache = list[Tensor | None]
 # A registered operator's cache is always `Problem.new_gradient_sums`. These are its arguments in a schema.
@@ -174,31 +155,6 @@ def no_logits() -> Cache:
 def writable(saved: Sequence[Tensor | None]) -> Cache:
     """A saved cache for backward to write over. `.data` leaves the version counters alone, for a second backward."""
     return [None if buffer is None else buffer.data for buffer in saved]
-
-
-def split(start: int, stop: int, size: int) -> list[slice]:
-    return [slice(at, min(at + size, stop)) for at in range(start, stop, size)]
-
-
-def rows_of(x: Tensor, rows: slice) -> Tensor:
-    """`x[rows]`. A small loss is one tile, and even a view of the whole would cost its host microseconds."""
-    return x if rows.start == 0 and rows.stop == x.shape[0] else x[rows]
-
-
-def new_tile(problem: Problem, tokens: int, classes: slice) -> Tensor:
-    """A flat buffer for one tile of logits."""
-    return problem.hidden.new_empty(tokens * round_up(classes.stop - classes.start, ALIGNMENT))
-
-
-def tile_in(buffer: Tensor, offset: int, tokens: int, classes: slice) -> Tensor:
-    """A [tokens, classes] view of a flat buffer, with its rows padded to the alignment."""
-    width = classes.stop - classes.start
-    return buffer.as_strided((tokens, width), (round_up(width, ALIGNMENT), 1), buffer.storage_offset() + offset)
-
-
-def with_padding(tile: Tensor) -> Tensor:
-    """The same rows, out to the alignment. A kernel's accesses are then wide for any number of classes."""
-    return tile.as_strided((len(tile), tile.stride(0)), tile.stride())
 
 
 def check_head(

@@ -6,12 +6,13 @@ the first matmul's exponentials; for the sums, before any gradient is formed; an
 
 from torch import Tensor
 
-from tigon.ops.cross_entropy import exchange
+from tigon.ops.cross_entropy import collectives
 from tigon.ops.linear_loss.plan import ByToken, Plan
-from tigon.ops.linear_loss.problem import Cache, Gradients, Problem, Running, no_logits, split
+from tigon.ops.linear_loss.problem import Cache, Gradients, Problem, Running, no_logits
+from tigon.ops.linear_loss.tiles import split
 
 
-def of(problem: Problem, shard: exchange.ClassShard) -> Problem:
+def of(problem: Problem, shard: collectives.ClassShard) -> Problem:
     """Takes one that has this rank's rows of the head, but every class's weight."""
     weight, own = problem.class_weight, slice(shard.offset, shard.offset + problem.weight.shape[0])
     weight = None if weight is None else weight[own].clone()  # a view might not be aligned
@@ -35,19 +36,19 @@ def share_start(problem: Problem, sums: Tensor) -> Tensor:
     """Each token's first sums, from the rank that has its target. The first rank answers for the ignored."""
     index = problem.target.clamp(min=0) - problem.offset
     elsewhere = (index < 0) | (index >= problem.weight.shape[0])
-    return exchange.all_reduce(sums.masked_fill_(elsewhere[:, None], 0), "sum", problem.groups)
+    return collectives.all_reduce(sums.masked_fill_(elsewhere[:, None], 0), "sum", problem.groups)
 
 
 def join(problem: Problem, running: Running) -> None:
     """A schedule calls this when it has projected all its classes for these tokens."""
     if problem.groups and problem.projected:  # or else a tile consumer has the sums, and joins them itself
-        exchange.join(*running[:3], problem.groups, problem.offset)
+        collectives.join(*running[:3], problem.groups, problem.offset)
 
 
 def join_plain(problem: Problem, running: Running) -> None:
     """PyTorch code finds a target's logit on its way, and leaves 0 where it is another rank's."""
     if problem.groups:
-        running.sums[:, 0] = exchange.all_reduce(running.sums[:, 0], "sum", problem.groups)
+        running.sums[:, 0] = collectives.all_reduce(running.sums[:, 0], "sum", problem.groups)
         join(problem, running)
 
 
@@ -63,7 +64,7 @@ def stand_by(problem: Problem, plan: Plan, running: Running) -> Cache:
 def add_up(problem: Problem, d_hidden: Tensor | None, d_weight: Tensor | None, d_bias: Tensor | None) -> Gradients:
     """The target's term and its competitors' cancel across ranks, so the parts are added in fp32 and rounded once."""
     if d_hidden is not None:
-        d_hidden = exchange.all_reduce(d_hidden, "sum", problem.groups).to(problem.hidden.dtype)
+        d_hidden = collectives.all_reduce(d_hidden, "sum", problem.groups).to(problem.hidden.dtype)
     return d_hidden, d_weight, d_bias
 
 
@@ -71,5 +72,5 @@ def _localised(problem: Problem, elsewhere: int) -> Problem:
     if not problem.groups:
         return problem
     return problem._replace(
-        target=exchange.local_target(problem.target, problem.offset, problem.weight.shape[0], elsewhere)
+        target=collectives.local_target(problem.target, problem.offset, problem.weight.shape[0], elsewhere)
     )

@@ -7,8 +7,8 @@ from tigon.ops.gated.activation import SILU, Activation
 from tigon.ops.gated.op import checked_silu
 from tigon.ops.moe import reference
 from tigon.ops.moe.lora import LoRA, for_kernels, lora_of
+from tigon.ops.moe.operators import layer
 from tigon.ops.moe.routing import route
-from tigon.ops.moe.steps import layer
 from tigon.runtime.checks import check_choice, check_flag, check_floats, check_integers, check_number, check_shape
 from tigon.runtime.dispatch import runs_kernels
 from tigon.runtime.indices import safe_indices

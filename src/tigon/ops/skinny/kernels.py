@@ -15,7 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tigon.ops.skinny import reference
-from tigon.ops.skinny.overlap import let_next_start, overlapping, prefetch, wait_for_previous
+from tigon.runtime.dependent_launch import let_next_start, pdl_options, prefetch, wait_for_previous
 from tigon.runtime.device import Limits, fp32_matmul, limits
 from tigon.runtime.launch import kernel
 from tigon.runtime.layout import as_rows
@@ -98,7 +98,7 @@ def forward(
     if alignment > 1 and (x.data_ptr() % 16 or x.stride(0) % alignment):  # narrow loads of x would hold up the weight's
         x = x.clone(memory_format=torch.contiguous_format)
     chosen = settings(width, k_size, weight.itemsize, x.itemsize, alignment, device)
-    splits, options = ceil_div(k_size, chosen.share), overlapping(device)
+    splits, options = ceil_div(k_size, chosen.share), pdl_options(device)
     sums = y.new_empty((splits, rows, width), dtype=torch.float32) if splits > 1 else None
     bias_strides = (0, 0) if bias is None else (0, *bias.stride())[-2:]
     ending = y, sums, rows, width, *_strided(x_scale), *_strided(weight_scale), bias, *bias_strides

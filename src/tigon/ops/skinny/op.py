@@ -6,14 +6,13 @@ from torch.autograd import forward_ad
 
 from tigon.ops.skinny import reference
 from tigon.ops.skinny.reference import FP8
-from tigon.runtime.checks import MissingDtype, check_axis, check_device_has, check_dtype, check_floats, check_integers
+from tigon.runtime.checks import MissingDtype, check_axis, check_device_has, check_dtype, check_floats
 from tigon.runtime.device import limits
 from tigon.runtime.dispatch import runs_kernels
 from tigon.runtime.operator import kernel_operator
 from tigon.runtime.sharding import refuse_dtensors
 
 _RESULTS = (torch.bfloat16, torch.float16, torch.float32)
-_LONGEST_K = 2**23  # a term is at least -256, so this many cannot leave int32
 
 
 def skinny_linear(
@@ -67,24 +66,6 @@ def quantize_fp8(x: Tensor, *, dim: int | None = None) -> tuple[Tensor, Tensor]:
         return _quantize(x, dim is not None)
     values, scale = _quantize(x.movedim(dim, -1), True)
     return values.movedim(-1, dim), scale.movedim(-1, dim)
-
-
-def int2_matmul(x: Tensor, packed: Tensor) -> Tensor:
-    """`x @ unpack_int2(packed)`, exactly, as int32 `[..., N]`. The weight is unpacked only in registers.
-
-    Args:
-        x: int8 `[..., K]`, for K up to 2^23.
-        packed: uint8 `[ceil(K / 4), N]`, which `pack_int2` gives for a weight of `[K, N]`.
-    """
-    refuse_dtensors(x=x, packed=packed)
-    for name, value, dtype in (("x", x, torch.int8), ("packed", packed, torch.uint8)):
-        check_integers(name, value, x)
-        check_dtype(name, value, dtype, "for the int8 x int2 matmul")
-    if x.ndim == 0 or x.shape[-1] > _LONGEST_K:
-        raise ValueError(f"x has shape {list(x.shape)}; expected [..., K], with K up to {_LONGEST_K}")
-    if packed.ndim != 2 or packed.shape[0] != (x.shape[-1] + 3) // 4:
-        raise ValueError(f"packed has shape {list(packed.shape)}; expected [{(x.shape[-1] + 3) // 4}, N], to match x")
-    return _int2_matmul(x, packed) if runs_kernels(x) else reference.int2_matmul(x, packed)
 
 
 def _operands(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
@@ -159,13 +140,8 @@ def _matmul(
     return x.new_empty((*x.shape[:-1], weight.shape[0]), dtype=out_dtype)
 
 
-@kernel_operator("quantize_fp8", "tigon.ops.skinny.quantizing:forward")
+@kernel_operator("quantize_fp8", "tigon.ops.skinny.quantize_kernels:forward")
 def _quantize(x: Tensor, by_row: bool) -> tuple[Tensor, Tensor]:
     if (fp8 := limits(x.device).fp8) is None:
         raise MissingDtype(f"x is on {x.device}, which has no 8-bit float; expected a device that has one")
     return x.new_empty(x.shape, dtype=fp8), x.new_empty((*x.shape[:-1], 1) if by_row else (), dtype=torch.float32)
-
-
-@kernel_operator("int2_matmul", "tigon.ops.skinny.int2_kernels:forward")
-def _int2_matmul(x: Tensor, packed: Tensor) -> Tensor:
-    return x.new_empty((*x.shape[:-1], packed.shape[1]), dtype=torch.int32)

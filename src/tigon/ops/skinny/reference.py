@@ -3,12 +3,10 @@
 import torch
 from torch import Tensor
 
-from tigon.ops.skinny.packing import unpack_int2
 from tigon.runtime.precision import matmul_dtype, widen, without_autocast
 
 FP8 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
 LEAST_SCALE = torch.finfo(torch.float32).tiny  # so that zeros are not divided by zero
-_EXACT_K = 2**16  # int8 x int2 terms whose sum fp32 holds exactly
 
 
 def skinny_linear(
@@ -50,11 +48,3 @@ def quantize_fp8(x: Tensor, dim: int | None, dtype: torch.dtype) -> tuple[Tensor
     peak = reduce(sizes.flatten(), 0) if dim is None else reduce(sizes, dim, keepdim=True)
     scale = (peak * (1 / largest)).clamp(min=LEAST_SCALE)
     return (x / scale).clamp(-largest, largest).where(x.isfinite(), torch.nan).to(dtype), scale
-
-
-def int2_matmul(x: Tensor, packed: Tensor) -> Tensor:
-    """In fp32, since PyTorch has an integer matmul of any shape only on the CPU, where it is slow."""
-    parts = zip(x.split(_EXACT_K, -1), unpack_int2(packed)[: x.shape[-1]].split(_EXACT_K), strict=True)
-    with without_autocast(x):  # the sums are whole; rounding keeps them so under the accuracy rule's noise
-        sums = [(left.float() @ right.float()).round().int() for left, right in parts]
-    return sum(sums[1:], sums[0])

@@ -1,6 +1,5 @@
 """The cases, workloads and peers of the skinny and int2 matmuls, and of quantisation."""
 
-import importlib
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -10,7 +9,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tigon.ops.skinny import op, reference
-from tigon.ops.skinny.packing import unpack_int2
 from tigon.ops.spec import HALVES, Arguments, Case, Draw, Spec, Workload
 from tigon.runtime.device import CRAMPED, limits
 
@@ -87,43 +85,6 @@ def _read_and_written(given: Arguments) -> int:
     return given["x"].numel() + given["x"].nbytes * (2 if given["dim"] is None else 1)
 
 
-def int2_inputs(*shape: int, transposed: bool = False) -> Callable[[Draw], Arguments]:
-    """`shape` is that of `x`, and then N. Every byte is a valid operand."""
-    *rows, k_size, width = shape
-
-    def build(draw: Draw) -> Arguments:
-        random_bytes = partial(torch.randint, 256, dtype=torch.uint8, device=draw.device, generator=draw.generator)
-        x, packed = random_bytes((*rows, k_size)).view(torch.int8), random_bytes(((k_size + 3) // 4, width))
-        return {"x": x, "packed": packed.T.contiguous().T if transposed else packed}
-
-    return build
-
-
-def _int8_matmul(given: Arguments) -> Callable[[], object]:
-    """cuBLAS, on a weight that is already unpacked, and laid out as it is fastest."""
-    weight = unpack_int2(given["packed"]).T.contiguous().T
-    return lambda: torch._int_mm(given["x"], weight)
-
-
-def _native_int2() -> Callable[..., Any]:
-    """A compiled unpacking, and then cuBLAS's integer matmul."""
-    compiled = torch.compile(lambda x, packed: torch._int_mm(x, unpack_int2(packed).T.contiguous().T))
-
-    def matmul(x: Tensor, packed: Tensor) -> Tensor:
-        if x.is_cuda and len(x) <= 16:
-            raise NotImplementedError("torch._int_mm takes more than 16 rows")
-        return compiled(x, packed)
-
-    return matmul
-
-
-def _liger_int2() -> Callable[..., Any]:
-    matmul = importlib.import_module("liger_kernel.ops.experimental.mm_int8int2").matmul
-    return lambda x, packed: matmul(x, packed)
-
-
-_int2_case = partial(Case, dtypes=_BF16)  # it has no floats, so one dtype stands for all
-_int2_workload = partial(Workload, "{} x {} x {}", int2_inputs, unit="rows")
 _LAYERS = ((4096, 4096), (4096, 14336), (28672, 4096), (256, 65536))
 _WEIGHT, _BOTH = ("weight",), ("x", "weight")
 
@@ -189,38 +150,6 @@ SPECS = (
             Workload("{} x {}, by row", partial(_rows, dim=-1), (28672, 4096), _read_and_written, unit="rows"),
             Workload("{} x {}, one scale", partial(_rows, dim=None), (28672, 4096), _read_and_written, unit="rows"),
         ),
-        differentiable=False,
-    ),
-    Spec(
-        op.int2_matmul,
-        reference.int2_matmul,
-        cases=(
-            _int2_case("odd-sizes", int2_inputs(3, 5, 531, 37), quick=True),
-            _int2_case("many-tiles", int2_inputs(70, 320, 48), quick=True, limits=CRAMPED),
-            _int2_case("transposed", int2_inputs(20, 320, 40, transposed=True)),
-            _int2_case("one-row", int2_inputs(64, 80)),
-            _int2_case("empty-k", int2_inputs(3, 0, 20)),
-            _int2_case("model-sized", int2_inputs(2001, 2560, 6912), large=True),
-            _int2_case("model-sized-transposed", int2_inputs(300, 6912, 2563, transposed=True), large=True),
-        ),
-        # The tile follows the count of rows, so the sample keeps to those of one tile.
-        sample=lambda draw, tokens: int2_inputs(min(tokens, 2 + tokens % 15), 192, 48)(draw),
-        bad_arguments=(
-            ("x", lambda given: given["x"][0, 0]),
-            ("x", lambda given: given["x"].int()),
-            ("x", lambda given: given["x"].float()),
-            ("x", lambda given: given["x"][:, :1].expand(-1, 2**23 + 4)),
-            ("packed", lambda given: given["packed"][1:]),
-            ("packed", lambda given: given["packed"][0]),
-            ("packed", lambda given: unpack_int2(given["packed"])),
-        ),
-        workloads=(
-            _int2_workload((4096, 4096, 4096), matmuls=_int8_matmul),
-            _int2_workload((4096, 2560, 6912), matmuls=_int8_matmul),
-            _int2_workload((256, 4096, 4096), matmuls=_int8_matmul),
-            _int2_workload((1, 4096, 14336), lambda given: given["packed"].nbytes, rotated="packed"),
-        ),
-        peers={"Liger": _liger_int2, "native": _native_int2},
         differentiable=False,
     ),
 )

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from tigon.ops.linear_loss import engine, plan
-from tigon.ops.linear_loss.problem import TENSORS, Cache, Gradients, Problem, no_logits, with_padding, writable
+from tigon.ops.linear_loss.problem import TENSORS, Cache, Gradients, Problem, no_logits, writable
+from tigon.ops.linear_loss.tiles import with_padding
 from tigon.ops.token_stats.passes import UPSTREAM, fake_results, passes_for
 from tigon.ops.token_stats.sums import Answers, Found, Question, Slopes, answers, join, slopes
 from tigon.runtime.operator import Operator, Values, refuse_second_order, schema

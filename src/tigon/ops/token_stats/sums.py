@@ -17,7 +17,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tigon.ops.cross_entropy import exchange
+from tigon.ops.cross_entropy import collectives
 
 FIELDS = 5
 VANISHED = -1e3  # a floor for t: exp(t) * t is 0 from here on, but would be NaN at -inf
@@ -79,17 +79,17 @@ class Slopes(NamedTuple):
 def join(found: Found, groups: str) -> None:
     """Turns what was found in this rank's classes into that of all ranks'. They have picked 0 for another's ids."""
     shift, rest, moment, squares, logit_sum = found.sums.double().unbind(1)
-    peak = exchange.all_reduce(shift, "max", groups)
+    peak = collectives.all_reduce(shift, "max", groups)
     step = (shift - peak).clamp(min=VANISHED)
     shrink = step.exp()
-    (rest, squares), (moment, logit_sum) = exchange.join_excess(
+    (rest, squares), (moment, logit_sum) = collectives.join_excess(
         torch.stack((rest, squares)),
         torch.stack((shrink, shrink.square())),
         torch.stack(((moment + (1 + rest) * step) * shrink, logit_sum)),
         groups,
     )
     found.sums.copy_(torch.stack((peak, rest, moment, squares, logit_sum), 1))
-    found.picked.copy_(exchange.all_reduce(found.picked, "sum", groups))
+    found.picked.copy_(collectives.all_reduce(found.picked, "sum", groups))
 
 
 def answers(question: Question, found: Found) -> Answers:

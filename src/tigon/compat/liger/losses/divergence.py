@@ -11,8 +11,8 @@ from tigon.compat.liger.losses.base import Loss, constant, keeps_options
 from tigon.ops.cross_entropy.op import check_logits, cross_entropy
 from tigon.ops.divergence.linear import to_probabilities
 from tigon.ops.divergence.op import divergence, linear_divergence
-from tigon.ops.divergence.pointwise import pointwise_divergence
 from tigon.ops.divergence.reference import mean_divisor
+from tigon.ops.pointwise_divergence.op import pointwise_divergence
 from tigon.patching import materialised
 from tigon.runtime.checks import check_choice, check_floats, check_number, check_shape
 

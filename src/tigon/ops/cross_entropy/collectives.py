@@ -18,9 +18,9 @@ class ClassShard(NamedTuple):
 
 
 def all_reduce(x: Tensor, how: str, groups: str) -> Tensor:
-    collectives = torch.ops._c10d_functional
+    c10d = torch.ops._c10d_functional
     for group in groups.split(","):
-        x = collectives.wait_tensor(collectives.all_reduce(x.contiguous(), how, group))
+        x = c10d.wait_tensor(c10d.all_reduce(x.contiguous(), how, group))
     return x
 
 

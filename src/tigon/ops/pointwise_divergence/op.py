@@ -8,8 +8,9 @@ from torch import Tensor
 
 from tigon.ops.cross_entropy.objective import REDUCTIONS
 from tigon.ops.cross_entropy.op import Reduction, check_logits
-from tigon.ops.divergence import reference
 from tigon.ops.divergence.objective import check_constant, check_scoring
+from tigon.ops.divergence.reference import reduce
+from tigon.ops.pointwise_divergence import reference
 from tigon.runtime.checks import check_choice, check_floats, check_number, check_shape
 from tigon.runtime.dispatch import runs_kernels
 from tigon.runtime.operator import Values, kernel_operator
@@ -51,10 +52,10 @@ def pointwise_divergence(
     scored = None if mask is None else (mask != 0).flatten().contiguous()
     signed = form == "total_variation" and student.requires_grad and torch.is_grad_enabled()
     found, _ = _forward(student, teacher, scored, form, float(eps), reduction == "none", signed)
-    return reference.reduce(found, scored, reduction)
+    return reduce(found, scored, reduction)
 
 
-@kernel_operator("pointwise_divergence", "tigon.ops.divergence.pointwise_kernels:forward")
+@kernel_operator("pointwise_divergence", "tigon.ops.pointwise_divergence.kernels:forward")
 def _forward(
     student: Tensor, teacher: Tensor, scored: Tensor | None, form: str, eps: float, by_class: bool, signed: bool
 ) -> tuple[Tensor, Tensor | None]:
@@ -64,7 +65,7 @@ def _forward(
     return student.new_empty(student.shape if by_class else tokens, dtype=torch.float32), signs
 
 
-@kernel_operator("pointwise_divergence_backward", "tigon.ops.divergence.pointwise_kernels:backward")
+@kernel_operator("pointwise_divergence_backward", "tigon.ops.pointwise_divergence.kernels:backward")
 def _backward(
     upstream: Tensor, kept: Tensor, scored: Tensor | None, form: str, by_class: bool, shape: list[int],
     dtype: torch.dtype,

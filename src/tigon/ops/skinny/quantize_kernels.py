@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tigon.ops.skinny import reference
-from tigon.ops.skinny.overlap import let_next_start, overlapping, wait_for_previous
+from tigon.runtime.dependent_launch import let_next_start, pdl_options, wait_for_previous
 from tigon.runtime.device import limits
 from tigon.runtime.launch import kernel
 from tigon.runtime.layout import as_rows
@@ -33,7 +33,7 @@ def forward(x: Tensor, by_row: bool, values: Tensor, scale: Tensor) -> None:
     groups, width = x.shape
     block = min(device.max_block, power_of_two_above(width)) if by_row else device.max_block
     piece = ceil_div(block, 4)
-    options = {"num_warps": warps_for(piece, 8, device), **overlapping(device)}
+    options = {"num_warps": warps_for(piece, 8, device), **pdl_options(device)}
     pieces, peaks, overlap = ceil_div(width, piece), x, device.dependent_launch
     if width > _STEPS * block and not by_row:
         pieces = min(pieces, 4 * device.processors)

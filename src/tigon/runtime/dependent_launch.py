@@ -10,7 +10,7 @@ import triton.language as tl
 from tigon.runtime.device import Limits
 
 
-def overlapping(device: Limits) -> dict[str, bool]:
+def pdl_options(device: Limits) -> dict[str, bool]:
     """The launch options. Other vendors' back ends refuse the very name."""
     return {"launch_pdl": True} if device.dependent_launch else {}
 
