@@ -314,7 +314,7 @@ BUGS = {
             "(i < tokens) & (k < hidden_size)", "(i < tokens) & (k < hidden_size - 1)"),
         Bug("bf16-accumulator", "deep", "linear_loss.logits_kernel:tigon_logits_matmul",
             "tl.dot(left, right.T, scores, input_precision=PRECISION)", ROUNDED),
-        Bug("weight-gradient-summed-in-bf16", "many-tiles", "linear_loss.by_vocabulary:_Walk._add",
+        Bug("weight-gradient-summed-in-bf16", "many-tiles", "linear_loss.by_vocabulary:_GradientSums._add",
             "weight_sum, add=rows.start > 0)", "{}; weight_sum.copy_(weight_sum.bfloat16())"),
         Bug("no-softcap-derivative", "softcap", "linear_loss.logits_kernel:tigon_logits_matmul",
             "powers * slope", "powers * (inner * outer)"),

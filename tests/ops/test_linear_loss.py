@@ -59,7 +59,7 @@ def test_cases_take_the_schedules_they_are_named_for(name, device, cramped):
     else:
         assert SCHEDULES[name] == (
             plan.ByVocabulary,
-            bool(chosen.hosted),
+            bool(chosen.borrowed),
             chosen.kept.stop < len(given["linear_weight"]),
         )
 
@@ -210,14 +210,14 @@ def test_logits_near_zero_cost_the_weight_gradient_one_rounding_less(rounded_by_
     assert restored < 0.9 * error()  # two roundings of three make sqrt(2/3) = 0.82
 
 
-def test_the_launch_of_a_lost_bet_writes_nothing(given, monkeypatch):
-    tiles, project = [], logits_kernel.project
+def test_the_launch_before_tokens_are_dropped_writes_nothing(given, monkeypatch):
+    tiles, compute_logits = [], logits_kernel.compute_logits
 
-    def watched_project(problem, running, classes, kept):
+    def watched(problem, running, classes, kept):
         tiles.append(kept.fill_(7))
-        return project(problem, running, classes, kept)
+        return compute_logits(problem, running, classes, kept)
 
-    monkeypatch.setattr(logits_kernel, "project", watched_project)
+    monkeypatch.setattr(logits_kernel, "compute_logits", watched)
     given["target"][::8] = -100
     tigon.linear_cross_entropy(**given)
     assert (tiles[0] == 7).all() and not (tiles[-1] == 7).all()
@@ -276,7 +276,7 @@ def test_many_scored_tokens_are_rounded_up_with_ignored_ones(reduction, pytorch_
     draw = Draw(torch.float32, torch.device("cpu"))
     hidden, weight, target = draw.normal(700, 8), draw.normal(11, 8), draw.integers(700, below=11)
     target[::4] = -100
-    assert len(ignored_tokens.Bet(target).kept_positions()) == 528
+    assert len(ignored_tokens.TokenCounter(target).kept_positions()) == 528
     assert_accurate(
         tigon.linear_cross_entropy, reference.linear_cross_entropy, hidden, weight, target, reduction=reduction
     )

@@ -39,16 +39,16 @@ def problem(tokens, hidden_size, classes, budget=None, summed=True, frozen=False
 def test_hosted_logits_are_read_before_their_place_is_written(tokens, hidden_size, classes, budget, weight_dtype):
     chosen = plan.choose(problem(tokens, hidden_size, classes, budget, summed=False, weight_dtype=weight_dtype))
     row, done, free = hidden_size * weight_dtype.itemsize // 2, 0, 0
-    for block, offset in chosen.hosted:
-        assert block.start == done < block.stop and block.stop % plan.granule(DEVICE) == 0
+    for block, offset in chosen.borrowed:
+        assert block.start == done < block.stop and block.stop % plan.class_step(DEVICE) == 0
         assert offset % ALIGNMENT == 0 and offset >= max(free, block.stop * row)
         done, free = block.stop, offset + tokens * (block.stop - block.start)
     assert free <= classes * row and done == chosen.kept.start <= chosen.kept.stop <= classes
-    assert chosen.kept.stop == classes or chosen.kept.stop % plan.granule(DEVICE) == 0
+    assert chosen.kept.stop == classes or chosen.kept.stop % plan.class_step(DEVICE) == 0
 
     spare = max(budget, 8192 * 8192 * 2)
     assert 2 * tokens * (chosen.kept.stop - chosen.kept.start) <= spare
-    assert 0 < 2 * chosen.tile[0] * chosen.tile[1] <= spare and chosen.tile[1] % plan.granule(DEVICE) == 0
+    assert 0 < 2 * chosen.tile[0] * chosen.tile[1] <= spare and chosen.tile[1] % plan.class_step(DEVICE) == 0
 
 
 def test_default_memory_does_not_grow_with_the_tokens():

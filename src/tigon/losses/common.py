@@ -7,14 +7,14 @@ from tigon.runtime.checks import check_floats, check_number, check_shape
 from tigon.runtime.precision import widen
 
 
-def constant(name: str, value: Tensor, like: Tensor, meaning: str) -> Tensor:
+def checked_constant(name: str, value: Tensor, like: Tensor, meaning: str) -> Tensor:
     """Floats in the shape of `like`, widened, that take no gradient."""
     check_floats(name, value, like)
     check_shape(name, value, like.shape, meaning)
     return widen(value.detach())
 
 
-def counts(name: str, value: Tensor, like: Tensor, meaning: str) -> Tensor:
+def checked_counts(name: str, value: Tensor, like: Tensor, meaning: str) -> Tensor:
     """A mask, labels or lengths in the shape of `like`. Callers hold these in any dtype."""
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} is a {type(value).__name__}; expected a tensor")
@@ -24,7 +24,7 @@ def counts(name: str, value: Tensor, like: Tensor, meaning: str) -> Tensor:
     return value.detach()
 
 
-def per_token(name: str, value: Tensor, logprobs: Tensor) -> Tensor:
+def checked_per_token(name: str, value: Tensor, logprobs: Tensor) -> Tensor:
     """One number a sequence or one a token, as [..., 1] or [..., T]."""
     check_floats(name, value, logprobs)
     shaped = value[..., None] if value.ndim < logprobs.ndim else value
@@ -36,7 +36,7 @@ def per_token(name: str, value: Tensor, logprobs: Tensor) -> Tensor:
     return widen(shaped.detach())
 
 
-def scalar(name: str, value: float | Tensor, like: Tensor) -> Tensor:
+def checked_scalar(name: str, value: float | Tensor, like: Tensor) -> Tensor:
     """A number, or a tensor that holds one, as a tensor with no axes that can meet `like` without a copy."""
     if not isinstance(value, Tensor):
         check_number(name, value)
@@ -48,13 +48,13 @@ def scalar(name: str, value: float | Tensor, like: Tensor) -> Tensor:
     return value.detach().reshape(()).to(like.dtype)
 
 
-def share_of_tokens(mask: Tensor, num_items_in_batch: float | Tensor | None, like: Tensor) -> Tensor:
+def token_divisor(mask: Tensor, num_items_in_batch: float | Tensor | None, like: Tensor) -> Tensor:
     """What divides a sum over tokens: `num_items_in_batch`, or else this call's count. It is never 0."""
     if num_items_in_batch is None:
         return mask.bool().sum().clamp(min=1)
     if not isinstance(num_items_in_batch, Tensor):
         check_number("num_items_in_batch", num_items_in_batch, least=0)
-    items = scalar("num_items_in_batch", num_items_in_batch, like)
+    items = checked_scalar("num_items_in_batch", num_items_in_batch, like)
     return items.masked_fill(items == 0, 1)  # a process's share of the tokens may be below 1
 
 

@@ -6,11 +6,11 @@ from typing import Literal, get_args
 import torch
 from torch import Tensor
 
-from tigon.losses.common import constant, counts, log1mexp
+from tigon.losses.common import checked_constant, checked_counts, log1mexp
 from tigon.ops.cross_entropy.objective import REDUCTIONS
 from tigon.ops.cross_entropy.op import Reduction
 from tigon.ops.divergence import exact
-from tigon.ops.divergence.reference import plain_kind, reduce
+from tigon.ops.divergence.reference import effective_kind, reduce
 from tigon.ops.softmax.exact import log_softmax
 from tigon.runtime.checks import check_choice, check_flag, check_floats, check_integers, check_number, check_shape
 from tigon.runtime.precision import widen
@@ -40,7 +40,7 @@ def top_k_divergence(
     forward KL and at 1 the reverse KL. Tokens count where `mask` [...] is not 0.
     """
     check_floats("student_logprobs", student_logprobs, min_axes=1)
-    teacher = constant("teacher_logprobs", teacher_logprobs, student_logprobs, "that of student_logprobs")
+    teacher = checked_constant("teacher_logprobs", teacher_logprobs, student_logprobs, "that of student_logprobs")
     check_integers("token_ids", token_ids, student_logprobs)
     check_shape("token_ids", token_ids, student_logprobs.shape, "that of student_logprobs")
     check_choice("kind", kind, KINDS)
@@ -52,18 +52,15 @@ def top_k_divergence(
 
     given = (token_ids >= 0) & (teacher != -math.inf)
     if mask is not None:
-        mask = counts("mask", mask, token_ids[..., 0], "one number a token").bool()
+        mask = checked_counts("mask", mask, token_ids[..., 0], "one number a token").bool()
         given = given & mask[..., None]
     student, teacher = (x.where(given, _LOG_ZERO).clamp(min=_LOG_ZERO) for x in (widen(student_logprobs), teacher))
     if add_tail:  # the mixture is GKD's, arXiv 2306.13649
-        (student, s_surplus), (teacher, t_surplus), plain = (
-            _with_tail(student),
-            _with_tail(teacher),
-            plain_kind(kind, beta),
-        )
-        losses = exact.terms(student, teacher, student - teacher, plain, beta).sum(-1)
-        if plain.endswith("_kl"):  # those terms sum to a KL between equal masses
-            losses = losses + (t_surplus - s_surplus if plain == "forward_kl" else s_surplus - t_surplus)
+        (student, s_surplus), (teacher, t_surplus) = _with_tail(student), _with_tail(teacher)
+        effective = effective_kind(kind, beta)
+        losses = exact.terms(student, teacher, student - teacher, effective, beta).sum(-1)
+        if effective.endswith("_kl"):  # those terms sum to a KL between equal masses
+            losses = losses + (t_surplus - s_surplus if effective == "forward_kl" else s_surplus - t_surplus)
     else:
         losses = exact.per_token(student, teacher, kind, beta, 1.0)
     return reduce(losses.where(given.any(-1), 0), mask, reduction)

@@ -7,8 +7,16 @@ from typing import Literal, NamedTuple, get_args
 import torch
 from torch import Tensor
 
-from tigon.losses.common import constant, counts, largest_exponent, mean, per_token, share_of_tokens
-from tigon.losses.kl import k3, k3_times_ratio
+from tigon.losses.common import (
+    checked_constant,
+    checked_counts,
+    checked_per_token,
+    largest_exponent,
+    mean,
+    token_divisor,
+)
+from tigon.losses.kl import k3_times_ratio
+from tigon.ops.divergence.exact import k3
 from tigon.runtime.checks import check_choice, check_flag, check_floats, check_number, check_positive
 from tigon.runtime.precision import widen
 
@@ -81,7 +89,7 @@ def policy_loss(
     elif kind == "bnpo" or num_items_in_batch is None:
         loss = terms.sum() / tokens
     else:  # DAPO, 2503.14476: tokens weigh the same throughout the whole batch
-        loss = terms.sum() / share_of_tokens(mask, num_items_in_batch, terms)
+        loss = terms.sum() / token_divisor(mask, num_items_in_batch, terms)
     return PolicyLoss(loss, None if kl is None else kl.sum() / tokens, clipped.sum(dtype=loss.dtype) / tokens)
 
 
@@ -125,12 +133,16 @@ def policy_terms(
         check_positive("delta", delta)
 
     # Each input is masked before any product or exponential, so a masked token's terms and slopes are exactly 0.
-    mask = counts("mask", mask, logprobs, _PER_TOKEN).bool()
+    mask = checked_counts("mask", mask, logprobs, _PER_TOKEN).bool()
     logprobs = widen(logprobs).where(mask, 0)
-    advantages = per_token("advantages", advantages, logprobs).where(mask, 0)
-    old = logprobs.detach() if old_logprobs is None else constant("old_logprobs", old_logprobs, logprobs, _PER_TOKEN)
+    advantages = checked_per_token("advantages", advantages, logprobs).where(mask, 0)
+    old = (
+        logprobs.detach()
+        if old_logprobs is None
+        else checked_constant("old_logprobs", old_logprobs, logprobs, _PER_TOKEN)
+    )
     if inference_ratio is not None:
-        inference_ratio = per_token("inference_ratio", inference_ratio, logprobs)
+        inference_ratio = checked_per_token("inference_ratio", inference_ratio, logprobs)
     lengths = mask.sum(-1, keepdim=True).clamp(min=1)
     token_log_ratio = (logprobs - old).where(mask, 0)
 
@@ -159,7 +171,7 @@ def policy_terms(
         terms = terms * (log_ratio - largest).where((log_ratio > largest) & (terms > 0), 0).exp()
 
     if ref_logprobs is not None:
-        gap = (constant("ref_logprobs", ref_logprobs, logprobs, _PER_TOKEN) - logprobs).where(mask, 0)
+        gap = (checked_constant("ref_logprobs", ref_logprobs, logprobs, _PER_TOKEN) - logprobs).where(mask, 0)
         if use_bias_correction_kl:  # 2512.02556: the tokens were drawn from the old policy
             pool = None if bias_correction_level == "token" else functools.partial(at_level, level="sequence")
             estimates = k3_times_ratio(logprobs, gap, at_level(token_log_ratio, bias_correction_level), pool)

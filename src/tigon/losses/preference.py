@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from tigon.losses.common import constant, counts, log1mexp, mean, scalar
+from tigon.losses.common import checked_constant, checked_counts, checked_scalar, log1mexp, mean
 from tigon.runtime.checks import check_choice, check_flag, check_floats, check_number, check_positive, check_shape
 from tigon.runtime.precision import widen
 
@@ -18,7 +18,7 @@ DPOKind = Literal[
 KINDS = get_args(DPOKind)
 
 _PER_SEQUENCE = "one number a sequence"
-_LEAST_DOUBT = 1e-20  # a floor under 1 - p, since the slope of the log-odds is its reciprocal
+_LEAST_COMPLEMENT = 1e-20  # a floor under 1 - p, since the slope of the log-odds is its reciprocal
 
 
 class PreferenceLoss(NamedTuple):
@@ -73,7 +73,9 @@ class _Side(NamedTuple):
         return self.per_token(self.sums) if average else self.sums
 
     def log_ratios(self, name: str, reference: Tensor | None, average: bool) -> Tensor:
-        sums = self.sums if reference is None else self.sums - constant(name, reference, self.sums, _PER_SEQUENCE)
+        sums = (
+            self.sums if reference is None else self.sums - checked_constant(name, reference, self.sums, _PER_SEQUENCE)
+        )
         return self.per_token(sums) if average else sums
 
 
@@ -197,7 +199,7 @@ def orpo_loss(
     good, bad = _pair(chosen, rejected, chosen_lengths, rejected_lengths, beta, lengths_optional=True)
     chosen, rejected = good.logprobs(average=True), bad.logprobs(average=True)
     whole = good.needed_lengths().minimum(bad.needed_lengths()) > 0  # an empty sequence has no odds
-    log_odds = (chosen - rejected) - (log1mexp(chosen, _LEAST_DOUBT) - log1mexp(rejected, _LEAST_DOUBT))
+    log_odds = (chosen - rejected) - (log1mexp(chosen, _LEAST_COMPLEMENT) - log1mexp(rejected, _LEAST_COMPLEMENT))
     fit = mean(logsigmoid(log_odds).where(whole, 0))
     result = _result(-beta * fit, good, nll_weight, beta * chosen, beta * rejected, chosen, rejected)
     return ORPOLoss(*result, fit.detach(), mean(log_odds.detach().where(whole, 0)))
@@ -221,12 +223,12 @@ def kto_loss(
     is used as given, so clamp it at 0 as the paper does.
     """
     side = _side("logprobs", logprobs, "lengths", lengths, logprobs)
-    desirable = counts("desirable", desirable, logprobs, _PER_SEQUENCE).bool()
+    desirable = checked_counts("desirable", desirable, logprobs, _PER_SEQUENCE).bool()
     check_positive("beta", beta)
     check_number("desirable_weight", desirable_weight, least=0)
     check_number("undesirable_weight", undesirable_weight, least=0)
     log_ratios = side.log_ratios("ref_logprobs", ref_logprobs, average)
-    gain = beta * (log_ratios - scalar("kl", kl, log_ratios))
+    gain = beta * (log_ratios - checked_scalar("kl", kl, log_ratios))
     losses = (desirable_weight * (-gain).sigmoid()).where(desirable, undesirable_weight * gain.sigmoid())
     return KTOLoss(mean(losses), beta * log_ratios.detach(), side.logprobs(average).detach())
 
@@ -280,7 +282,7 @@ def _side(name: str, sums: Tensor, lengths_name: str, lengths: Tensor | None, fi
     check_shape(name, sums, first.shape, _PER_SEQUENCE)
     sums = widen(sums)
     if lengths is not None:
-        lengths = counts(lengths_name, lengths, sums, _PER_SEQUENCE).to(sums.dtype)
+        lengths = checked_counts(lengths_name, lengths, sums, _PER_SEQUENCE).to(sums.dtype)
     return _Side(sums, lengths, lengths_name)
 
 

@@ -15,7 +15,7 @@ from typing import Literal, NamedTuple, get_args
 import torch
 from torch import Tensor
 
-from tigon.losses.common import constant, counts, per_token, share_of_tokens
+from tigon.losses.common import checked_constant, checked_counts, checked_per_token, token_divisor
 from tigon.runtime.checks import check_choice, check_flag, check_floats, check_integers, check_number, check_shape
 from tigon.runtime.precision import widen
 
@@ -77,13 +77,13 @@ def score_centering_loss(
     check_number("eps", eps, 0, 1)
 
     # Each input is masked before any product or exponential, so a masked token's terms and slopes are exactly 0.
-    mask = counts("mask", mask, logprobs, _PER_TOKEN).bool()
+    mask = checked_counts("mask", mask, logprobs, _PER_TOKEN).bool()
     logprobs = widen(logprobs).where(mask, 0)
-    advantages = per_token("advantages", advantages, logprobs).where(mask, 0)
-    sampler_logprobs = constant("sampler_logprobs", sampler_logprobs, logprobs, _PER_TOKEN).where(mask, 0)
-    log_q = constant("sampler_token_logprobs", sampler_token_logprobs, token_logprobs, _PER_ID)
+    advantages = checked_per_token("advantages", advantages, logprobs).where(mask, 0)
+    sampler_logprobs = checked_constant("sampler_logprobs", sampler_logprobs, logprobs, _PER_TOKEN).where(mask, 0)
+    log_q = checked_constant("sampler_token_logprobs", sampler_token_logprobs, token_logprobs, _PER_ID)
     if entropy is not None:
-        entropy = constant("entropy", entropy, logprobs, _PER_TOKEN).where(mask, 0)
+        entropy = checked_constant("entropy", entropy, logprobs, _PER_TOKEN).where(mask, 0)
     listed = mask[..., None] & (token_ids >= 0) & (log_q != -math.inf)
     log_p, log_q = widen(token_logprobs).where(listed, 0), log_q.where(listed, 0)
     p, q = log_p.detach().exp() * listed, log_q.exp() * listed
@@ -107,7 +107,7 @@ def score_centering_loss(
         alpha = weighted(one, rho, advantages)
         scores = scores - ((weighted(p, q, advantages[..., None]) - alpha[..., None] * p) * log_p).sum(-1)
         scores = scores if entropy is None else scores + alpha * entropy
-    loss = (-advantages * scores).sum() / share_of_tokens(mask, num_items_in_batch, scores)
+    loss = (-advantages * scores).sum() / token_divisor(mask, num_items_in_batch, scores)
     kl = (q * (log_q - log_p.detach())).sum(-1) + q_tail.xlogy(rho)
     tokens = mask.sum().clamp(min=1)
     return ScoreCenteringLoss(loss, kl.sum() / tokens, (mask & (weight == 0)).sum(dtype=loss.dtype) / tokens)

@@ -105,8 +105,10 @@ def test_head_sharded_by_class_in_more_cases(op, case, dtype, line):
 def test_ranks_need_not_agree_on_dropping_tokens_with_no_gradient(line, place, monkeypatch):
     """The last rank has too few classes to recompute for that to pay."""
     given = inputs(64, 16, 256 * line.size() + 1, bias=True, memory_budget=0)(Draw(bf16, place))
-    flags, left, keep_only = torch.arange(64, device=place) % 3 == 0, [], by_vocabulary._Walk.keep_only
-    monkeypatch.setattr(by_vocabulary._Walk, "keep_only", lambda walk, at: left.append(len(at)) or keep_only(walk, at))
+    flags, left, keep_only = torch.arange(64, device=place) % 3 == 0, [], by_vocabulary._GradientSums.keep_only
+    monkeypatch.setattr(
+        by_vocabulary._GradientSums, "keep_only", lambda walk, at: left.append(len(at)) or keep_only(walk, at)
+    )
     forms = sharded(tigon.linear_logprobs, line, **HEAD), reference.linear_logprobs
     with force_limits(**CRAMPED):
         assert_accurate(*[lambda f=f, **given: f(**given) * flags for f in forms], **given)
@@ -212,13 +214,13 @@ def test_sharded_logits_are_not_sent(layout, most, line, place):
     ("tokens", "schedule"), [(24, plan.ByVocabulary), pytest.param(130, plan.ByToken, marks=pytest.mark.at_length)]
 )
 def test_each_logit_is_computed_once(tokens, schedule, line, place, monkeypatch):
-    project, choose, logits, plans = logits_kernel.project, plan.choose, [], []
+    compute_logits, choose, logits, plans = logits_kernel.compute_logits, plan.choose, [], []
 
     def counted(problem, running, classes, *args, **kwargs):
         logits.append(len(problem.hidden) * (classes.stop - classes.start))
-        return project(problem, running, classes, *args, **kwargs)
+        return compute_logits(problem, running, classes, *args, **kwargs)
 
-    monkeypatch.setattr(logits_kernel, "project", counted)
+    monkeypatch.setattr(logits_kernel, "compute_logits", counted)
     monkeypatch.setattr(plan, "choose", lambda problem: plans.append(choose(problem)) or plans[-1])
     given = leaves(spread_arguments(sample(place, tokens, classes=131), line, HEAD))
     with force_limits(**CRAMPED):

@@ -75,7 +75,7 @@ def write_gradient(
     upstream: Tensor,
     class_weight: Tensor | None,
     smoothed: bool,
-    shaping: Softcap,
+    transform: Softcap,
 ) -> None:
     """The gradient of raw `scores` for the classes from `first_class` on. It may be written over them."""
     rows, width = scores.shape
@@ -84,7 +84,7 @@ def write_gradient(
     tigon_cross_entropy_backward[(ceil_div(rows, tile_rows) * ceil_div(width, tile_columns),)](
         scores, scores.stride(0), gradient, gradient.stride(0), target, coefficients, sums,
         upstream, upstream.stride(0), class_weight, rows, width, first_class,
-        *shaping, smoothed, tile_rows, tile_columns, num_warps=warps, enable_fp_fusion=shaping.may_fuse,
+        *transform, smoothed, tile_rows, tile_columns, num_warps=warps, enable_fp_fusion=transform.may_fuse,
     )  # fmt: skip
 
 

@@ -41,8 +41,8 @@ def apply_softcap(score, inner, outer):
     """The logit, and its derivative by the score."""
     logit, slope = score, 1.0
     if outer is not None:
-        bent = tanh(score * inner)
-        logit, slope = bent * outer, (1 - bent * bent) * (inner * outer)
+        tanh_x = tanh(score * inner)
+        logit, slope = tanh_x * outer, (1 - tanh_x * tanh_x) * (inner * outer)
     elif inner is not None:
         logit, slope = score * inner, inner
     return logit, slope

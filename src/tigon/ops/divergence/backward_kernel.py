@@ -44,7 +44,7 @@ def write_gradient(
 
 @triton.jit
 def _write_tile(
-    student, s_low, s_stride, s_inner, s_outer, teacher, t_low, t_stride, t_inner, t_outer, sharpness, share, steepest,
+    student, s_low, s_stride, s_inner, s_outer, teacher, t_low, t_stride, t_inner, t_outer, inv_temp, share, max_gap,
     sums, gradient, gradient_stride, row, rows, first, width, label, scored, factor, soft_weight, hard_weight,
     KIND: tl.constexpr, TEACHER_LEADS: tl.constexpr, FINE: tl.constexpr, NORMALIZE: tl.constexpr,
     SHARED_CAP: tl.constexpr, FROM_SCORES: tl.constexpr, COLUMNS: tl.constexpr,
@@ -71,25 +71,25 @@ def _write_tile(
         s, slope = apply_softcap(s, s_inner, s_outer)
         t = apply_softcap(t, t_inner, t_outer)[0]
         if FROM_SCORES:
-            ratio = tl.fma(apart - lead[:, None], sharpness, -offset[:, None])
+            ratio = tl.fma(apart - lead[:, None], inv_temp, -offset[:, None])
         elif FINE:
-            ratio = log_ratio(s, t, s_pivot, t_pivot, lead, offset, sharpness)
+            ratio = log_ratio(s, t, s_pivot, t_pivot, lead, offset, inv_temp)
         else:
-            ratio = tl.fma(shifted(s, s_shift) - shifted(t, t_shift), sharpness, -offset[:, None])
-        q = tl.exp2(tl.fma(s - s_shift[:, None], sharpness * LOG2_E, s_log_total[:, None] * -LOG2_E))
+            ratio = tl.fma(shifted(s, s_shift) - shifted(t, t_shift), inv_temp, -offset[:, None])
+        q = tl.exp2(tl.fma(s - s_shift[:, None], inv_temp * LOG2_E, s_log_total[:, None] * -LOG2_E))
         if KIND == "cosine":
             d_logits = tl.fma(s, mean, -t) * (soft * offset)[:, None]
         elif KIND == "forward_kl":
-            p = tl.exp2(tl.fma(t - t_shift[:, None], sharpness * LOG2_E, (offset - s_log_total)[:, None] * LOG2_E))
-            d_logits = (difference(q, p, ratio) if NORMALIZE else -p) * (soft * sharpness)[:, None]
+            p = tl.exp2(tl.fma(t - t_shift[:, None], inv_temp * LOG2_E, (offset - s_log_total)[:, None] * LOG2_E))
+            d_logits = (difference(q, p, ratio) if NORMALIZE else -p) * (soft * inv_temp)[:, None]
         else:
             if KIND == "reverse_kl":
-                term, gain = ratio, sharpness
+                term, gain = ratio, inv_temp
             elif KIND == "jsd":
-                term = over_mixture(ratio, share, steepest, TEACHER_LEADS, FINE)[0]
-                gain = sharpness * (share if TEACHER_LEADS else 1 - share)
+                term = over_mixture(ratio, share, max_gap, TEACHER_LEADS, FINE)[0]
+                gain = inv_temp * (share if TEACHER_LEADS else 1 - share)
             else:
-                term, gain = sign(ratio), sharpness / 2
+                term, gain = sign(ratio), inv_temp / 2
             term = tl.where(s == sure_logit, at_sure, term - mean)
             d_logits = (weighted(q, term) if KIND == "reverse_kl" else q * term) * (soft * gain)[:, None]
         if hard_weight is not None:
@@ -103,7 +103,7 @@ def _write_tile(
 )
 def tigon_divergence_backward(
     student, s_low, s_stride, s_inner, s_outer, teacher, t_low, t_stride, t_inner, t_outer,
-    target, sharpness, share, steepest, sums, gradient, gradient_stride, upstream, upstream_stride,
+    target, inv_temp, share, max_gap, sums, gradient, gradient_stride, upstream, upstream_stride,
     rows, width, first_class, soft_weight, hard_weight,
     KIND: tl.constexpr, TEACHER_LEADS: tl.constexpr, TINY_SHARE: tl.constexpr, NORMALIZE: tl.constexpr,
     SHARED_CAP: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
@@ -127,13 +127,13 @@ def tigon_divergence_backward(
         fine = tl.max(is_near(value, log_sum, log_sum - offset, share, KIND, NORMALIZE).to(tl.int32), 0) > 0
     if fine:
         _write_tile(
-            student, s_low, s_stride, s_inner, s_outer, teacher, t_low, t_stride, t_inner, t_outer, sharpness, share,
-            steepest, sums, gradient, gradient_stride, row, rows, first, width, label, scored, factor,
+            student, s_low, s_stride, s_inner, s_outer, teacher, t_low, t_stride, t_inner, t_outer, inv_temp, share,
+            max_gap, sums, gradient, gradient_stride, row, rows, first, width, label, scored, factor,
             soft_weight, hard_weight, KIND, TEACHER_LEADS, True, NORMALIZE, SHARED_CAP, FROM_SCORES, COLUMNS,
         )  # fmt: skip
     elif TWO_WAYS:
         _write_tile(
-            student, s_low, s_stride, s_inner, s_outer, teacher, t_low, t_stride, t_inner, t_outer, sharpness, share,
-            steepest, sums, gradient, gradient_stride, row, rows, first, width, label, scored, factor,
+            student, s_low, s_stride, s_inner, s_outer, teacher, t_low, t_stride, t_inner, t_outer, inv_temp, share,
+            max_gap, sums, gradient, gradient_stride, row, rows, first, width, label, scored, factor,
             soft_weight, hard_weight, KIND, TEACHER_LEADS, not ROUGH_JSD, NORMALIZE, SHARED_CAP, False, COLUMNS,
         )  # fmt: skip

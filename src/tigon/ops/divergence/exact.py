@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tigon.ops.cross_entropy.reference import cap
 from tigon.ops.divergence import reference
-from tigon.ops.divergence.reference import LEAST_LOGPROB, LEAST_SQUARE, plain_kind, squared_length, weighted
+from tigon.ops.divergence.reference import LEAST_LOGPROB, LEAST_SQUARE, effective_kind, squared_length, weighted
 from tigon.ops.linear_loss.reference import head_logits
 from tigon.ops.softmax.exact import log_softmax
 from tigon.runtime.precision import matmul_dtype, widen, without_autocast
@@ -50,7 +50,7 @@ def per_token(
     student: Tensor, teacher: Tensor, kind: str, beta: float, temperature: float, normalize: bool = True,
     softcap: float | None = None,
 ) -> Tensor:  # fmt: skip
-    kind, s, t = plain_kind(kind, beta), student.detach(), teacher.detach()
+    kind, s, t = effective_kind(kind, beta), student.detach(), teacher.detach()
     student, teacher = cap(student, softcap), cap(teacher, softcap)
     if kind == "cosine":
         s_square, t_square = squared_length(student), squared_length(teacher)

@@ -72,13 +72,13 @@ def _load_logits(scores, low, stride, inner, outer, row, column, mask, classes, 
 
 
 @triton.jit
-def _advance(logits, largest, shift, excess, sharpness, AT_TOP: tl.constexpr):
+def _advance(logits, largest, shift, excess, inv_temp, AT_TOP: tl.constexpr):
     """Adds a block to a running softmax. Also returns how far the shift has risen, and the block's own terms."""
     new_shift = tl.maximum(shift, largest) if AT_TOP else shift
     rise, below = new_shift - shift, logits - new_shift[:, None]
-    powers = tl.exp2(below * (sharpness * LOG2_E))
+    powers = tl.exp2(below * (inv_temp * LOG2_E))
     if AT_TOP:
-        excess = excess_with_top(excess, exp(-rise * sharpness), powers, tl.sum(powers, 1), largest, shift)
+        excess = excess_with_top(excess, exp(-rise * inv_temp), powers, tl.sum(powers, 1), largest, shift)
     else:
         excess += tl.sum(powers, 1)
     return new_shift, excess, rise, below, powers
@@ -86,21 +86,21 @@ def _advance(logits, largest, shift, excess, sharpness, AT_TOP: tl.constexpr):
 
 @triton.jit
 def _add_block(
-    s, t, is_target, s_largest, t_largest, s_shift, t_shift, s_excess, t_excess, gaps, rest, sharpness,
+    s, t, is_target, s_largest, t_largest, s_shift, t_shift, s_excess, t_excess, gaps, rest, inv_temp,
     KIND: tl.constexpr, HARD: tl.constexpr, AT_TOP: tl.constexpr,
 ):  # fmt: skip
     """Only a block `AT_TOP`, which holds a model's largest logit so far, moves a shift."""
     s_before, t_before = 1 + s_excess, 1 + t_excess
-    s_shift, s_excess, s_rise, s, s_powers = _advance(s, s_largest, s_shift, s_excess, sharpness, AT_TOP)
-    t_shift, t_excess, t_rise, t, t_powers = _advance(t, t_largest, t_shift, t_excess, sharpness, AT_TOP)
+    s_shift, s_excess, s_rise, s, s_powers = _advance(s, s_largest, s_shift, s_excess, inv_temp, AT_TOP)
+    t_shift, t_excess, t_rise, t, t_powers = _advance(t, t_largest, t_shift, t_excess, inv_temp, AT_TOP)
     # The gaps are between shifted logits, so an offset between the two models costs no digits.
     if KIND == "forward_kl":
         if AT_TOP:
-            gaps = weighted(exp(-t_rise * sharpness), gaps + weighted(t_before, s_rise - t_rise))
+            gaps = weighted(exp(-t_rise * inv_temp), gaps + weighted(t_before, s_rise - t_rise))
         gaps += tl.sum(weighted(t_powers, t - s), 1)
     elif KIND == "reverse_kl":
         if AT_TOP:
-            gaps = weighted(exp(-s_rise * sharpness), gaps + weighted(s_before, t_rise - s_rise))
+            gaps = weighted(exp(-s_rise * inv_temp), gaps + weighted(s_before, t_rise - s_rise))
         gaps += tl.sum(weighted(s_powers, s - t), 1)
     if HARD:
         rest = rest * exp(-s_rise) + tl.sum(tl.where(is_target, 0.0, exp(s)), 1)
@@ -125,7 +125,7 @@ def _largest_score(scores, low, stride, row, scored, block, width, classes, COLU
 @triton.jit
 def sweep_softmaxes(
     student, s_low, s_stride, s_inner, s_outer, teacher, t_low, t_stride, t_inner, t_outer,
-    row, label, scored, stop, width, classes, sharpness,
+    row, label, scored, stop, width, classes, inv_temp,
     KIND: tl.constexpr, HARD: tl.constexpr, NORMALIZE: tl.constexpr, PADDED: tl.constexpr, SHARED_CAP: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):  # fmt: skip
@@ -147,12 +147,12 @@ def sweep_softmaxes(
                     s_block = tl.where(s_largest >= s_shift, start // COLUMNS, s_block)
                     t_block = tl.where(t_largest >= t_shift, start // COLUMNS, t_block)
                 s_shift, t_shift, s_excess, t_excess, gaps, rest = _add_block(
-                    s, t, is_target, s_largest, t_largest, s_shift, t_shift, s_excess, t_excess, gaps, rest, sharpness,
+                    s, t, is_target, s_largest, t_largest, s_shift, t_shift, s_excess, t_excess, gaps, rest, inv_temp,
                     KIND, HARD, True,
                 )  # fmt: skip
             else:
                 s_shift, t_shift, s_excess, t_excess, gaps, rest = _add_block(
-                    s, t, is_target, s_largest, t_largest, s_shift, t_shift, s_excess, t_excess, gaps, rest, sharpness,
+                    s, t, is_target, s_largest, t_largest, s_shift, t_shift, s_excess, t_excess, gaps, rest, inv_temp,
                     KIND, HARD, False,
                 )  # fmt: skip
     if SHARED_CAP and KIND != "cosine":
@@ -162,7 +162,7 @@ def sweep_softmaxes(
 
 
 @triton.jit
-def _merge_totals(totals, blocks, row, scored, sharpness, COLUMNS: tl.constexpr):
+def _merge_totals(totals, blocks, row, scored, inv_temp, COLUMNS: tl.constexpr):
     """A softmax's shift, and its total less 1, from those of its blocks."""
     STEP: tl.constexpr = COLUMNS // 8 if COLUMNS >= 1024 else COLUMNS
     shift, excess = tl.full(row.shape, LOWEST, tl.float32), tl.full(row.shape, -1, tl.float32)
@@ -172,7 +172,7 @@ def _merge_totals(totals, blocks, row, scored, sharpness, COLUMNS: tl.constexpr)
         largest, own = tl.load(at, mask, NONE), tl.load(at + 1, mask, 0.0)
         highest = tl.max(largest, 1)
         new_shift = tl.maximum(shift, highest)
-        powers, shrink = exp((largest - new_shift[:, None]) * sharpness), exp((shift - new_shift) * sharpness)
+        powers, shrink = exp((largest - new_shift[:, None]) * inv_temp), exp((shift - new_shift) * inv_temp)
         excess = excess_with_top(excess, shrink, powers, tl.sum(powers, 1), highest, shift) + tl.sum(powers * own, 1)
         shift = new_shift
     return shift, excess
@@ -225,7 +225,7 @@ def sweep_distance(
 @triton.jit
 def sweep_terms(
     student, s_low, s_stride, s_inner, s_outer, teacher, t_low, t_stride, t_inner, t_outer,
-    row, scored, wanted, width, classes, sharpness, share, steepest,
+    row, scored, wanted, width, classes, inv_temp, share, max_gap,
     s_shift, s_log_total, t_shift, t_log_total, offset, s_top, t_top,
     KIND: tl.constexpr, TEACHER_LEADS: tl.constexpr, PADDED: tl.constexpr, SHARED_CAP: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -251,18 +251,18 @@ def sweep_terms(
             apart = _load_capped_difference(
                 student, s_low, s_stride, teacher, t_low, t_stride, s_inner, s_outer, row, column, mask
             )
-            ratio = tl.fma(apart - lead[:, None], sharpness, -offset[:, None])
+            ratio = tl.fma(apart - lead[:, None], inv_temp, -offset[:, None])
         else:
-            ratio = log_ratio(s, t, s_pivot, t_pivot, lead, offset, sharpness)
-        q = exp(tl.fma(s - s_shift[:, None], sharpness, -s_log_total[:, None]))
-        p = exp(tl.fma(t - t_shift[:, None], sharpness, -t_log_total[:, None]))
+            ratio = log_ratio(s, t, s_pivot, t_pivot, lead, offset, inv_temp)
+        q = exp(tl.fma(s - s_shift[:, None], inv_temp, -s_log_total[:, None]))
+        p = exp(tl.fma(t - t_shift[:, None], inv_temp, -t_log_total[:, None]))
         gap, term = difference(q, p, ratio), ratio
         if KIND == "forward_kl":
             p_terms += remainder(p, q, ratio)
         elif KIND == "reverse_kl":
             q_terms += remainder(q, p, -ratio)
         elif KIND == "jsd":
-            term, p_over_m = over_mixture(ratio, share, steepest, TEACHER_LEADS, True)
+            term, p_over_m = over_mixture(ratio, share, max_gap, TEACHER_LEADS, True)
             q_part, p_part = q * q_share, p * p_share
             near = (q_part + p_part) * jsd_over_mixture(ratio if TEACHER_LEADS else -ratio, share)
             p_terms += tl.where(tl.abs(ratio) < 0.5, near, tl.fma(q_part, term, p_part * p_over_m))
@@ -287,7 +287,7 @@ def sweep_terms(
 @kernel(do_not_specialize=["s_blocks", "t_blocks", "rows"], do_not_specialize_on_alignment=["target"])
 def tigon_divergence_forward(
     student, s_low, s_stride, s_inner, s_outer, teacher, t_low, t_stride, t_inner, t_outer,
-    target, sharpness, share, steepest, s_totals, s_blocks, t_totals, t_blocks, sums, rows, width, classes,
+    target, inv_temp, share, max_gap, s_totals, s_blocks, t_totals, t_blocks, sums, rows, width, classes,
     KIND: tl.constexpr, TEACHER_LEADS: tl.constexpr, TINY_SHARE: tl.constexpr, HARD: tl.constexpr,
     NORMALIZE: tl.constexpr, PADDED: tl.constexpr, SHARED_CAP: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
@@ -299,17 +299,17 @@ def tigon_divergence_forward(
     zero = tl.zeros((ROWS,), tl.float32)
     # A first sweep that waits for memory has time to sum the KL as well.
     PLAIN: tl.constexpr = s_outer is None and t_outer is None and NORMALIZE and not HARD
-    FORESEES: tl.constexpr = KIND == "jsd" and PLAIN and s_totals is None
+    SUMS_KL_TOO: tl.constexpr = KIND == "jsd" and PLAIN and s_totals is None
     value, mean = zero, zero
     if s_totals is None:
         s_shift, t_shift, s_excess, t_excess, gaps, rest, s_top, t_top = sweep_softmaxes(
             student, s_low, s_stride, s_inner, s_outer, teacher, t_low, t_stride, t_inner, t_outer,
-            row, label, scored, stop, width, classes, sharpness, "forward_kl" if FORESEES else KIND, HARD, NORMALIZE,
+            row, label, scored, stop, width, classes, inv_temp, "forward_kl" if SUMS_KL_TOO else KIND, HARD, NORMALIZE,
             PADDED, SHARED_CAP, COLUMNS,
         )  # fmt: skip
     else:
-        s_shift, s_excess = _merge_totals(s_totals, s_blocks, row, scored, sharpness, COLUMNS)
-        t_shift, t_excess = _merge_totals(t_totals, t_blocks, row, scored, sharpness, COLUMNS)
+        s_shift, s_excess = _merge_totals(s_totals, s_blocks, row, scored, inv_temp, COLUMNS)
+        t_shift, t_excess = _merge_totals(t_totals, t_blocks, row, scored, inv_temp, COLUMNS)
         rest, s_top, t_top = zero, zero, zero
     if KIND == "cosine" or not NORMALIZE:
         s_excess, t_excess = zero, zero
@@ -317,15 +317,15 @@ def tigon_divergence_forward(
     offset = s_log_total - t_log_total
 
     if KIND == "forward_kl":
-        value = gaps * sharpness / (1 + t_excess) + offset
+        value = gaps * inv_temp / (1 + t_excess) + offset
     elif KIND == "reverse_kl":
-        value = gaps * sharpness / (1 + s_excess) - offset
+        value = gaps * inv_temp / (1 + s_excess) - offset
         mean = value
     elif KIND == "jsd":
-        if FORESEES:  # near the teacher the JSD is the KL times both shares, so a small KL spares this sweep
-            kl = gaps * sharpness / (1 + t_excess) + offset
-            foreseen = is_near(kl, s_log_total, t_log_total, share, "forward_kl", NORMALIZE) | ~scored
-            stop = tl.where(tl.min(foreseen.to(tl.int32), 0) > 0, 0, stop)
+        if SUMS_KL_TOO:  # near the teacher the JSD is the KL times both shares, so a small KL spares this sweep
+            kl = gaps * inv_temp / (1 + t_excess) + offset
+            kl_is_small = is_near(kl, s_log_total, t_log_total, share, "forward_kl", NORMALIZE) | ~scored
+            stop = tl.where(tl.min(kl_is_small.to(tl.int32), 0) > 0, 0, stop)
         q_sum, p_sum = zero, zero
         for start in range(0, stop, COLUMNS):
             column = start + tl.arange(0, COLUMNS)
@@ -333,10 +333,10 @@ def tigon_divergence_forward(
             s = _load_logits(student, s_low, s_stride, s_inner, s_outer, row, column, mask, classes, NONE, PADDED)
             t = _load_logits(teacher, t_low, t_stride, t_inner, t_outer, row, column, mask, classes, NONE, PADDED)
             s, t = shifted(s, s_shift), shifted(t, t_shift)
-            ratio = tl.fma(s - t, sharpness, -offset[:, None])
-            q_over_m, p_over_m = over_mixture(ratio, share, steepest, TEACHER_LEADS, TINY_SHARE)
-            q_sum += tl.sum(tl.exp2(s * (sharpness * LOG2_E)) * q_over_m, 1)
-            p_sum += tl.sum(tl.exp2(t * (sharpness * LOG2_E)) * p_over_m, 1)
+            ratio = tl.fma(s - t, inv_temp, -offset[:, None])
+            q_over_m, p_over_m = over_mixture(ratio, share, max_gap, TEACHER_LEADS, TINY_SHARE)
+            q_sum += tl.sum(tl.exp2(s * (inv_temp * LOG2_E)) * q_over_m, 1)
+            p_sum += tl.sum(tl.exp2(t * (inv_temp * LOG2_E)) * p_over_m, 1)
         mean, p_sum = q_sum / (1 + s_excess), p_sum / (1 + t_excess)
         value = share * mean + (1 - share) * p_sum if TEACHER_LEADS else (1 - share) * mean + share * p_sum
     elif KIND == "cosine":
@@ -359,8 +359,11 @@ def tigon_divergence_forward(
     sure_logit, at_sure = zero - NONE, zero
     if KIND != "cosine" and (NORMALIZE or not IS_KL):
         near = is_near(value, s_log_total, t_log_total, share, KIND, NORMALIZE)
-        if FORESEES:
-            near, mean = near | foreseen, tl.where(foreseen, 0.0, mean)  # as if no other row had needed that sweep
+        if SUMS_KL_TOO:
+            near, mean = (
+                near | kl_is_small,
+                tl.where(kl_is_small, 0.0, mean),
+            )  # as if no other row had needed that sweep
         sure = (s_excess < tl.minimum(tl.abs(mean), 1.0) * CANCELLED) & NORMALIZE
         if KIND == "total_variation":
             near, sure = scored, (s_excess < 0.5) & NORMALIZE
@@ -370,7 +373,7 @@ def tigon_divergence_forward(
         for attempt in range(2 if SHARED_CAP else 1):
             mass, exact, exact_mean, of_top, of_others = sweep_terms(
                 student, s_low, s_stride, s_inner, s_outer, teacher, t_low, t_stride, t_inner, t_outer,
-                row, scored, wanted, width, classes, sharpness, share, steepest, s_shift, s_log_total, t_shift,
+                row, scored, wanted, width, classes, inv_temp, share, max_gap, s_shift, s_log_total, t_shift,
                 t_log_total, offset, s_top, t_top, KIND, TEACHER_LEADS, PADDED, SHARED_CAP, COLUMNS,
             )  # fmt: skip
             value, mean = tl.where(near & wanted, exact, value), tl.where(near & wanted, exact_mean, mean)

@@ -31,4 +31,4 @@ def backward(problem: Problem, cache: Cache, upstream: Tensor) -> Gradients:
         to_hidden_gradient(tile[rows], weight, total := torch.empty_like(hidden[rows], dtype=factor.dtype))
         kernels.scale_rows(total, factor[rows], d_hidden[rows])
     found = d_hidden if problem.want_hidden else None, d_weight.to(problem.weight_dtype), d_bias
-    return vocab_parallel.add_up(problem, *found) if problem.groups else found
+    return vocab_parallel.all_reduce_gradients(problem, *found) if problem.groups else found

@@ -24,6 +24,7 @@ from tigon.ops.linear_loss.problem import (
     Problem,
     aligned,
     check_head,
+    check_head_weight,
     make_problem,
     writable,
 )
@@ -77,12 +78,12 @@ def run(
         reduction="none" if reduction == "none" else "sum",
     )  # fmt: skip
     problem = problem._replace(
-        coefficients=problem.coefficients * objective.steepest,  # they only size the gain that fits slopes into fp16
+        coefficients=problem.coefficients * objective.max_slope,  # they only size the gain that fits slopes into fp16
         kernels=problem.kernels and teacher_hidden.shape[1] > 0,
         raw=True,
     )
     if shard is not None:
-        problem = vocab_parallel.of(problem, shard)
+        problem = vocab_parallel.for_shard(problem, shard)
     dtype = matmul_dtype(teacher_hidden)
     teacher = Head(
         *aligned(teacher_hidden.to(dtype).contiguous(), teacher.weight.detach().to(dtype)),
@@ -128,13 +129,8 @@ def check(student: Head, teacher: Head, reduction: str, memory_budget: int | Non
         check_shape(f"{role}_hidden", hidden, (*student.hidden.shape[:-1], hidden.shape[-1]), "the student's tokens")
         if (hidden.dtype == torch.float64) != (student.hidden.dtype == torch.float64):
             raise TypeError(f"{role}_hidden has dtype {hidden.dtype}; expected float64 in both models or in neither")
-        check_floats(f"{role}_weight", weight, hidden)
-        if weight.ndim != 2 or weight.shape[0] == 0 or weight.shape[1] != hidden.shape[-1]:
-            expected = f"[one or more classes, {hidden.shape[-1]}]"
-            raise ValueError(f"{role}_weight has shape {list(weight.shape)}; expected {expected}")
+        check_head_weight(f"{role}_weight", weight, f"{role}_hidden", hidden)
         check_shape(f"{role}_weight", weight, (student.weight.shape[0], weight.shape[1]), "the student's classes")
-        if matmul_dtype(weight) != matmul_dtype(hidden):
-            raise TypeError(f"{role}_weight has dtype {weight.dtype}; expected {hidden.dtype}, as {role}_hidden has")
         if bias is not None:
             check_floats(f"{role}_bias", bias, hidden)
             check_shape(f"{role}_bias", bias, weight.shape[:1], "one number a class")
@@ -175,7 +171,7 @@ class _Eager(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, parameter: Tensor, *fields: Any) -> Values:
         task = _unpack(fields)
-        ctx.plan, ctx.spent = task.eager_plan, False
+        ctx.plan, ctx.cache_used = task.eager_plan, False
         sums, cache = schedule.forward(task, ctx.plan)
         ctx.set_materialize_grads(False)
         _save(ctx, task, sums, cache)
@@ -189,9 +185,9 @@ class _Eager(torch.autograd.Function):
         task, sums, cache = _restore(ctx)
         cache = writable(cache)
         ctx.maybe_clear_saved_tensors()
-        if ctx.spent and task.forms_gradients:  # the first backward wrote over the cache
+        if ctx.cache_used and task.forms_gradients:  # the first backward wrote over the cache
             _, cache = schedule.forward(task, ctx.plan)
-        ctx.spent = True
+        ctx.cache_used = True
         d_hidden, d_weight, d_bias = schedule.backward(task, ctx.plan, sums, cache, upstream, overwrite=True)
         return d_weight, d_hidden, None, d_bias, *[None] * (len(ctx.needs_input_grad) - 4)
 

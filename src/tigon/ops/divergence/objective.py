@@ -24,7 +24,7 @@ import torch
 from torch import Tensor
 
 from tigon.ops.cross_entropy.objective import check_target, class_indices
-from tigon.ops.divergence.reference import plain_kind
+from tigon.ops.divergence.reference import effective_kind
 from tigon.runtime.checks import check_choice, check_integers, check_number, check_positive, check_shape
 
 Kind = Literal["forward_kl", "reverse_kl", "jsd", "total_variation", "cosine"]
@@ -90,14 +90,14 @@ class Objective(NamedTuple):
         if hard_weight > 0 and target is None:
             raise ValueError(f"hard_weight is {hard_weight}; expected 0, since there is no target")
         weights = float(soft_weight), float(hard_weight)
-        return Objective(plain_kind(kind, beta), float(beta), float(temperature), *weights, hard_weight > 0)
+        return Objective(effective_kind(kind, beta), float(beta), float(temperature), *weights, hard_weight > 0)
 
     def losses(self, sums: Tensor) -> Tensor:
         soft = sums[:, 0] * self.soft_weight
         return soft.add_(hard_losses(sums), alpha=self.hard_weight) if self.hard_weight else soft
 
     @property
-    def steepest(self) -> float:
+    def max_slope(self) -> float:
         """A bound on the loss's derivative by a logit, unless the kind is one of the `UNBOUNDED`."""
         return self.soft_weight / self.temperature + self.hard_weight
 

@@ -39,10 +39,8 @@ def terms(pair: Pair, objective: Objective, classes: int, sums: Tensor, only_mas
     log_q, log_p, ratio = _logprobs(pair, s, t, sums, objective.temperature)
     if only_mass:
         return found._replace(mass=exact.difference(log_q, log_p, ratio).sum(1))
-    found, is_top = (
-        found._replace(value=exact.terms(log_q, log_p, ratio, kind, objective.beta).sum(1)),
-        s == sums[:, 2:3],
-    )
+    found = found._replace(value=exact.terms(log_q, log_p, ratio, kind, objective.beta).sum(1))
+    is_top = s == sums[:, 2:3]
     if kind == "forward_kl":  # the likeliest class's q - p is minus that of the others
         return found._replace(of_others=exact.difference(log_q, log_p, ratio).masked_fill_(is_top, 0).sum(1))
     term = _term(ratio, objective)

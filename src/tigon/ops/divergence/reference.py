@@ -75,7 +75,7 @@ def per_token(
     if kind == "cosine":
         return 1 - (student * teacher).sum(-1) / (squared_length(student) * squared_length(teacher)).sqrt()
     log_q, log_p = ((x / temperature).log_softmax(-1) if normalize else x for x in (student, teacher))
-    kind = plain_kind(kind, beta)
+    kind = effective_kind(kind, beta)
     if kind == "forward_kl":
         return weighted(log_p.exp(), log_p - log_q).sum(-1)
     if kind == "reverse_kl":
@@ -86,7 +86,7 @@ def per_token(
     return (beta * log_p.exp() * p_over_m + (1 - beta) * log_q.exp() * q_over_m).sum(-1)
 
 
-def plain_kind(kind: str, beta: float) -> str:
+def effective_kind(kind: str, beta: float) -> str:
     """At either end of `beta` the JSD vanishes, and by convention the KL to which it is proportional takes over."""
     return "forward_kl" if kind == "jsd" and beta == 0 else "reverse_kl" if kind == "jsd" and beta == 1 else kind
 

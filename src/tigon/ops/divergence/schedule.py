@@ -16,7 +16,7 @@ from torch import Tensor
 from tigon.ops.divergence import plain, stages
 from tigon.ops.divergence.objective import UNBOUNDED, Objective, Pair, ScaleAndSoftcap, count_sums, share_softcap
 from tigon.ops.linear_loss import engine, plan
-from tigon.ops.linear_loss.problem import Cache, Gradients, Problem, Running, no_logits
+from tigon.ops.linear_loss.problem import Cache, Gradients, Problem, RunningSums, no_logits
 from tigon.ops.linear_loss.tiles import new_tile, split, tile_in, with_padding
 from tigon.runtime.matmuls import multiply, operand_dtype
 from tigon.runtime.operator import on_device_of
@@ -34,13 +34,13 @@ class Head(NamedTuple):
     softcap: float | None
 
 
-class Keeping(NamedTuple):
+class KeepGradient(NamedTuple):
     """Forward keeps the gradient of all scores under an upstream gradient of 1."""
 
     chunk: int
 
 
-Plan = plan.Plan | Keeping
+Plan = plan.Plan | KeepGradient
 
 
 class Task(NamedTuple):
@@ -49,7 +49,7 @@ class Task(NamedTuple):
     objective: Objective
 
     @property
-    def beside(self) -> int:
+    def extra_bytes(self) -> int:
         """The bytes of both models' unrounded scores, beyond those of the schedule's own tile."""
         return 2 * self.student.coefficients.element_size() - self.student.hidden.element_size()
 
@@ -58,12 +58,12 @@ class Task(NamedTuple):
         """Whether forward does. The token count plays no part."""
         if self.student.hidden.dtype == torch.float16 and self.objective.kind in UNBOUNDED:
             return False  # no gain is known to fit the slopes into fp16, so they wait for the loss scale
-        return self.student.kernels and plan.longest_chunk(self.student, self.beside) > 0
+        return self.student.kernels and plan.longest_chunk(self.student, self.extra_bytes) > 0
 
     @property
     def plan(self) -> plan.Plan:
         choose = plan.choose_without_keeping if self.forms_gradients else plan.choose_to_recompute
-        return choose(self.student, self.beside)
+        return choose(self.student, self.extra_bytes)
 
     @property
     def eager_plan(self) -> Plan:
@@ -71,9 +71,11 @@ class Task(NamedTuple):
         student = self.student
         if student.launches_kernels and student.want_weight and not student.summed:
             chunk = (
-                0 if student.hidden.dtype == torch.float16 else plan.rows_beside_all(student.as_widest(), self.beside)
+                0
+                if student.hidden.dtype == torch.float16
+                else plan.chunk_beside_kept_tile(student.as_widest(), self.extra_bytes)
             )
-            return Keeping(chunk) if chunk else self.plan
+            return KeepGradient(chunk) if chunk else self.plan
         return self.plan
 
     @property
@@ -98,7 +100,7 @@ def forward(task: Task, chosen: Plan) -> tuple[Tensor, Cache]:
     student, classes = consumer.student, slice(0, len(task.student.weight))
     if isinstance(chosen, plan.ByToken):
         return consumer.sums, engine.forward(student, chosen, _no_sums(student), consumer)
-    if isinstance(chosen, Keeping):
+    if isinstance(chosen, KeepGradient):
         tokens, one = len(student.hidden), consumer.sums.new_ones(())
         kept = new_tile(student, tokens, classes)
         with on_device_of(kept):
@@ -107,7 +109,11 @@ def forward(task: Task, chosen: Plan) -> tuple[Tensor, Cache]:
                 consumer.to_gradient(rows, classes, tile, one)
         return consumer.sums, [kept, None, None]
     widest = student.as_widest()
-    chunk = plan.whole_rows(widest, task.beside) if student.launches_kernels else _PLAIN_LOGITS // len(widest.weight)
+    chunk = (
+        plan.chunk_without_gradients(widest, task.extra_bytes)
+        if student.launches_kernels
+        else _PLAIN_LOGITS // len(widest.weight)
+    )
     with on_device_of(student.hidden):
         for rows in split(0, len(student.hidden), max(chunk, 1)):
             consumer.read(rows, classes, None)
@@ -116,7 +122,7 @@ def forward(task: Task, chosen: Plan) -> tuple[Tensor, Cache]:
 
 
 def backward(task: Task, chosen: Plan, sums: Tensor, cache: Cache, upstream: Tensor, overwrite: bool) -> Gradients:
-    if isinstance(chosen, Keeping):
+    if isinstance(chosen, KeepGradient):
         from tigon.ops.divergence import kept_gradient
 
         with on_device_of(sums):
@@ -134,7 +140,7 @@ class _TileConsumer:
     def __init__(self, task: Task, sums: Tensor) -> None:
         student, teacher, self.objective = task
         self.transforms, self.sums_in_matmuls = task.transforms, task.sums_in_matmuls
-        self.student = student._replace(projected=False)
+        self.student = student._replace(computes_scores=False)
         self.teacher = student._replace(  # the two tiles must come from the same code, to have one layout
             hidden=teacher.hidden, weight=teacher.weight, bias=teacher.bias, kernels=student.launches_kernels
         )
@@ -194,10 +200,8 @@ def _scores(
         low = torch.empty_like(tile) if tile.element_size() == 2 else None
         return tile, low, write_scores(problem.hidden, weight, bias, tile, low, softmax)
     if tile is None:
-        hidden, tile = (
-            problem.hidden.to(operand_dtype(problem.hidden)),
-            problem.coefficients.new_empty(tokens, len(weight)),
-        )
+        hidden = problem.hidden.to(operand_dtype(problem.hidden))
+        tile = problem.coefficients.new_empty(tokens, len(weight))
         for block in split(0, len(weight), _PLAIN_CLASSES):
             multiply(hidden, weight[block].to(hidden.dtype).T, tile[:, block])
         tile = tile if bias is None else tile.add_(bias)
@@ -211,6 +215,6 @@ def _logs(probabilities: Tensor, like: Tensor, dtype: torch.dtype) -> Tensor:
     return tile
 
 
-def _no_sums(problem: Problem) -> Running:
+def _no_sums(problem: Problem) -> RunningSums:
     """Raw tiles are the same under any shift."""
-    return Running(torch.zeros_like(problem.coefficients))
+    return RunningSums(torch.zeros_like(problem.coefficients))

@@ -47,7 +47,7 @@ def write_scores(
 @replayed
 def _launch(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, scores: Tensor, low: Tensor | None, totals: Tensor | None,
-    inner: float | None, sharpness: float, precision: str,
+    inner: float | None, inv_temp: float, precision: str,
 ) -> None:  # fmt: skip
     (tokens, hidden_size), width, device = hidden.shape, weight.shape[0], limits(hidden.device)
     tile = matmul_tile(hidden, persistent=True)
@@ -62,7 +62,7 @@ def _launch(
             *[None if x is None else describe(x, [tile.rows, tile.columns // 2]) for x in outputs],
         ]
     tigon_divergence_scores[(min(tiles, device.processors),)](
-        *operands, *weight.stride(), scores.stride(0), bias, totals, inner, sharpness, 0.0,
+        *operands, *weight.stride(), scores.stride(0), bias, totals, inner, inv_temp, 0.0,
         tokens, width, hidden_size, described, precision,
         tile.rows, tile.columns, tile.block_k, tile.group, device.processors,
         num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=False,
@@ -81,7 +81,7 @@ def _store(tile, stride, tokens, first_row, first_column, values, DESCRIBED: tl.
 
 @kernel(do_not_specialize=["tokens", "width"], do_not_specialize_on_alignment=["bias"])
 def tigon_divergence_scores(
-    hidden, weight, high, low, class_stride, k_stride, stride, bias, totals, inner, sharpness, zero,
+    hidden, weight, high, low, class_stride, k_stride, stride, bias, totals, inner, inv_temp, zero,
     tokens, width, hidden_size,
     DESCRIBED: tl.constexpr, PRECISION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, BLOCK_K: tl.constexpr,
     GROUP: tl.constexpr, PROGRAMS: tl.constexpr,
@@ -121,7 +121,7 @@ def tigon_divergence_scores(
                 scores = tl.where(column < width, scores, -float("inf"))
             logits, row = apply_softcap(scores, inner, None)[0], span(m, ROWS)
             largest = tl.maximum(tl.max(logits, 1), LOWEST)
-            powers = tl.exp2((logits - largest[:, None]) * (sharpness * LOG2_E))
+            powers = tl.exp2((logits - largest[:, None]) * (inv_temp * LOG2_E))
             small = tl.sum(tl.where(powers < 1, powers, 0.0), 1)
             at = totals + (row * across + n) * 2
             tl.store(at, largest, row < tokens)

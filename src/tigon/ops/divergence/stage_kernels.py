@@ -44,7 +44,7 @@ def terms(pair: Pair, objective: Objective, classes: int, sums: Tensor, only_mas
 @kernel(do_not_specialize=["rows"], do_not_specialize_on_alignment=["target"])
 def tigon_divergence_totals(
     student, s_low, s_stride, s_inner, s_outer, teacher, t_low, t_stride, t_inner, t_outer,
-    target, sharpness, found, rows, width, classes,
+    target, inv_temp, found, rows, width, classes,
     COSINE: tl.constexpr, HARD: tl.constexpr, PADDED: tl.constexpr, SHARED_CAP: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
@@ -54,7 +54,7 @@ def tigon_divergence_totals(
     stop = tl.where(tl.max(label, 0) >= 0, classes, 0)
     s_shift, t_shift, s_excess, t_excess, _, rest, s_top, t_top = sweep_softmaxes(
         student, s_low, s_stride, s_inner, s_outer, teacher, t_low, t_stride, t_inner, t_outer,
-        row, label, scored, stop, width, classes, sharpness, "cosine" if COSINE else "jsd", HARD, True, PADDED,
+        row, label, scored, stop, width, classes, inv_temp, "cosine" if COSINE else "jsd", HARD, True, PADDED,
         SHARED_CAP, COLUMNS,
     )  # fmt: skip
     zero = tl.zeros((ROWS,), tl.float32)
@@ -75,7 +75,7 @@ def tigon_divergence_totals(
 @kernel(do_not_specialize=["rows"], do_not_specialize_on_alignment=["target", "sums"])
 def tigon_divergence_terms(
     student, s_low, s_stride, s_inner, s_outer, teacher, t_low, t_stride, t_inner, t_outer,
-    target, sharpness, share, steepest, sums, found, rows, width, classes,
+    target, inv_temp, share, max_gap, sums, found, rows, width, classes,
     KIND: tl.constexpr, TEACHER_LEADS: tl.constexpr, ONLY_MASS: tl.constexpr, PADDED: tl.constexpr,
     SHARED_CAP: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
@@ -96,7 +96,7 @@ def tigon_divergence_terms(
             s_top, t_top = load_field(sums, row, rows, 10, SHARED_CAP), load_field(sums, row, rows, 11, SHARED_CAP)
         fields = sweep_terms(
             student, s_low, s_stride, s_inner, s_outer, teacher, t_low, t_stride, t_inner, t_outer,
-            row, scored, scored, width, classes, sharpness, share, steepest, s_shift, s_log_total, t_shift,
+            row, scored, scored, width, classes, inv_temp, share, max_gap, s_shift, s_log_total, t_shift,
             s_log_total - offset, offset, s_top, t_top, KIND, TEACHER_LEADS, PADDED, SHARED_CAP, COLUMNS,
         )  # fmt: skip
         for field in tl.static_range(1 if ONLY_MASS else TERMS):

@@ -87,9 +87,9 @@ def pivots(s_shift, t_shift):
 
 
 @triton.jit
-def log_ratio(s, t, s_pivot, t_pivot, lead, offset, sharpness):
+def log_ratio(s, t, s_pivot, t_pivot, lead, offset, inv_temp):
     """log(q / p). It is NaN for a class that both models lack."""
-    return tl.fma((s - s_pivot[:, None]) - (t - t_pivot[:, None]) - lead[:, None], sharpness, -offset[:, None])
+    return tl.fma((s - s_pivot[:, None]) - (t - t_pivot[:, None]) - lead[:, None], inv_temp, -offset[:, None])
 
 
 @triton.jit
@@ -148,16 +148,16 @@ def quick_log(x):
 
 
 @triton.jit
-def over_mixture(ratio, share, steepest, TEACHER_LEADS: tl.constexpr, FINE: tl.constexpr):
+def over_mixture(ratio, share, max_gap, TEACHER_LEADS: tl.constexpr, FINE: tl.constexpr):
     """log(q / m) and log(p / m). With u the model that leads the mixture and v the other, m / u is 1 + x, where
 
-    x = share * (v / u - 1). From a log(v / u) of `steepest` on, u's part of m is below a rounding. Unless they are
+    x = share * (v / u - 1). From a log(v / u) of `max_gap` on, u's part of m is below a rounding. Unless they are
     `FINE`, the ratio must be finite and the share not small, and only a ratio near 0 keeps its relative accuracy.
     """
     gap = ratio if TEACHER_LEADS else -ratio
     if FINE:  # a class that one model lacks, or both, must give a finite term
         gap = tl.where(gap > LEAST_LOGPROB, tl.minimum(gap, -LEAST_LOGPROB), LEAST_LOGPROB)
-    capped = tl.minimum(gap, steepest)
+    capped = tl.minimum(gap, max_gap)
     if FINE:
         series = tl.fma(tl.fma(tl.fma(gap, share / 120, share / 24), gap, share / 6), gap, share / 2)
         x = tl.where(tl.abs(gap) < 0.125, tl.fma(series, gap, share) * gap, tl.fma(exp(capped), share, -share))

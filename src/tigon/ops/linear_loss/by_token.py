@@ -10,11 +10,11 @@ from torch import Tensor
 from tigon.ops.linear_loss import folding, kernels, logits_kernel, vocab_parallel, weight_grad_correction
 from tigon.ops.linear_loss.matmuls import to_hidden_gradient, to_weight_gradient
 from tigon.ops.linear_loss.plan import ByToken
-from tigon.ops.linear_loss.problem import Cache, Gradients, Problem, Running
+from tigon.ops.linear_loss.problem import Cache, Gradients, Problem, RunningSums
 from tigon.ops.linear_loss.tiles import TileConsumer, new_tile, split, tile_in
 
 
-def forward(problem: Problem, plan: ByToken, running: Running, consumer: TileConsumer | None) -> Cache:
+def forward(problem: Problem, plan: ByToken, running: RunningSums, consumer: TileConsumer | None) -> Cache:
     classes, chunks = slice(0, problem.weight.shape[0]), split(0, problem.hidden.shape[0], plan.chunk)
     buffer = new_tile(problem, chunks[0].stop, classes)
     gain = None if problem.folded else _gain(problem)
@@ -22,9 +22,9 @@ def forward(problem: Problem, plan: ByToken, running: Running, consumer: TileCon
     for rows in chunks:
         part, so_far = problem.rows(rows), running.rows(rows)
         tile = tile_in(buffer, 0, part.hidden.shape[0], classes)
-        parts = logits_kernel.project(part, so_far, classes, tile) if problem.projected else None
+        parts = logits_kernel.compute_logits(part, so_far, classes, tile) if problem.computes_scores else None
         if rows.start == 0:
-            running.settle_bet()
+            running.wait_for_count()
             d_hidden, d_weight, d_bias = problem.new_gradient_sums()
         vocab_parallel.join(part, so_far)
         hidden, factor = part.trained_hidden(), None

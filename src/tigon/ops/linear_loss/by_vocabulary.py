@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from tigon.ops.linear_loss import folding, kernels, logits_kernel, vocab_parallel, weight_grad_correction
-from tigon.ops.linear_loss.ignored_tokens import Bet, place
+from tigon.ops.linear_loss.ignored_tokens import TokenCounter, start_count
 from tigon.ops.linear_loss.matmuls import to_hidden_gradient, to_weight_gradient
-from tigon.ops.linear_loss.plan import ByVocabulary, may_drop_tokens, tile_beside_copy
-from tigon.ops.linear_loss.problem import Cache, Gradients, HasGradient, Problem, Running
+from tigon.ops.linear_loss.plan import ByVocabulary, may_drop_tokens, tile_after_dropping
+from tigon.ops.linear_loss.problem import Cache, Gradients, HasGradient, Problem, RunningSums
 from tigon.ops.linear_loss.tiles import TileConsumer, new_tile, rows_of, split, tile_in
 from tigon.runtime.device import limits
 
@@ -21,24 +21,24 @@ from tigon.runtime.device import limits
 UNSPLIT_OUTPUTS = 2**23
 
 
-def forward(problem: Problem, plan: ByVocabulary, running: Running, consumer: TileConsumer | None) -> Cache:
+def forward(problem: Problem, plan: ByVocabulary, running: RunningSums, consumer: TileConsumer | None) -> Cache:
     """The cache starts with the weight gradient's buffer and the kept block. Either may be None."""
     tokens = problem.hidden.shape[0]
-    d_weight = _new_weight_gradient(problem) if plan.hosted else None
-    blocks, kept = _hosted_blocks(problem, plan, d_weight), None
-    parts = [logits_kernel.project(problem, running, *block) for block in blocks]
+    d_weight = _new_weight_gradient(problem) if plan.borrowed else None
+    blocks, kept = _borrowed_blocks(problem, plan, d_weight), None
+    parts = [logits_kernel.compute_logits(problem, running, *block) for block in blocks]
     if blocks:  # before more is allocated, so that a lost bet does not raise the peak
-        running.settle_bet()
+        running.wait_for_count()
     if plan.kept.stop > plan.kept.start:
         kept = new_tile(problem, tokens, plan.kept)
         blocks.append(_kept_block(problem, plan, kept))
-        parts.append(logits_kernel.project(problem, running, *blocks[-1]))
+        parts.append(logits_kernel.compute_logits(problem, running, *blocks[-1]))
     if consumer is not None:
         for block, tile in blocks:
             consumer.read(slice(0, tokens), block, tile)
     if plan.kept.stop < problem.weight.shape[0]:
-        _project_unkept(problem, plan.kept.stop, running, consumer)
-    running.settle_bet()
+        _sum_unkept_classes(problem, plan.kept.stop, running, consumer)
+    running.wait_for_count()
     vocab_parallel.join(problem, running)
     if not (problem.folded and blocks):
         return [d_weight, kept]
@@ -48,7 +48,9 @@ def forward(problem: Problem, plan: ByVocabulary, running: Running, consumer: Ti
     return [d_weight, kept, *folded]
 
 
-def _project_unkept(problem: Problem, first_class: int, running: Running, consumer: TileConsumer | None) -> None:
+def _sum_unkept_classes(
+    problem: Problem, first_class: int, running: RunningSums, consumer: TileConsumer | None
+) -> None:
     """Logits that nobody reads leave only two numbers a tile, so one launch can cover many tiles' worth."""
     tile_tokens, tile_classes = limits(problem.hidden.device).logit_tile
     chunks = split(0, problem.hidden.shape[0], tile_tokens)
@@ -56,7 +58,7 @@ def _project_unkept(problem: Problem, first_class: int, running: Running, consum
     buffer = None if consumer is None else new_tile(problem, chunks[0].stop, blocks[0])
     for rows, classes in itertools.product(chunks, blocks):
         tile = None if buffer is None else tile_in(buffer, 0, rows.stop - rows.start, classes)
-        logits_kernel.project(problem.rows(rows), running.rows(rows), classes, tile)
+        logits_kernel.compute_logits(problem.rows(rows), running.rows(rows), classes, tile)
         if consumer is not None and tile is not None:
             consumer.read(rows, classes, tile)
 
@@ -70,33 +72,35 @@ def backward(
     consumer: TileConsumer | None,
     has_gradient: HasGradient | None,
 ) -> Gradients:
-    bet = _count(has_gradient(upstream)) if has_gradient is not None and may_drop_tokens(problem, plan) else None
+    counter = _count(has_gradient(upstream)) if has_gradient is not None and may_drop_tokens(problem, plan) else None
     d_weight, kept = cache[:2]
     fields = [field for field in cache[2:] if field is not None]
     folded = folding.Folding(*fields) if fields else folding.start(problem, sums) if problem.folded else None
     cache.clear()
     if d_weight is None and problem.want_weight:
         d_weight = _new_weight_gradient(problem)
-    walk = _Walk(problem, sums, upstream, d_weight, folded, consumer)
-    for block, tile in _hosted_blocks(problem, plan, d_weight):
-        walk.use_kept(block, tile)
+    gradients = _GradientSums(problem, sums, upstream, d_weight, folded, consumer)
+    for block, tile in _borrowed_blocks(problem, plan, d_weight):
+        gradients.use_kept(block, tile)
     if kept is not None:
-        walk.use_kept(*_kept_block(problem, plan, kept))
+        gradients.use_kept(*_kept_block(problem, plan, kept))
         del kept
-    if bet is not None and bet.is_lost():  # the device works on the kept blocks while the host waits for the count
-        walk.keep_only(bet.kept_positions())
-        plan = plan._replace(tile=tile_beside_copy(walk.problem, plan))
-    walk.recompute(plan)
-    return walk.finish()
+    if (
+        counter is not None and counter.should_drop()
+    ):  # the device works on the kept blocks while the host waits for the count
+        gradients.keep_only(counter.kept_positions())
+        plan = plan._replace(tile=tile_after_dropping(gradients.problem, plan))
+    gradients.recompute(plan)
+    return gradients.finish()
 
 
-def _count(has_gradient: Tensor) -> Bet | None:
+def _count(has_gradient: Tensor) -> TokenCounter | None:
     """The first token always counts, so that there is a matmul to write the rest of the weight gradient."""
     has_gradient[:1].fill_(True)
-    return place(has_gradient.int() - 1)
+    return start_count(has_gradient.int() - 1)
 
 
-class _Walk:
+class _GradientSums:
     """Adds up the gradients, tile by tile."""
 
     def __init__(
@@ -109,12 +113,8 @@ class _Walk:
         consumer: TileConsumer | None,
     ) -> None:
         hidden = problem.hidden
-        self.problem, self.sums, self.upstream, self.d_weight = (
-            problem,
-            sums,
-            upstream.expand(hidden.shape[0]),
-            d_weight,
-        )
+        self.problem, self.sums, self.d_weight = problem, sums, d_weight
+        self.upstream = upstream.expand(hidden.shape[0])
         self.d_hidden = torch.empty_like(hidden, dtype=torch.float32) if problem.want_hidden else None
         self.d_bias = sums.new_zeros(problem.weight.shape[0]) if problem.want_bias else None
         self.tokens = hidden.shape[0]
@@ -156,8 +156,8 @@ class _Walk:
             for rows in chunks:
                 part, sums = self.problem.rows(rows), self.sums[rows]
                 tile = tile_in(buffer, 0, sums.shape[0], classes)
-                if part.projected:
-                    parts = logits_kernel.project(part, Running(sums), classes, tile, merge=False)
+                if part.computes_scores:
+                    parts = logits_kernel.compute_logits(part, RunningSums(sums), classes, tile, merge=False)
                 if self.folding is None:
                     self._to_gradient(rows, classes, tile)
                 else:
@@ -174,8 +174,8 @@ class _Walk:
             d_hidden.mul_(self.folding.factor[:, None])
         elif d_hidden is not None and self.folding is not None:
             has_spare = self.problem.want_weight and self.problem.frozen is None
-            spent = self.scaled_hidden if has_spare else torch.empty_like(hidden)
-            d_hidden = kernels.scale_rows(d_hidden, self.folding.factor, spent)
+            out = self.scaled_hidden if has_spare else torch.empty_like(hidden)
+            d_hidden = kernels.scale_rows(d_hidden, self.folding.factor, out)
         if d_hidden is not None:
             self.d_hidden = d_hidden = d_hidden.to(self.problem.d_hidden_dtype)  # which frees the fp32 sum
             if self.positions is not None:
@@ -221,11 +221,11 @@ def _new_weight_gradient(problem: Problem) -> Tensor:
     return problem.weight.new_empty(problem.weight.shape, dtype=problem.weight_dtype)
 
 
-def _hosted_blocks(problem: Problem, plan: ByVocabulary, d_weight: Tensor | None) -> list[tuple[slice, Tensor]]:
+def _borrowed_blocks(problem: Problem, plan: ByVocabulary, d_weight: Tensor | None) -> list[tuple[slice, Tensor]]:
     if d_weight is None:
         return []
     room = d_weight.view(-1).view(problem.hidden.dtype)
-    return [(classes, tile_in(room, offset, problem.hidden.shape[0], classes)) for classes, offset in plan.hosted]
+    return [(classes, tile_in(room, offset, problem.hidden.shape[0], classes)) for classes, offset in plan.borrowed]
 
 
 def _kept_block(problem: Problem, plan: ByVocabulary, kept: Tensor) -> tuple[slice, Tensor]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tigon.ops.linear_loss import engine, plan
-from tigon.ops.linear_loss.ignored_tokens import Lost, place
+from tigon.ops.linear_loss.ignored_tokens import TooManyIgnored, start_count
 from tigon.ops.linear_loss.problem import TENSORS, Problem, writable
 from tigon.runtime.operator import Values, direct_apply, refuse_second_order
 
@@ -20,14 +20,14 @@ class LinearLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, parameter: Tensor, predict: bool, *fields: Any) -> Values:
         whole = problem = Problem(*fields[:-1])
-        bet = place(whole.target, fields[-1])
+        counter = start_count(whole.target, fields[-1])
         found = running = engine.start(whole, predict)
         ctx.plan, cache, scored = plan.choose(whole), None, None
-        with contextlib.suppress(Lost):
-            cache = engine.forward(whole, ctx.plan, found._replace(bet=bet))
+        with contextlib.suppress(TooManyIgnored):
+            cache = engine.forward(whole, ctx.plan, found._replace(counter=counter))
         if cache is None:
-            assert bet is not None
-            scored = bet.kept_positions()
+            assert counter is not None
+            scored = counter.kept_positions()
             problem = whole.rows(scored)
             ctx.plan, running = plan.choose(problem), engine.start(problem, predict)
             cache = engine.forward(problem, ctx.plan, running)
@@ -35,7 +35,7 @@ class LinearLoss(torch.autograd.Function):
             if found.predicted is not None and running.predicted is not None:
                 found.predicted[scored] = running.predicted
 
-        ctx.tokens, ctx.options, ctx.spent = whole.target.shape[0], whole[TENSORS:], False
+        ctx.tokens, ctx.options, ctx.cache_used = whole.target.shape[0], whole[TENSORS:], False
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(found.sums)
         # Saved like any activation, the cache is dropped by checkpointing and moved by offloading.
@@ -52,9 +52,9 @@ class LinearLoss(torch.autograd.Function):
         cache = writable(saved[TENSORS + 2 :])
         del saved
         ctx.maybe_clear_saved_tensors()
-        if ctx.spent and cache:  # the first backward wrote over the cache
+        if ctx.cache_used and cache:  # the first backward wrote over the cache
             cache = engine.forward(problem, ctx.plan, engine.start(problem, predict=False))
-        ctx.spent = True
+        ctx.cache_used = True
 
         if scored is not None and not problem.summed:
             upstream = upstream[scored]

@@ -10,7 +10,7 @@ from torch import Tensor
 from tigon.ops.cross_entropy.objective import loss_from
 from tigon.ops.linear_loss import plain, vocab_parallel
 from tigon.ops.linear_loss.plan import ByToken, Plan
-from tigon.ops.linear_loss.problem import Cache, Gradients, HasGradient, Problem, Running
+from tigon.ops.linear_loss.problem import Cache, Gradients, HasGradient, Problem, RunningSums
 from tigon.ops.linear_loss.tiles import TileConsumer
 from tigon.runtime.operator import on_device_of
 
@@ -25,7 +25,7 @@ def _triton_modules() -> Any:
     )
 
 
-def start(problem: Problem, predict: bool) -> Running:
+def start(problem: Problem, predict: bool) -> RunningSums:
     if problem.launches_kernels:
         with on_device_of(problem.hidden):
             sums = _triton_modules().logits_kernel.start(vocab_parallel.for_start(problem))
@@ -34,11 +34,11 @@ def start(problem: Problem, predict: bool) -> Running:
     else:
         sums = plain.start(problem)
     if not predict:
-        return Running(sums)
-    return Running(sums, sums.new_full(problem.target.shape, -torch.inf), torch.zeros_like(problem.target))
+        return RunningSums(sums)
+    return RunningSums(sums, sums.new_full(problem.target.shape, -torch.inf), torch.zeros_like(problem.target))
 
 
-def forward(problem: Problem, plan: Plan, running: Running, consumer: TileConsumer | None = None) -> Cache:
+def forward(problem: Problem, plan: Plan, running: RunningSums, consumer: TileConsumer | None = None) -> Cache:
     """Completes `running`, and returns what backward can use."""
     problem = vocab_parallel.for_schedule(problem)
     if plan is None:
@@ -46,7 +46,7 @@ def forward(problem: Problem, plan: Plan, running: Running, consumer: TileConsum
         vocab_parallel.join_plain(problem, running)
         return []
     if not problem.weight.shape[0]:
-        return vocab_parallel.stand_by(problem, plan, running)
+        return vocab_parallel.forward_without_classes(problem, plan, running)
     with on_device_of(problem.hidden):
         if isinstance(plan, ByToken):
             return _triton_modules().by_token.forward(problem, plan, running, consumer)
@@ -82,7 +82,7 @@ def backward(
     found = _backward(
         vocab_parallel.for_schedule(problem), plan, sums, cache, upstream, overwrite, consumer, has_gradient
     )
-    return vocab_parallel.add_up(problem, *found) if problem.groups else found
+    return vocab_parallel.all_reduce_gradients(problem, *found) if problem.groups else found
 
 
 def _backward(

@@ -26,7 +26,7 @@ class Folding(NamedTuple):
     factor: Tensor  # [tokens]; the only field that grows with the upstream gradient
     classes: Tensor  # [tokens, 2]: the target and the competitor, or -1
     entries: Tensor  # [tokens, 2]: what the tile holds for them
-    lacks: Tensor  # [tokens]: the share of the target's entry that its rounding took
+    errors: Tensor  # [tokens]: the share of the target's entry that its rounding took
 
     def rows(self, tokens: slice) -> "Folding":
         return Folding(*[rows_of(field, tokens) for field in self])
@@ -40,12 +40,12 @@ def start(problem: Problem, sums: Tensor) -> Folding:
 
 @replayed
 def _new_fields(
-    sums: Tensor, coefficients: Tensor, target: Tensor, dtype: torch.dtype, shaping: Softcap
+    sums: Tensor, coefficients: Tensor, target: Tensor, dtype: torch.dtype, transform: Softcap
 ) -> tuple[Tensor, ...]:
     tokens = sums.shape[0]
     classes, entries = sums.new_empty(tokens, 2, dtype=torch.int32), sums.new_empty(tokens, 2, dtype=dtype)
     found = sums.new_empty(tokens), classes, entries, sums.new_empty(tokens)
-    tigon_fold_start[(ceil_div(tokens, 128),)](sums, coefficients, target, *found, tokens, *shaping, 128)
+    tigon_fold_start[(ceil_div(tokens, 128),)](sums, coefficients, target, *found, tokens, *transform, 128)
     return found
 
 
@@ -68,21 +68,21 @@ def _finish(
 
 @kernel(do_not_specialize=["tokens"])
 def tigon_fold_start(
-    sums, coefficients, target, factors, classes, entries, lacks, tokens, inner, outer, ROWS: tl.constexpr
+    sums, coefficients, target, factors, classes, entries, errors, tokens, inner, outer, ROWS: tl.constexpr
 ):
     row = span(tl.program_id(0), ROWS)
     live = row < tokens
     _, factor, at_target, _ = logit_slopes(sums, coefficients, row, live)
     if outer is not None:
-        bent = tl.load(sums + row * 4, live, 0.0) / outer
-        at_target *= tl.maximum(1 - bent * bent, 0.0) * (inner * outer)
+        tanh_x = tl.load(sums + row * 4, live, 0.0) / outer
+        at_target *= tl.maximum(1 - tanh_x * tanh_x, 0.0) * (inner * outer)
     elif inner is not None:
         at_target *= inner
     # A z-loss can cancel the factor. One 2^-90 of the target's slope is as good as none, and can be divided by.
     factor = tl.where(tl.abs(factor) < tl.abs(at_target) * 2.0**-90, at_target * 2.0**-90, factor)
     exact = tl.where(factor == 0, 0.0, at_target / factor)
     entry = exact.to(entries.dtype.element_ty)
-    tl.store(lacks + row, tl.where(tl.abs(exact) > 2.0**-100, exact / entry.to(tl.float32) - 1, 0.0), live)
+    tl.store(errors + row, tl.where(tl.abs(exact) > 2.0**-100, exact / entry.to(tl.float32) - 1, 0.0), live)
     tl.store(factors + row, factor, live)
     pair = row[:, None] * 2 + tl.arange(0, 2)
     tl.store(classes + pair, tl.where(pair % 2 == 0, tl.load(target + row, live)[:, None], -1), live[:, None])

@@ -20,14 +20,14 @@ from tigon.runtime.sizes import recurring
 
 # Gathering the scored tokens and scattering their gradients costs about as much as scoring this share more.
 _WORTH_DROPPING = 1 / 64
-_foreseen: ContextVar[Callable[[], bool] | None] = ContextVar("tigon_few_ignored", default=None)
+_few_labels_ignored: ContextVar[Callable[[], bool] | None] = ContextVar("tigon_few_ignored", default=None)
 
 
-class Lost(Exception):
+class TooManyIgnored(Exception):
     """Enough tokens are ignored to start again without them."""
 
 
-class Bet:
+class TokenCounter:
     """That at least `least` tokens are scored. `count` is how many are, on the device."""
 
     def __init__(self, target: Tensor, count: Tensor | None = None) -> None:
@@ -36,12 +36,12 @@ class Bet:
         self.least = math.ceil((1 - _WORTH_DROPPING) * target.shape[0])
         self._wait_for_count = read_later(self.count)
 
-    def is_lost(self) -> bool:
+    def should_drop(self) -> bool:
         return self._known_count < self.least
 
-    def settle(self) -> None:
-        if self.is_lost():
-            raise Lost
+    def raise_if_dropping(self) -> None:
+        if self.should_drop():
+            raise TooManyIgnored
 
     def scored_positions(self) -> Tensor:
         return torch.nonzero_static(self._target >= 0, size=self._known_count)[:, 0]
@@ -59,14 +59,16 @@ class Bet:
         return self._wait_for_count()
 
 
-def place(target: Tensor, count: Tensor | None = None) -> Bet | None:
+def start_count(target: Tensor, count: Tensor | None = None) -> TokenCounter | None:
     """None if no token is to be dropped: as foreseen, or since a graph is captured and the host cannot read a count."""
-    few_are_ignored = _foreseen.get() if saving_hooks() is None else None  # a second pass would not see it
-    return None if is_capturing(target.device) or (few_are_ignored and few_are_ignored()) else Bet(target, count)
+    few_are_ignored = _few_labels_ignored.get() if saving_hooks() is None else None  # a second pass would not see it
+    return (
+        None if is_capturing(target.device) or (few_are_ignored and few_are_ignored()) else TokenCounter(target, count)
+    )
 
 
 @contextlib.contextmanager
-def foreseeing(labels: Tensor) -> Iterator[None]:
+def counting_labels(labels: Tensor) -> Iterator[None]:
     """Around a model's call, counts its labels before its layers are queued.
 
     Waiting for the loss's own count would let the device catch up with the host, and then idle through backward. A
@@ -77,14 +79,14 @@ def foreseeing(labels: Tensor) -> Iterator[None]:
         return
     count, least = read_later((labels >= 0).sum()), (1 - _WORTH_DROPPING) * labels.numel()
     rows = labels.shape[:-1].numel()  # a causal model scores no row's first label
-    before = _foreseen.set(lambda: count() - rows >= least)
+    before = _few_labels_ignored.set(lambda: count() - rows >= least)
     try:
         yield
     finally:
-        _foreseen.reset(before)
+        _few_labels_ignored.reset(before)
 
 
 def tokens_to_keep(target: Tensor) -> Tensor | None:
     """The scored tokens' positions, if dropping the others is worth it. It waits for their count at once."""
-    bet = place(target)
-    return bet.scored_positions() if bet is not None and bet.is_lost() else None
+    counter = start_count(target)
+    return counter.scored_positions() if counter is not None and counter.should_drop() else None

@@ -25,8 +25,8 @@ from tigon.ops.cross_entropy.triton_utils import (
     load_four,
     store_sums,
 )
-from tigon.ops.linear_loss.plan import granule
-from tigon.ops.linear_loss.problem import ALIGNMENT, Problem, Running
+from tigon.ops.linear_loss.plan import class_step
+from tigon.ops.linear_loss.problem import ALIGNMENT, Problem, RunningSums
 from tigon.ops.linear_loss.tiles import rows_of
 from tigon.runtime.device import limits
 from tigon.runtime.launch import describe, kernel
@@ -76,7 +76,7 @@ def _target_logits(
     frozen: Tensor | None,
     bias: Tensor | None,
     target: Tensor,
-    shaping: Softcap,
+    transform: Softcap,
     rounded: bool,
 ) -> Tensor:
     (tokens, hidden_size), device = hidden.shape, limits(hidden.device)
@@ -85,17 +85,19 @@ def _target_logits(
     rows, columns = row_tile(hidden_size, min(16 * device.max_block, 2048), max(device.max_block // 8, 64))
     tigon_target_logits[(ceil_div(tokens, rows),)](
         hidden, weight, *weight.stride(), frozen, *_frozen_layout(weight, frozen), bias, target, sums, tokens,
-        hidden_size, *shaping, rounded, rows, columns,
+        hidden_size, *transform, rounded, rows, columns,
     )  # fmt: skip
     return sums
 
 
-def project(problem: Problem, running: Running, classes: slice, kept: Tensor | None, merge: bool = True) -> TileSums:
+def compute_logits(
+    problem: Problem, running: RunningSums, classes: slice, kept: Tensor | None, merge: bool = True
+) -> TileSums:
     """Computes the logits of `classes`, stores them in `kept` if there is one, and merges them into `running`."""
-    hidden, bet = problem.hidden, running.bet
-    scored, least = (None, 0) if bet is None else (bet.count, bet.least)
+    hidden, counter = problem.hidden, running.counter
+    scored, least = (None, 0) if counter is None else (counter.count, counter.least)
     frozen = None if problem.frozen is None else rows_of(problem.frozen, classes)
-    found = _project(
+    found = _launch_matmul(
         hidden, rows_of(problem.weight, classes), frozen, kept, problem.bias, problem.target,
         running.sums, running.best, running.predicted, problem.class_weight if problem.smoothed else None,
         scored, least, classes.start, softcap_of(problem), problem.smoothed, not problem.foldable, problem.folded,
@@ -105,10 +107,10 @@ def project(problem: Problem, running: Running, classes: slice, kept: Tensor | N
 
 
 @replayed
-def _project(
+def _launch_matmul(
     hidden: Tensor, weight: Tensor, frozen: Tensor | None, kept: Tensor | None, bias: Tensor | None, target: Tensor,
     sums: Tensor, best: Tensor | None, predicted: Tensor | None, class_weight: Tensor | None,
-    scored: Tensor | None, least_scored: int, first_class: int, shaping: Softcap,
+    scored: Tensor | None, least_scored: int, first_class: int, transform: Softcap,
     smoothed: bool, rounded: bool, folded: bool, classes: int, precision: str, merge: bool,
 ) -> tuple[Tensor, Tensor, int]:  # fmt: skip
     (tokens, hidden_size), width, device = hidden.shape, weight.shape[0], limits(hidden.device)
@@ -136,15 +138,15 @@ def _project(
     tigon_logits_matmul[(min(down * across, device.processors),)](
         *operands, *weight.stride(), *_frozen_layout(weight, frozen), kept.shape[0], kept.stride(0),
         bias, class_weight, target, sums,
-        *parts, target if scored is None else scored, least_scored, tokens, width, hidden_size, first_class, *shaping,
+        *parts, target if scored is None else scored, least_scored, tokens, width, hidden_size, first_class, *transform,
         0.0, TRITON_DTYPES[hidden.dtype], rounded, folded, classes % (tile.columns // 2) != 0, described, precision,
         tile.rows, tile.columns, tile.block_k, tile.group, device.processors,
-        num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=shaping.may_fuse,
+        num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=transform.may_fuse,
     )  # fmt: skip
     if merge:
         rows = 16 * device.tile_growth
         tigon_merge_softmax_sums[(ceil_div(tokens, rows),)](
-            *parts, sums, best, predicted, tokens, across, rows, granule(device) // tile.columns, num_warps=1
+            *parts, sums, best, predicted, tokens, across, rows, class_step(device) // tile.columns, num_warps=1
         )
     return shifts, rests, tile.columns
 

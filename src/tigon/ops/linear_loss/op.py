@@ -132,17 +132,9 @@ def compute(
     check_flag("scale_by_probability", by_probability)
     hidden, linear_weight, frozen = with_lora(hidden, linear_weight, lora_hidden, lora_weight)
     options: Values = (
-        frozen,
-        logit_scale,
-        softcap,
-        temperature,
-        label_smoothing,
-        z_loss,
-        ignore_index,
-        memory_budget,
-        by_probability,
-        with_stats,
-    )
+        frozen, logit_scale, softcap, temperature, label_smoothing, z_loss, ignore_index, memory_budget,
+        by_probability, with_stats,
+    )  # fmt: skip
     if not any_dtensor(hidden, linear_weight, target, bias, weight):
         return _run(hidden, linear_weight, target, bias, weight, reduction, None, *options)
     from tigon.ops.linear_loss import dtensor
@@ -186,7 +178,7 @@ def _run(
     if by_probability:
         problem = problem._replace(by_probability=True)
     if shard is not None:
-        problem = vocab_parallel.of(problem, shard)
+        problem = vocab_parallel.for_shard(problem, shard)
     if is_traced(hidden, linear_weight, bias, frozen) or hidden.is_meta:
         loss, sums, predicted = traced.linear_loss(parameter, with_stats, *problem)[:3]
     else:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tigon.ops.cross_entropy.reference import cap
-from tigon.ops.linear_loss.problem import Gradients, Problem, Running
+from tigon.ops.linear_loss.problem import Gradients, Problem, RunningSums
 from tigon.ops.linear_loss.tiles import TileConsumer, split
 from tigon.runtime.matmuls import multiply, operand_dtype
 
@@ -21,8 +21,8 @@ def start(problem: Problem) -> Tensor:
     return sums
 
 
-def forward(problem: Problem, running: Running, consumer: TileConsumer | None) -> None:
-    running.settle_bet()
+def forward(problem: Problem, running: RunningSums, consumer: TileConsumer | None) -> None:
+    running.wait_for_count()
     target, (sums, best, predicted, _) = problem.target, running
     target_logit, shift, rest, logit_sum = sums.unbind(1)
     dtype = operand_dtype(problem.hidden)

@@ -1,6 +1,6 @@
 """Chooses a linear loss's schedule from its sizes and its memory budget. Integer arithmetic only.
 
-Where a loss holds further tiles next to each of the schedule's, `beside` is their bytes for one token and class.
+Where a loss holds further tiles next to each of the schedule's, `extra_bytes` is their bytes for one token and class.
 """
 
 import math
@@ -16,7 +16,7 @@ from tigon.runtime.sizes import ceil_div, round_up
 _CHEAP_RECOMPUTE = 0.125
 
 
-class Hosted(NamedTuple):
+class BorrowedBlock(NamedTuple):
     """A block of logits kept inside the weight gradient, in rows that are written only after it has been read."""
 
     classes: slice
@@ -26,7 +26,7 @@ class Hosted(NamedTuple):
 class ByVocabulary(NamedTuple):
     """Backward walks the classes in order: the hosted blocks, the block kept in a buffer of its own, then the rest."""
 
-    hosted: tuple[Hosted, ...]
+    borrowed: tuple[BorrowedBlock, ...]
     kept: slice
     tile: tuple[int, int]  # tokens and classes recomputed at a time
 
@@ -41,7 +41,7 @@ class ByToken(NamedTuple):
 Plan = ByVocabulary | ByToken | None  # None is PyTorch code
 
 
-def granule(device: Limits) -> int:
+def class_step(device: Limits) -> int:
     """Blocks start at multiples of this many classes, so that sums over classes have one order in every plan."""
     return device.logit_tile[1] // 2
 
@@ -58,11 +58,11 @@ def choose(problem: Problem) -> Plan:
     return _by_token(problem) or by_vocabulary
 
 
-def choose_without_keeping(problem: Problem, beside: int = 0) -> Plan:
+def choose_without_keeping(problem: Problem, extra_bytes: int = 0) -> Plan:
     """The best plan in which no logits outlive forward."""
     if not problem.launches_kernels:
         return None
-    return _by_token(problem, beside) or choose_to_recompute(problem, beside)
+    return _by_token(problem, extra_bytes) or choose_to_recompute(problem, extra_bytes)
 
 
 def choose_by_vocabulary(problem: Problem, keep: bool) -> Plan:
@@ -72,10 +72,10 @@ def choose_by_vocabulary(problem: Problem, keep: bool) -> Plan:
     return choose_to_recompute(problem)
 
 
-def choose_to_recompute(problem: Problem, beside: int = 0) -> Plan:
+def choose_to_recompute(problem: Problem, extra_bytes: int = 0) -> Plan:
     if not problem.launches_kernels:
         return None
-    return ByVocabulary((), slice(0, 0), _tile(problem, limits(problem.hidden.device), beside))
+    return ByVocabulary((), slice(0, 0), _tile(problem, limits(problem.hidden.device), extra_bytes))
 
 
 def may_drop_tokens(problem: Problem, plan: ByVocabulary) -> bool:
@@ -85,30 +85,33 @@ def may_drop_tokens(problem: Problem, plan: ByVocabulary) -> bool:
     return not problem.summed and recomputed > least and 2 * problem.hidden.numel() <= math.prod(plan.tile)
 
 
-def tile_beside_copy(problem: Problem, plan: ByVocabulary) -> tuple[int, int]:
+def tile_after_dropping(problem: Problem, plan: ByVocabulary) -> tuple[int, int]:
     """Takes the problem of the tokens that are left. The copy of their hidden states comes out of the tile's room."""
-    tokens, step = min(plan.tile[0], problem.hidden.shape[0]), granule(limits(problem.hidden.device))
+    tokens, step = min(plan.tile[0], problem.hidden.shape[0]), class_step(limits(problem.hidden.device))
     return tokens, (math.prod(plan.tile) - problem.hidden.numel()) // tokens // step * step
 
 
-def whole_rows(problem: Problem, beside: int) -> int:
+def chunk_without_gradients(problem: Problem, extra_bytes: int) -> int:
     """The tokens of a chunk in a forward that forms no gradient, and so has the room of the head's to itself."""
     device, unused = limits(problem.hidden.device), problem.weight.numel() * problem.weight_dtype.itemsize
-    room = _spare_bytes(problem, device, beside) + (unused if problem.want_weight else 0)
-    longest, step = max(room // _row_bytes(problem, beside), 1), device.logit_tile[0] // 32
+    room = _spare_bytes(problem, device, extra_bytes) + (unused if problem.want_weight else 0)
+    longest, step = max(room // _row_bytes(problem, extra_bytes), 1), device.logit_tile[0] // 32
     return _even_chunk(problem, longest // step * step) if longest >= step > 0 else longest
 
 
-def rows_beside_all(problem: Problem, beside: int) -> int:
+def chunk_beside_kept_tile(problem: Problem, extra_bytes: int) -> int:
     """The tokens of a chunk in a forward that keeps a tile of all tokens and classes, or 0 if the budget forbids it."""
     device, tokens = limits(problem.hidden.device), problem.hidden.shape[0]
-    spare, step = _spare_bytes(problem, device, beside) - tokens * _row_bytes(problem, 0), device.logit_tile[0] // 8
+    spare, step = (
+        _spare_bytes(problem, device, extra_bytes) - tokens * _row_bytes(problem, 0),
+        device.logit_tile[0] // 8,
+    )
     room = spare + problem.weight.numel() * problem.weight_dtype.itemsize  # the head's gradient is not there yet
-    longest = room // (_row_bytes(problem, beside) - _row_bytes(problem, 0)) // step * step
+    longest = room // (_row_bytes(problem, extra_bytes) - _row_bytes(problem, 0)) // step * step
     return _even_chunk(problem, longest) if spare >= 0 and longest else 0
 
 
-def longest_chunk(problem: Problem, beside: int = 0) -> int:
+def longest_chunk(problem: Problem, extra_bytes: int = 0) -> int:
     """The most tokens a chunk may hold, or 0 where forward cannot form the gradients. The token count plays no part."""
     if not (problem.want_hidden or problem.want_head):
         return 0
@@ -117,29 +120,29 @@ def longest_chunk(problem: Problem, beside: int = 0) -> int:
     if (problem.squared or problem.by_probability) and problem.hidden.dtype == torch.float16:
         return 0  # the slopes' size is not known beforehand, so no gain can fit them into fp16
     problem, device = problem.as_widest(), limits(problem.hidden.device)
-    spare = _spare_bytes(problem, device, beside)
+    spare = _spare_bytes(problem, device, extra_bytes)
     # A chunk reads the whole head, and reads and writes its fp32 gradient: short ones are bound by memory.
     step = device.logit_tile[0] // (8 if problem.want_weight else 32)
     if problem.want_weight and problem.weight_dtype != torch.float32:
         if spare < problem.weight.numel() * 4:  # backward holds the sum beside the rounded gradient
             return 0
         spare -= problem.weight.numel() * (4 - problem.weight_dtype.itemsize)
-    return spare // _row_bytes(problem, beside) // step * step
+    return spare // _row_bytes(problem, extra_bytes) // step * step
 
 
-def _row_bytes(problem: Problem, beside: int) -> int:
-    return round_up(problem.weight.shape[0], ALIGNMENT) * (problem.hidden.element_size() + beside)
+def _row_bytes(problem: Problem, extra_bytes: int) -> int:
+    return round_up(problem.weight.shape[0], ALIGNMENT) * (problem.hidden.element_size() + extra_bytes)
 
 
-def _by_token(problem: Problem, beside: int = 0) -> ByToken | None:
-    """The tiles `beside` a chunk's serve half as many tokens, so that fewer chunks add to the head's fp32 gradient."""
-    if not (longest := longest_chunk(problem, beside)):
+def _by_token(problem: Problem, extra_bytes: int = 0) -> ByToken | None:
+    """The tiles `extra_bytes` a chunk's serve half as many tokens, so that fewer chunks add to the head's fp32 gradient."""
+    if not (longest := longest_chunk(problem, extra_bytes)):
         return None
     part = longest
-    if beside and problem.want_weight and problem.hidden.shape[0] > longest > 1:
+    if extra_bytes and problem.want_weight and problem.hidden.shape[0] > longest > 1:
         part = longest // 2
-        longest += (longest - part) * beside // problem.hidden.element_size()
-    return ByToken(_even_chunk(problem, longest), part if beside else problem.hidden.shape[0])
+        longest += (longest - part) * extra_bytes // problem.hidden.element_size()
+    return ByToken(_even_chunk(problem, longest), part if extra_bytes else problem.hidden.shape[0])
 
 
 def _even_chunk(problem: Problem, longest: int) -> int:
@@ -148,42 +151,44 @@ def _even_chunk(problem: Problem, longest: int) -> int:
     return round_up(even, max(limits(problem.hidden.device).logit_tile[0] // 64, 4))
 
 
-def _least_tile(problem: Problem, device: Limits, beside: int) -> tuple[int, int]:
+def _least_tile(problem: Problem, device: Limits, extra_bytes: int) -> tuple[int, int]:
     """Half as wide where more than one other tile lies beside it."""
-    return (device.logit_tile[0], granule(device)) if beside > problem.hidden.element_size() else device.logit_tile
+    return (
+        (device.logit_tile[0], class_step(device)) if extra_bytes > problem.hidden.element_size() else device.logit_tile
+    )
 
 
-def _spare_bytes(problem: Problem, device: Limits, beside: int = 0) -> int:
+def _spare_bytes(problem: Problem, device: Limits, extra_bytes: int = 0) -> int:
     """What may be spent on logits and accumulators: the budget, but never less than one tile."""
-    tile_tokens, tile_classes = _least_tile(problem, device, beside)
+    tile_tokens, tile_classes = _least_tile(problem, device, extra_bytes)
     size, budget = problem.hidden.element_size(), problem.memory_budget
     if budget is None:
         classes, hidden_size = problem.weight.shape
-        chunk = tile_tokens // 4 * (size + beside)
+        chunk = tile_tokens // 4 * (size + extra_bytes)
         if problem.want_weight:  # the fp32 sum's extra half, and one chunk's logits, which shrink with the least tile
             per_class = hidden_size * 2 + max(hidden_size * size, chunk * tile_classes // device.logit_tile[1])
         else:  # the gradient of wide hidden states fills the processors with half as many tokens
             per_class = chunk // 2 if hidden_size >= tile_tokens // 2 else chunk
         budget = round_up(classes, ALIGNMENT) * per_class
-    return max(budget, tile_tokens * tile_classes * (size + beside))
+    return max(budget, tile_tokens * tile_classes * (size + extra_bytes))
 
 
 def _by_vocabulary(problem: Problem, device: Limits) -> ByVocabulary:
     tokens, classes = problem.hidden.shape[0], problem.weight.shape[0]
     affordable = _spare_bytes(problem, device) // (tokens * problem.hidden.element_size())
-    hosted: tuple[Hosted, ...] = ()
+    borrowed: tuple[BorrowedBlock, ...] = ()
     if problem.want_weight and tokens * classes > device.logit_tile[0] * device.logit_tile[1]:
         # The classes left out set the width of the last hosted blocks, and narrow blocks are slow.
-        hosted = _host(problem, max(min(classes // 8, affordable // 2), device.logit_tile[1]), device)
-    start = hosted[-1].classes.stop if hosted else 0
+        borrowed = _borrow(problem, max(min(classes // 8, affordable // 2), device.logit_tile[1]), device)
+    start = borrowed[-1].classes.stop if borrowed else 0
     fits = round_up(classes - start, ALIGNMENT) <= affordable
-    stop = classes if fits else start + affordable // granule(device) * granule(device)
-    return ByVocabulary(hosted, slice(start, stop), _tile(problem, device))
+    stop = classes if fits else start + affordable // class_step(device) * class_step(device)
+    return ByVocabulary(borrowed, slice(start, stop), _tile(problem, device))
 
 
-def _host(problem: Problem, left_out: int, device: Limits) -> tuple[Hosted, ...]:
+def _borrow(problem: Problem, left_out: int, device: Limits) -> tuple[BorrowedBlock, ...]:
     """Packs logits into the end of the weight gradient, in the widest blocks whose own rows end before them."""
-    tokens, (classes, hidden_size), step = problem.hidden.shape[0], problem.weight.shape, granule(device)
+    tokens, (classes, hidden_size), step = problem.hidden.shape[0], problem.weight.shape, class_step(device)
     row = hidden_size * problem.weight_dtype.itemsize // problem.hidden.element_size()  # logits that fit a gradient row
     room = classes * row // ALIGNMENT * ALIGNMENT
     total = min(classes - left_out, (room - 2 * step * row) // tokens) // step * step
@@ -191,15 +196,15 @@ def _host(problem: Problem, left_out: int, device: Limits) -> tuple[Hosted, ...]
     while start < total:
         offset = room - (total - start) * tokens
         stop = min(total, offset // row // step * step)
-        blocks.append(Hosted(slice(start, stop), offset))
+        blocks.append(BorrowedBlock(slice(start, stop), offset))
         start = stop
     return tuple(blocks)
 
 
-def _tile(problem: Problem, device: Limits, beside: int = 0) -> tuple[int, int]:
+def _tile(problem: Problem, device: Limits, extra_bytes: int = 0) -> tuple[int, int]:
     """As wide as the budget allows, since each tile reads and writes the hidden states' gradient."""
-    tokens, (tile_tokens, tile_classes) = problem.hidden.shape[0], _least_tile(problem, device, beside)
-    logits = _spare_bytes(problem, device, beside) // (problem.hidden.element_size() + beside)
+    tokens, (tile_tokens, tile_classes) = problem.hidden.shape[0], _least_tile(problem, device, extra_bytes)
+    logits = _spare_bytes(problem, device, extra_bytes) // (problem.hidden.element_size() + extra_bytes)
     if tokens * tile_classes > logits:
         return logits // tile_classes // tile_tokens * tile_tokens, tile_classes
-    return tokens, logits // tokens // granule(device) * granule(device)
+    return tokens, logits // tokens // class_step(device) * class_step(device)

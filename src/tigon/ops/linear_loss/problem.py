@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tigon.ops.cross_entropy.objective import by_probability, coefficients_for
-from tigon.ops.linear_loss.ignored_tokens import Bet
+from tigon.ops.linear_loss.ignored_tokens import TokenCounter
 from tigon.runtime.checks import check_floats, check_number, check_positive, check_shape
 from tigon.runtime.device import limits
 from tigon.runtime.dispatch import runs_kernels
@@ -29,9 +29,8 @@ class Problem(NamedTuple):
     target: Tensor  # [tokens], -1 where ignored
     coefficients: Tensor  # [tokens, 4]
     class_weight: Tensor | None
-    frozen: (
-        Tensor | None
-    )  # [classes, any]: the head is `[weight | frozen]`, and `hidden` is as wide as both (`lora.py`)
+    # With LoRA (`lora.py`), the head is `[weight | frozen]`, and `hidden` is as wide as both together.
+    frozen: Tensor | None  # [classes, any]
     smoothed: bool  # the loss uses the sum of the logits
     squared: bool  # the loss uses the squared log-sum-exp
     summed: bool  # the loss is one number
@@ -50,7 +49,7 @@ class Problem(NamedTuple):
     widest: int = 0
     raw: bool = False  # a `TileConsumer` needs tiles of raw scores
     by_probability: bool = False  # each token's loss is scaled by its target's probability
-    projected: bool = True  # or else the kernels leave a `TileConsumer` empty tiles, and it computes the scores
+    computes_scores: bool = True  # or else the kernels leave a `TileConsumer` empty tiles, and it computes the scores
 
     @property
     def folded(self) -> bool:
@@ -124,21 +123,21 @@ class Problem(NamedTuple):
         )
 
 
-class Running(NamedTuple):
+class RunningSums(NamedTuple):
     """What forward has found so far: the sums and, if it predicts, the largest score and its class."""
 
     sums: Tensor
     best: Tensor | None = None
     predicted: Tensor | None = None
-    bet: Bet | None = None  # while it is open, only projections may be launched
+    counter: TokenCounter | None = None  # while it is open, only projections may be launched
 
-    def rows(self, tokens: slice) -> "Running":
+    def rows(self, tokens: slice) -> "RunningSums":
         best, predicted = (None if x is None else x[tokens] for x in (self.best, self.predicted))
-        return Running(self.sums[tokens], best, predicted, self.bet)
+        return RunningSums(self.sums[tokens], best, predicted, self.counter)
 
-    def settle_bet(self) -> None:
-        if self.bet is not None:
-            self.bet.settle()
+    def wait_for_count(self) -> None:
+        if self.counter is not None:
+            self.counter.raise_if_dropping()
 
 
 # What forward leaves for backward. Backward empties the list, so that each buffer is freed as soon as it is used.
@@ -161,19 +160,21 @@ def check_head(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, logit_scale: float, memory_budget: int | None
 ) -> None:
     check_floats("hidden", hidden, min_axes=1)
-    check_floats("linear_weight", weight, hidden)
-    if weight.ndim != 2 or weight.shape[0] == 0 or weight.shape[1] != hidden.shape[-1]:
-        raise ValueError(
-            f"linear_weight has shape {list(weight.shape)}; expected [one or more classes, {hidden.shape[-1]}]"
-        )
-    if matmul_dtype(weight) != matmul_dtype(hidden):
-        raise TypeError(f"linear_weight has dtype {weight.dtype}; expected {hidden.dtype}, as hidden has")
+    check_head_weight("linear_weight", weight, "hidden", hidden)
     if bias is not None:
         check_floats("linear_bias", bias, hidden)
         check_shape("linear_bias", bias, weight.shape[:1], "one number a class")
     check_positive("logit_scale", logit_scale)
     if memory_budget is not None:
         check_number("memory_budget", memory_budget, least=0)
+
+
+def check_head_weight(name: str, weight: Tensor, hidden_name: str, hidden: Tensor) -> None:
+    check_floats(name, weight, hidden)
+    if weight.ndim != 2 or weight.shape[0] == 0 or weight.shape[1] != hidden.shape[-1]:
+        raise ValueError(f"{name} has shape {list(weight.shape)}; expected [one or more classes, {hidden.shape[-1]}]")
+    if matmul_dtype(weight) != matmul_dtype(hidden):
+        raise TypeError(f"{name} has dtype {weight.dtype}; expected {hidden.dtype}, as {hidden_name} has")
 
 
 def aligned(hidden: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
@@ -207,10 +208,7 @@ def make_problem(
     wide = torch.promote_types(dtype, torch.float32)
     if coefficients is None:
         coefficients = coefficients_for(indices, weight.shape[0], None, reduction, 0.0, 0.0, wide)
-    if weight.dtype not in (
-        torch.float32,
-        dtype,
-    ):  # a matmul gives its own dtype or fp32, so autograd converts any other
+    if weight.dtype not in (torch.float32, dtype):  # a matmul gives fp32 or its own dtype; autograd casts to others
         weight = weight.to(dtype)
     grad = torch.is_grad_enabled()
     rows = hidden if hidden.ndim == 2 else hidden.reshape(indices.shape[0], hidden.shape[-1])

@@ -8,11 +8,11 @@ from torch import Tensor
 
 from tigon.ops.cross_entropy import collectives
 from tigon.ops.linear_loss.plan import ByToken, Plan
-from tigon.ops.linear_loss.problem import Cache, Gradients, Problem, Running, no_logits
+from tigon.ops.linear_loss.problem import Cache, Gradients, Problem, RunningSums, no_logits
 from tigon.ops.linear_loss.tiles import split
 
 
-def of(problem: Problem, shard: collectives.ClassShard) -> Problem:
+def for_shard(problem: Problem, shard: collectives.ClassShard) -> Problem:
     """Takes one that has this rank's rows of the head, but every class's weight."""
     weight, own = problem.class_weight, slice(shard.offset, shard.offset + problem.weight.shape[0])
     weight = None if weight is None else weight[own].clone()  # a view might not be aligned
@@ -39,29 +39,31 @@ def share_start(problem: Problem, sums: Tensor) -> Tensor:
     return collectives.all_reduce(sums.masked_fill_(elsewhere[:, None], 0), "sum", problem.groups)
 
 
-def join(problem: Problem, running: Running) -> None:
+def join(problem: Problem, running: RunningSums) -> None:
     """A schedule calls this when it has projected all its classes for these tokens."""
-    if problem.groups and problem.projected:  # or else a tile consumer has the sums, and joins them itself
+    if problem.groups and problem.computes_scores:  # or else a tile consumer has the sums, and joins them itself
         collectives.join(*running[:3], problem.groups, problem.offset)
 
 
-def join_plain(problem: Problem, running: Running) -> None:
+def join_plain(problem: Problem, running: RunningSums) -> None:
     """PyTorch code finds a target's logit on its way, and leaves 0 where it is another rank's."""
     if problem.groups:
         running.sums[:, 0] = collectives.all_reduce(running.sums[:, 0], "sum", problem.groups)
         join(problem, running)
 
 
-def stand_by(problem: Problem, plan: Plan, running: Running) -> Cache:
+def forward_without_classes(problem: Problem, plan: Plan, running: RunningSums) -> Cache:
     """The forward of a rank with no class: it only meets the others, as often as they meet."""
-    running.settle_bet()
+    running.wait_for_count()
     tokens, by_token = problem.hidden.shape[0], isinstance(plan, ByToken)
     for rows in split(0, tokens, plan.chunk if isinstance(plan, ByToken) else tokens):
         join(problem, running.rows(rows))
     return list(problem.new_gradient_sums()) if by_token else no_logits()  # as theirs are, but never read
 
 
-def add_up(problem: Problem, d_hidden: Tensor | None, d_weight: Tensor | None, d_bias: Tensor | None) -> Gradients:
+def all_reduce_gradients(
+    problem: Problem, d_hidden: Tensor | None, d_weight: Tensor | None, d_bias: Tensor | None
+) -> Gradients:
     """The target's term and its competitors' cancel across ranks, so the parts are added in fp32 and rounded once."""
     if d_hidden is not None:
         d_hidden = collectives.all_reduce(d_hidden, "sum", problem.groups).to(problem.hidden.dtype)

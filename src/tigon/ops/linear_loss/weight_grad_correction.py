@@ -27,17 +27,17 @@ def correct_heavy_terms(hidden: Tensor, folding: Folding, d_weight: Tensor) -> N
     if hidden.dtype == torch.float32:
         return
     labels, order = folding.classes.view(-1).sort(stable=True)
-    _add_heavy(hidden, labels, order, folding.factor, folding.entries, folding.lacks, d_weight)
+    _add_heavy(hidden, labels, order, folding.factor, folding.entries, folding.errors, d_weight)
 
 
 @replayed
 def _add_heavy(
-    hidden: Tensor, labels: Tensor, order: Tensor, factor: Tensor, entries: Tensor, lacks: Tensor, d_weight: Tensor
+    hidden: Tensor, labels: Tensor, order: Tensor, factor: Tensor, entries: Tensor, errors: Tensor, d_weight: Tensor
 ) -> None:
     terms, hidden_size, rows = labels.shape[0], hidden.shape[1], 32 * limits(hidden.device).tile_growth
     wide = d_weight if d_weight.dtype == torch.float32 else factor  # Ascend gathers through no cast pointer
     tigon_weight_grad_correction_heavy[(ceil_div(terms, rows), ceil_div(hidden_size, 256))](
-        hidden, labels, order, factor, entries, lacks, d_weight.view(hidden.dtype), wide,
+        hidden, labels, order, factor, entries, errors, d_weight.view(hidden.dtype), wide,
         d_weight.element_size(), terms, hidden_size, rows, 256, num_warps=8, num_stages=1,
     )  # fmt: skip
 
@@ -67,7 +67,7 @@ def _add_rows(matrix, hidden_size, row, column, values, mask):
 
 @kernel(do_not_specialize=["element_size", "terms"])
 def tigon_weight_grad_correction_heavy(
-    hidden, labels, order, factors, entries, lacks, d_weight, wide_d_weight, element_size, terms, hidden_size,
+    hidden, labels, order, factors, entries, errors, d_weight, wide_d_weight, element_size, terms, hidden_size,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """A program owns the runs of equal labels that start in its block, and follows the last of them to its end."""
@@ -89,7 +89,7 @@ def tigon_weight_grad_correction_heavy(
             exact = load_tile(hidden, hidden_size, term // 2, column, wanted[:, None] & (column < hidden_size))
             exact *= tl.load(factors + term // 2)[:, None]
             lost = exact - exact.to(hidden.dtype.element_ty).to(tl.float32)
-            lost += exact * tl.where(term % 2 == 0, tl.load(lacks + term // 2), 0.0)[:, None]
+            lost += exact * tl.where(term % 2 == 0, tl.load(errors + term // 2), 0.0)[:, None]
             entry = tl.load(entries + term)[None, :]
             entry = tl.where(own_label[:, None] == label, entry, tl.zeros_like(entry))
             total = tl.dot(entry, lost.to(hidden.dtype.element_ty), total)

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from tigon.ops.gated.activation import Activation
 from tigon.ops.moe import matmuls
-from tigon.ops.moe import weight_gradient as runs
 from tigon.ops.moe.routing import Routes
+from tigon.ops.moe.weight_gradient import lora_grad_matmul, weight_grad_matmul
 from tigon.runtime.device import limits
 from tigon.runtime.launch import kernel
 from tigon.runtime.layout import as_rows
@@ -29,11 +29,13 @@ def forward(
     if gate_up_a is not None and gate_up_low is not None:
         to_rank(x, True, gate_up_a, gate_up_scale, *routes, gate_up_low)
     if activated.numel():
-        matmuls.expand(x, gate_up, gate_up_bias, routes, gating, interleaved, gate_up_low, gate_up_b, packed, activated)
+        matmuls.gate_up_matmul(
+            x, gate_up, gate_up_bias, routes, gating, interleaved, gate_up_low, gate_up_b, packed, activated
+        )
         _clear_other_ranks(bounds, packed)
     if down_a is not None and down_low is not None:
         to_rank(activated, False, down_a, down_scale, *routes, down_low)
-    _contract_and_combine(activated, down, down_bias, down_low, down_b, ids, weights, routes, y)
+    _scatter_and_combine(activated, down, down_bias, down_low, down_b, ids, weights, routes, y)
 
 
 def to_rank(
@@ -55,7 +57,7 @@ def gating_backward(
     if not ids.numel():
         return
     routes, gating = Routes(slots, tokens, bounds), Activation._make(activation)
-    matmuls.expand_backward(
+    matmuls.gating_backward_matmul(
         d_y, down, packed, weights, routes, gating, interleaved, d_low, down_a, d_packed, activated, d_weights
     )
     _clear_other_ranks(bounds, d_packed, activated)
@@ -69,21 +71,21 @@ def input_gradient(
     d_packed: Tensor, gate_up: Tensor, d_low: Tensor | None, gate_up_a: Tensor | None,
     ids: Tensor, slots: Tensor, tokens: Tensor, bounds: Tensor, d_x: Tensor,
 ) -> None:  # fmt: skip
-    _contract_and_combine(d_packed, gate_up.mT, None, d_low, gate_up_a, ids, None, Routes(slots, tokens, bounds), d_x)
+    _scatter_and_combine(d_packed, gate_up.mT, None, d_low, gate_up_a, ids, None, Routes(slots, tokens, bounds), d_x)
 
 
 def weight_gradient(
     by_choice: Tensor, by_token: Tensor, weights: Tensor | None, slots: Tensor, tokens: Tensor, bounds: Tensor,
     transposed: bool, out: Tensor,
 ) -> None:  # fmt: skip
-    runs.multiply(by_choice, as_rows(by_token), weights, Routes(slots, tokens, bounds), out)
+    weight_grad_matmul(by_choice, as_rows(by_token), weights, Routes(slots, tokens, bounds), out)
 
 
 def lora_gradient(
     low: Tensor, source: Tensor, by_token: bool, weights: Tensor | None, slots: Tensor, tokens: Tensor, bounds: Tensor,
     out: Tensor,
 ) -> None:  # fmt: skip
-    runs.multiply_low_rank(low, as_rows(source), by_token, weights, Routes(slots, tokens, bounds), out)
+    lora_grad_matmul(low, as_rows(source), by_token, weights, Routes(slots, tokens, bounds), out)
 
 
 def bias_gradient(
@@ -115,13 +117,13 @@ def tigon_moe_clear_rows(matrix, width, bounds, BLOCK: tl.constexpr):
         tl.store(matrix + at, tl.zeros((BLOCK,), matrix.dtype.element_ty), at < size)
 
 
-def _contract_and_combine(
+def _scatter_and_combine(
     rows: Tensor, weight: Tensor, bias: Tensor | None, low: Tensor | None, factor: Tensor | None,
     ids: Tensor, weights: Tensor | None, routes: Routes, out: Tensor,
 ) -> None:  # fmt: skip
     (tokens, width), terms = out.shape, out.new_empty(ids.numel(), out.shape[1])
     if terms.numel():
-        matmuls.contract(rows, weight, bias, routes, low, factor, terms)
+        matmuls.scatter_matmul(rows, weight, bias, routes, low, factor, terms)
     if tokens:
         elements = min(16 * limits(out.device).max_block, 1024)
         tile_rows, tile_columns = row_tile(width, elements, min(elements, limits(out.device).max_block))

@@ -52,7 +52,7 @@ def _launch(
     )  # fmt: skip
 
 
-def expand(
+def gate_up_matmul(
     x: Tensor, gate_up: Tensor, bias: Tensor | None, routes: Routes, activation: Activation, interleaved: bool,
     low: Tensor | None, factor: Tensor | None, packed: Tensor | None, activated: Tensor,
 ) -> None:  # fmt: skip
@@ -65,7 +65,7 @@ def expand(
     )  # fmt: skip
 
 
-def expand_backward(
+def gating_backward_matmul(
     d_y: Tensor, down: Tensor, packed: Tensor, weights: Tensor, routes: Routes, activation: Activation,
     interleaved: bool, low: Tensor | None, factor: Tensor | None,
     d_packed: Tensor | None, activated: Tensor | None, d_weights: Tensor | None,
@@ -87,7 +87,7 @@ def expand_backward(
         d_weights.view(-1).copy_(parts.sum(1))
 
 
-def contract(
+def scatter_matmul(
     rows: Tensor, weight: Tensor, bias: Tensor | None, routes: Routes, low: Tensor | None, factor: Tensor | None,
     terms: Tensor,
 ) -> None:  # fmt: skip

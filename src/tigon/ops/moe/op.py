@@ -95,18 +95,9 @@ def experts(
     ids = safe_indices("expert_ids", expert_ids, count, count, "the mark of another rank").view(expert_ids.shape)
     if not (runs_kernels(x) or x.is_meta):
         return reference.experts(
-            x,
-            gate_up,
-            down,
-            ids,
-            expert_weights,
-            gate_up_bias,
-            down_bias,
-            activation,
-            interleaved,
-            gate_up_lora,
-            down_lora,
-        )
+            x, gate_up, down, ids, expert_weights, gate_up_bias, down_bias, activation, interleaved,
+            gate_up_lora, down_lora,
+        )  # fmt: skip
 
     ids = ids.view(tokens, expert_ids.shape[-1])
     factors = *for_kernels(gate_up_lora, dtype), *for_kernels(down_lora, dtype)

@@ -18,7 +18,9 @@ from tigon.runtime.tiles import matmul_precision
 from tigon.runtime.triton_utils import halves, inside, place_in_groups, span, store_tile, tile_from
 
 
-def multiply(by_choice: Tensor, by_token: Tensor, weights: Tensor | None, routes: Routes, out: Tensor) -> None:
+def weight_grad_matmul(
+    by_choice: Tensor, by_token: Tensor, weights: Tensor | None, routes: Routes, out: Tensor
+) -> None:
     """`out[expert] = by_choice[run].T @ by_token[the run's tokens]`. Either of the last two axes of `out` is dense.
 
     The routing `weights` multiply `by_token`, which then has the loss scale. An fp16 activation would underflow.
@@ -33,7 +35,7 @@ def multiply(by_choice: Tensor, by_token: Tensor, weights: Tensor | None, routes
     )  # fmt: skip
 
 
-def multiply_low_rank(
+def lora_grad_matmul(
     low: Tensor, source: Tensor, by_token: bool, weights: Tensor | None, routes: Routes, out: Tensor
 ) -> None:
     """`out[expert] = low[run].T @ source[run]`, or with `by_token`, of the run's tokens.

@@ -53,11 +53,11 @@ def multi_token_attention(
         return reference.multi_token_attention(
             scores, weight, bias, stride=stride, padding=padding, dilation=dilation, groups=groups, sparse=sparse
         )
-    weights, weight = causal_kernels(scores, sparse).to(dtype), weight.to(dtype)
+    attention, weight = causal_kernels(scores, sparse).to(dtype), weight.to(dtype)
     if stride != (1, 1):
-        return reference.convolve(weights, weight, bias, stride, padding, dilation, groups)
+        return reference.convolve(attention, weight, bias, stride, padding, dilation, groups)
     top = -reference.reach(weight, dilation)[0]
-    return _convolve(weights, weight, bias, rows, columns, top, -padding[1], *dilation)
+    return _convolve(attention, weight, bias, rows, columns, top, -padding[1], *dilation)
 
 
 def _check_tensors(scores: Tensor, weight: Tensor, bias: Tensor | None, groups: int) -> None:

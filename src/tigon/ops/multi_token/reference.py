@@ -15,22 +15,22 @@ def multi_token_attention(
 ) -> Tensor:  # fmt: skip
     dtype = matmul_dtype(scores)
     with without_autocast(scores):
-        weights = causal(scores, sparse).to(dtype)
-    return convolve(weights, weight.to(dtype), bias, pair(stride), pair(padding), pair(dilation), groups)
+        attention = causal(scores, sparse).to(dtype)
+    return convolve(attention, weight.to(dtype), bias, pair(stride), pair(padding), pair(dilation), groups)
 
 
 def convolve(
-    weights: Tensor, weight: Tensor, bias: Tensor | None, stride: Pair, padding: Pair, dilation: Pair, groups: int
+    attention: Tensor, weight: Tensor, bias: Tensor | None, stride: Pair, padding: Pair, dilation: Pair, groups: int
 ) -> Tensor:
     above, beside = reach(weight, dilation)
-    with without_autocast(weights):
-        if weights.shape[2]:
-            weights = F.pad(weights, (0, 0, above, 2 * padding[0] - above))  # below, a negative count drops rows
-            mixed = F.conv2d(weights, weight, None, stride, (0, padding[1]), dilation, groups)
+    with without_autocast(attention):
+        if attention.shape[2]:
+            attention = F.pad(attention, (0, 0, above, 2 * padding[0] - above))  # below, a negative count drops rows
+            mixed = F.conv2d(attention, weight, None, stride, (0, padding[1]), dilation, groups)
         else:  # PyTorch convolves no empty matrix, so this takes a corner of the result for a larger one
             rows, columns = result_size(0, weight, stride, padding, dilation)
-            weights = F.pad(weights, (0, beside + 1, 0, above + 1))
-            mixed = F.conv2d(weights, weight, None, stride, padding, dilation, groups)[:, :, :rows, :columns]
+            attention = F.pad(attention, (0, beside + 1, 0, above + 1))
+            mixed = F.conv2d(attention, weight, None, stride, padding, dilation, groups)[:, :, :rows, :columns]
         return (mixed if bias is None else (mixed + bias[:, None, None]).to(mixed.dtype)).tril()
 
 

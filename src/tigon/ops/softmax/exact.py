@@ -13,11 +13,8 @@ from tigon.runtime.precision import autocast_widens, widen
 def softmax(x: Tensor, dim: int = -1) -> Tensor:
     if x.numel() <= 1:
         return x.softmax(dim)
-    return (
-        _below_top(widen(x), dim)[0]
-        .softmax(dim)
-        .to(torch.float32 if autocast_widens(x) and x.itemsize == 2 else x.dtype)
-    )
+    dtype = torch.float32 if autocast_widens(x) and x.itemsize == 2 else x.dtype
+    return _below_top(widen(x), dim)[0].softmax(dim).to(dtype)
 
 
 def log_softmax(x: Tensor) -> Tensor:

@@ -180,9 +180,9 @@ def _load_terms(
 
 
 @triton.jit
-def _of_dominant(slopes, sent):
+def _of_dominant(slopes, upstream):
     """The upstream gradient of an entry that holds most of its row, or 0."""
-    return _total(tl.where(slopes > 0.75, sent, 0.0))
+    return _total(tl.where(slopes > 0.75, upstream, 0.0))
 
 
 @kernel(do_not_specialize=["rows"])
@@ -190,16 +190,18 @@ def tigon_softmax_backward(
     d_y, d_y_stride, y, y_stride, d_x, d_x_stride, rows, width,
     SPARSE: tl.constexpr, FORM: tl.constexpr, ONE_BLOCK: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    slopes, sent = _load_terms(d_y, d_y_stride, y, y_stride, 0, rows, width, SPARSE, FORM, ROWS, COLUMNS)
-    pivot = 0.0 if SPARSE else _of_dominant(slopes, sent)
-    mean, weight = _total(slopes * (sent - pivot)), _total(slopes)
+    slopes, upstream = _load_terms(d_y, d_y_stride, y, y_stride, 0, rows, width, SPARSE, FORM, ROWS, COLUMNS)
+    pivot = 0.0 if SPARSE else _of_dominant(slopes, upstream)
+    mean, weight = _total(slopes * (upstream - pivot)), _total(slopes)
     if not ONE_BLOCK:
         for start in range(COLUMNS, width, COLUMNS):
-            slopes, sent = _load_terms(d_y, d_y_stride, y, y_stride, start, rows, width, SPARSE, FORM, ROWS, COLUMNS)
+            slopes, upstream = _load_terms(
+                d_y, d_y_stride, y, y_stride, start, rows, width, SPARSE, FORM, ROWS, COLUMNS
+            )
             if not SPARSE:
-                found = _of_dominant(slopes, sent)
+                found = _of_dominant(slopes, upstream)
                 pivot, mean = pivot + found, mean - weight * found
-            mean, weight = mean + _total(slopes * (sent - pivot)), weight + _total(slopes)
+            mean, weight = mean + _total(slopes * (upstream - pivot)), weight + _total(slopes)
     if SPARSE:
         mean = tl.div_rn(mean, weight)
 
@@ -207,8 +209,10 @@ def tigon_softmax_backward(
     for step in range(blocks):
         start = (blocks - 1 - step) * COLUMNS
         if not ONE_BLOCK:
-            slopes, sent = _load_terms(d_y, d_y_stride, y, y_stride, start, rows, width, SPARSE, FORM, ROWS, COLUMNS)
-        result = slopes * (sent - pivot - mean)
+            slopes, upstream = _load_terms(
+                d_y, d_y_stride, y, y_stride, start, rows, width, SPARSE, FORM, ROWS, COLUMNS
+            )
+        result = slopes * (upstream - pivot - mean)
         if FORM == "causal":  # the mean may be NaN
             result = tl.where(slopes == 0, 0.0, result)
         _store(d_x, d_x_stride, start, rows, width, result, FORM)

@@ -18,8 +18,8 @@ def _inputs(*shape: int, scale: float = 2.0, mean: float = 0.0, **options: Any) 
 
 def _masked(draw: Draw) -> Arguments:
     """Whole blocks of -inf come first."""
-    hidden = (draw.uniform(5, 200) < 0.5) | (torch.arange(200, device=draw.device) < 130)
-    return {"x": draw.normal(5, 200, grad=False).masked_fill(hidden, -torch.inf).requires_grad_()}
+    masked = (draw.uniform(5, 200) < 0.5) | (torch.arange(200, device=draw.device) < 130)
+    return {"x": draw.normal(5, 200, grad=False).masked_fill(masked, -torch.inf).requires_grad_()}
 
 
 def dominant(draw: Draw, rows: int, width: int) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tigon.ops.cross_entropy.triton_utils import Softcap, add_to_excess, apply_softcap, first_largest, tile_settings
 from tigon.ops.token_stats import sums as definition
-from tigon.ops.token_stats.sums import Found, Question, Slopes
+from tigon.ops.token_stats.sums import Reduced, Request, Slopes
 from tigon.runtime.device import limits
 from tigon.runtime.launch import kernel
 from tigon.runtime.sizes import ceil_div
@@ -19,26 +19,26 @@ FIELDS, VANISHED = tl.constexpr(definition.FIELDS), tl.constexpr(definition.VANI
 _IDS = 64  # a step
 
 
-def read(question: Question, found: Found, scores: Tensor, classes: slice, predicted: Tensor | None = None) -> None:
+def read(request: Request, found: Reduced, scores: Tensor, classes: slice, predicted: Tensor | None = None) -> None:
     """Adds the tile to `found`. Every schedule cuts at multiples of a step's columns, so the sums have one order."""
     rows, extent = scores.shape
     tile_rows, tile_columns, warps = tile_settings(classes.stop, limits(scores.device))
-    shaping = Softcap.of(question.softcap, question.scale, question.temperature)
+    transform = Softcap.of(request.softcap, request.scale, request.temperature)
     tigon_token_stats_forward[(ceil_div(rows, tile_rows),)](
-        scores, scores.stride(0), question.ids, *found, predicted, rows, extent, classes.stop - classes.start,
-        classes.start, question.ids.shape[1], *shaping, question.moment, question.squares, question.logit_sum,
-        tile_rows, tile_columns, min(_IDS, tile_columns), num_warps=warps, enable_fp_fusion=shaping.may_fuse,
+        scores, scores.stride(0), request.ids, *found, predicted, rows, extent, classes.stop - classes.start,
+        classes.start, request.ids.shape[1], *transform, request.moment, request.squares, request.logit_sum,
+        tile_rows, tile_columns, min(_IDS, tile_columns), num_warps=warps, enable_fp_fusion=transform.may_fuse,
     )  # fmt: skip
 
 
-def write_gradient(question: Question, slopes: Slopes, scores: Tensor, classes: slice, gradient: Tensor) -> None:
+def write_gradient(request: Request, slopes: Slopes, scores: Tensor, classes: slice, gradient: Tensor) -> None:
     """`gradient` may be `scores`."""
     (rows, extent), listed = scores.shape, slopes.ids.shape[1]
     tile_rows, tile_columns, warps = tile_settings(classes.stop, limits(scores.device))
-    shaping = Softcap.of(question.softcap, question.scale, question.temperature)
+    transform = Softcap.of(request.softcap, request.scale, request.temperature)
     tigon_token_stats_backward[(ceil_div(rows, tile_rows) * ceil_div(extent, tile_columns),)](
         scores, scores.stride(0), gradient, gradient.stride(0), slopes.dense, slopes.line, rows, extent,
-        slopes.dense.shape[1], *shaping, tile_rows, tile_columns, num_warps=warps, enable_fp_fusion=shaping.may_fuse,
+        slopes.dense.shape[1], *transform, tile_rows, tile_columns, num_warps=warps, enable_fp_fusion=transform.may_fuse,
     )  # fmt: skip
     tigon_token_stats_backward_ids[(ceil_div(rows * listed, 512),)](
         gradient, gradient.stride(0), slopes.ids, slopes.at_ids, rows, listed, classes.stop - classes.start,

@@ -5,66 +5,66 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tigon.ops.token_stats.passes import UPSTREAM, fake_results, passes_for
-from tigon.ops.token_stats.sums import Answers, Found, Question, Slopes, answers, slopes
+from tigon.ops.token_stats.passes import UPSTREAM, empty_results, passes_for
+from tigon.ops.token_stats.sums import Outputs, Reduced, Request, Slopes, compute_outputs, slopes
 from tigon.runtime.operator import Operator, Values, on_device_of, schema
 from tigon.runtime.replay import replayed
 from tigon.runtime.runs import in_runs
 
 
 def _forward(logits: Tensor, predict: bool, *fields: Any) -> Values:
-    question = Question(*fields)
-    if question.kernels and logits.numel():
+    request = Request(*fields)
+    if request.kernels and logits.numel():
         return _launch_forward(logits, predict, *fields)
-    found = Found.nothing(question.ids, torch.promote_types(logits.dtype, torch.float32))
-    predicted = question.ids.new_empty(len(question.ids)) if predict else None
+    found = Reduced.initial(request.ids, torch.promote_types(logits.dtype, torch.float32))
+    predicted = request.ids.new_empty(len(request.ids)) if predict else None
     if logits.numel():
-        _read(question, found, logits, predicted)
-    return *answers(question, found), *found, predicted
+        _read(request, found, logits, predicted)
+    return *compute_outputs(request, found), *found, predicted
 
 
 @replayed
 def _launch_forward(logits: Tensor, predict: bool, *fields: Any) -> Values:
     from tigon.ops.token_stats import token_kernels
 
-    question = Question(*fields)
-    *given, sums, picked, predicted = results = fake_results(question, torch.float32, predict)
+    request = Request(*fields)
+    *given, sums, picked, predicted = results = empty_results(request, torch.float32, predict)
     with on_device_of(logits):
-        token_kernels.start(found := Found(sums, picked))
-        _read(question, found, logits, predicted)
-        token_kernels.write_answers(question, found, Answers(*given))
+        token_kernels.start(found := Reduced(sums, picked))
+        _read(request, found, logits, predicted)
+        token_kernels.write_outputs(request, found, Outputs(*given))
     return results
 
 
-def _read(question: Question, found: Found, logits: Tensor, predicted: Tensor | None) -> None:
+def _read(request: Request, found: Reduced, logits: Tensor, predicted: Tensor | None) -> None:
     for rows, (scores,) in in_runs(logits):
         best = None if predicted is None else predicted[rows]
-        passes_for(question).read(question.rows(rows), found.rows(rows), scores, slice(0, scores.shape[1]), best)
+        passes_for(request).read(request.rows(rows), found.rows(rows), scores, slice(0, scores.shape[1]), best)
 
 
 def _fake_forward(logits: Tensor, predict: bool, *fields: Any) -> Values:
-    return fake_results(Question(*fields), torch.promote_types(logits.dtype, torch.float32), predict)
+    return empty_results(Request(*fields), torch.promote_types(logits.dtype, torch.float32), predict)
 
 
 @replayed
 def _backward(logits: Tensor, sums: Tensor, picked: Tensor, *upstream_and_fields: Any) -> Tensor:
-    upstream, question = Answers(*upstream_and_fields[: len(UPSTREAM)]), Question(*upstream_and_fields[len(UPSTREAM) :])
+    upstream, request = Outputs(*upstream_and_fields[: len(UPSTREAM)]), Request(*upstream_and_fields[len(UPSTREAM) :])
     d_logits = _fake_backward(logits)
     if logits.numel():
         with on_device_of(logits):
-            classes, own = slice(0, logits.shape[-1]), _slopes(question, Found(sums, picked), upstream)
+            classes, own = slice(0, logits.shape[-1]), _slopes(request, Reduced(sums, picked), upstream)
             for rows, (scores, gradient) in in_runs(logits, d_logits):
-                passes_for(question).write_gradient(question.rows(rows), own.rows(rows), scores, classes, gradient)
+                passes_for(request).write_gradient(request.rows(rows), own.rows(rows), scores, classes, gradient)
     return d_logits
 
 
-def _slopes(question: Question, found: Found, upstream: Answers) -> Slopes:
+def _slopes(request: Request, found: Reduced, upstream: Outputs) -> Slopes:
     """More ids than the targets may repeat, and merging those takes a sort."""
-    if not (question.kernels and question.normalise and question.ids.shape[1] == 1 and upstream.of_ids is None):
-        return slopes(question, found, upstream)
+    if not (request.kernels and request.normalise and request.ids.shape[1] == 1 and upstream.of_ids is None):
+        return slopes(request, found, upstream)
     from tigon.ops.token_stats import token_kernels
 
-    return token_kernels.target_slopes(question, found, upstream)
+    return token_kernels.target_slopes(request, found, upstream)
 
 
 def _fake_backward(logits: Tensor, *_: Any) -> Tensor:
@@ -82,8 +82,8 @@ def _gradients(ctx: Any, *upstream: Tensor | None) -> Values:
     return (_on_logits_backward(*saved, *upstream[: len(UPSTREAM)], ids, *ctx.options),)
 
 
-_FORWARD = {"logits": Tensor, "predict": bool, **Question.__annotations__}
-_BACKWARD = {"logits": Tensor, **Found.__annotations__, **UPSTREAM, **Question.__annotations__}
+_FORWARD = {"logits": Tensor, "predict": bool, **Request.__annotations__}
+_BACKWARD = {"logits": Tensor, **Reduced.__annotations__, **UPSTREAM, **Request.__annotations__}
 
 on_logits = Operator("token_stats", _forward, _fake_forward, schema(_FORWARD, outputs=7))
 on_logits.differentiate(_save, _gradients)

@@ -16,7 +16,7 @@ from tigon.ops.softmax.exact import log_softmax
 from tigon.ops.token_stats import linear, sums
 from tigon.ops.token_stats.logits import on_logits
 from tigon.ops.token_stats.reference import STATS, TokenStats
-from tigon.ops.token_stats.sums import Found, Question
+from tigon.ops.token_stats.sums import Reduced, Request
 from tigon.runtime.checks import check_integers, check_positive
 from tigon.runtime.dispatch import runs_kernels
 from tigon.runtime.indices import safe_indices
@@ -45,9 +45,9 @@ def token_stats(
     refuse_dtensors(logits=logits, target=target, token_ids=token_ids, support=support)
     classes, kernels = logits.shape[-1], runs_kernels(logits)
     ids = _listed(targets.class_indices(target, classes, ignore_index, kernels), token_ids, support, classes)
-    question = _question(ids, stats, support, 1.0, softcap, temperature, kernels)
-    results = on_logits(logits, "predicted" in stats, *question)
-    return _shaped(_stats(question, results, stats, token_ids, classes), target.shape, None)
+    request = _request(ids, stats, support, 1.0, softcap, temperature, kernels)
+    results = on_logits(logits, "predicted" in stats, *request)
+    return _shaped(_stats(request, results, stats, token_ids, classes), target.shape, None)
 
 
 def linear_token_stats(
@@ -116,10 +116,10 @@ def _on_head(
     )
     problem = problem._replace(coefficients=-problem.coefficients, raw=True)  # its loss is the log-probability
     if shard is not None:
-        problem = vocab_parallel.of(problem, shard)
-    question = _question(ids, stats, support, logit_scale, softcap, temperature, problem.kernels)
-    results = (linear.traced if traced else linear.Eager.apply)(parameter, "predicted" in stats, *question, *problem)
-    return _shaped(_stats(question, results, stats, token_ids, classes), target.shape, kept)
+        problem = vocab_parallel.for_shard(problem, shard)
+    request = _request(ids, stats, support, logit_scale, softcap, temperature, problem.kernels)
+    results = (linear.traced if traced else linear.Eager.apply)(parameter, "predicted" in stats, *request, *problem)
+    return _shaped(_stats(request, results, stats, token_ids, classes), target.shape, kept)
 
 
 def _check(
@@ -161,7 +161,7 @@ def _listed(indices: Tensor, token_ids: Tensor | None, support: Tensor | None, c
     return torch.cat(parts, 1)
 
 
-def _question(
+def _request(
     ids: Tensor,
     stats: Sequence[str],
     support: Tensor | None,
@@ -169,36 +169,36 @@ def _question(
     softcap: float | None,
     temperature: float,
     kernels: bool,
-) -> Question:
-    return Question(
+) -> Request:
+    return Request(
         ids, support is None, "entropy" in stats, "log_sum_squared_probs" in stats, "mean_logit" in stats,
         float(scale), None if softcap is None else float(softcap), float(temperature), kernels,
     )  # fmt: skip
 
 
 def _stats(
-    question: Question, results: Values, stats: Sequence[str], token_ids: Tensor | None, classes: int
+    request: Request, results: Values, stats: Sequence[str], token_ids: Tensor | None, classes: int
 ) -> TokenStats:
     logprobs, of_ids, logsumexp, entropy, found_sums, picked, predicted = results
-    if question.normalise and token_ids is None and predicted is None and not (question.logit_sum or question.squares):
+    if request.normalise and token_ids is None and predicted is None and not (request.logit_sum or request.squares):
         return TokenStats(logprobs, entropy, logsumexp if "logsumexp" in stats else None)
-    absent, end = question.ids < 0, 1 + (0 if token_ids is None else token_ids.shape[-1])
-    if not question.normalise:  # these are logits, and the support's follow the others
+    absent, end = request.ids < 0, 1 + (0 if token_ids is None else token_ids.shape[-1])
+    if not request.normalise:  # these are logits, and the support's follow the others
         members = torch.cat([of_ids[:, :1], of_ids[:, end:].masked_fill(absent[:, end:], -torch.inf)], 1)
         inside, top = log_softmax(members), members.detach().argmax(1, keepdim=True)
         # Measured from the likeliest member, whose own difference is a constant: its gradient would cancel.
-        ids = question.ids
+        ids = request.ids
         is_top = ids[:, :end] == torch.cat([ids[:, :1], ids[:, end:]], 1).gather(1, top)
         below = (of_ids[:, :end] - members.gather(1, top)).masked_fill(is_top, 0)
         of_ids = (below + inside.gather(1, top)).masked_fill(absent[:, :end], 0)
         logprobs = of_ids[:, 0]
-    squared = sums.log_sum_squared_probs(Found(found_sums, picked)) if question.squares else None
+    squared = sums.log_sum_squared_probs(Reduced(found_sums, picked)) if request.squares else None
     return TokenStats(
         logprobs,
         entropy,
         logsumexp if "logsumexp" in stats else None,
         None if predicted is None else predicted.masked_fill(absent[:, 0], -1),
-        (found_sums[:, 4] / classes).masked_fill(absent[:, 0], 0) if question.logit_sum else None,
+        (found_sums[:, 4] / classes).masked_fill(absent[:, 0], 0) if request.logit_sum else None,
         None if squared is None else squared.masked_fill(absent[:, 0], 0),
         None if token_ids is None else of_ids[:, 1:end],
     )

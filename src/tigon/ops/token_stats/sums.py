@@ -23,7 +23,7 @@ FIELDS = 5
 VANISHED = -1e3  # a floor for t: exp(t) * t is 0 from here on, but would be NaN at -inf
 
 
-class Question(NamedTuple):
+class Request(NamedTuple):
     ids: Tensor  # [tokens, 1 or more], dense; -1 is padding, and in the first column an ignored token
     normalise: bool  # the ids' log-probabilities are wanted, and not their logits
     moment: bool
@@ -34,25 +34,25 @@ class Question(NamedTuple):
     temperature: float
     kernels: bool  # Triton kernels serve it, and not PyTorch code
 
-    def rows(self, tokens: slice | Tensor) -> "Question":
+    def rows(self, tokens: slice | Tensor) -> "Request":
         return self._replace(ids=self.ids[tokens])
 
 
-class Found(NamedTuple):
+class Reduced(NamedTuple):
     sums: Tensor  # [tokens, FIELDS]
     picked: Tensor  # as `ids`
 
     @classmethod
-    def nothing(cls, ids: Tensor, dtype: torch.dtype) -> "Found":
+    def initial(cls, ids: Tensor, dtype: torch.dtype) -> "Reduced":
         sums = ids.new_zeros(ids.shape[0], FIELDS, dtype=dtype)
         sums[:, 0], sums[:, 1::2] = torch.finfo(dtype).min, -1
         return cls(sums, torch.zeros_like(ids, dtype=dtype))
 
-    def rows(self, tokens: slice | Tensor) -> "Found":
-        return Found(self.sums[tokens], self.picked[tokens])
+    def rows(self, tokens: slice | Tensor) -> "Reduced":
+        return Reduced(self.sums[tokens], self.picked[tokens])
 
 
-class Answers(NamedTuple):
+class Outputs(NamedTuple):
     """The results that have a gradient, or their upstream gradients."""
 
     logprobs: Tensor | None = None
@@ -76,7 +76,7 @@ class Slopes(NamedTuple):
         return self.line[:, 1:].any(1) | self.at_ids.any(1)
 
 
-def join(found: Found, groups: str) -> None:
+def join(found: Reduced, groups: str) -> None:
     """Turns what was found in this rank's classes into that of all ranks'. They have picked 0 for another's ids."""
     shift, rest, moment, squares, logit_sum = found.sums.double().unbind(1)
     peak = collectives.all_reduce(shift, "max", groups)
@@ -92,25 +92,25 @@ def join(found: Found, groups: str) -> None:
     found.picked.copy_(collectives.all_reduce(found.picked, "sum", groups))
 
 
-def answers(question: Question, found: Found) -> Answers:
-    absent, t, log_total = question.ids < 0, found.picked - found.sums[:, :1], found.sums[:, 1].log1p()
+def compute_outputs(request: Request, found: Reduced) -> Outputs:
+    absent, t, log_total = request.ids < 0, found.picked - found.sums[:, :1], found.sums[:, 1].log1p()
     logprobs = (t - log_total[:, None]).masked_fill_(absent, 0)
-    entropy = (log_total - _mean_exponent(found)).masked_fill_(absent[:, 0], 0) if question.moment else None
-    return Answers(
+    entropy = (log_total - _mean_exponent(found)).masked_fill_(absent[:, 0], 0) if request.moment else None
+    return Outputs(
         logprobs[:, 0].clone(memory_format=torch.contiguous_format),
-        logprobs if question.normalise else found.picked.masked_fill(absent, 0),
+        logprobs if request.normalise else found.picked.masked_fill(absent, 0),
         (found.sums[:, 0] + log_total).masked_fill_(absent[:, 0], 0),
         entropy,
     )
 
 
-def log_sum_squared_probs(found: Found) -> Tensor:
+def log_sum_squared_probs(found: Reduced) -> Tensor:
     return found.sums[:, 3].log1p() - 2 * found.sums[:, 1].log1p()
 
 
-def slopes(question: Question, found: Found, upstream: Answers) -> Slopes:
+def slopes(request: Request, found: Reduced, upstream: Outputs) -> Slopes:
     """With p the softmax: a log-probability gives 1 - p and -p, the log-sum-exp p, and the entropy p * (mean t - t)."""
-    ids, (shift, rest) = question.ids, found.sums[:, :2, None].unbind(1)
+    ids, (shift, rest) = request.ids, found.sums[:, :2, None].unbind(1)
     t, total = found.picked - shift, 1 + rest
 
     direct = torch.zeros_like(t)  # by each id's own logit
@@ -125,14 +125,14 @@ def slopes(question: Question, found: Found, upstream: Answers) -> Slopes:
     if upstream.entropy is not None:
         linear = -upstream.entropy[:, None]
     # Under a support, the other logits count only through these two, and 0 times a NaN among them would be NaN.
-    dense = ids if question.normalise else ids[:, :1].masked_fill((constant == 0) & (linear == 0), -1)
+    dense = ids if request.normalise else ids[:, :1].masked_fill((constant == 0) & (linear == 0), -1)
     if upstream.entropy is not None:
         constant = constant - linear * _mean_exponent(found)[:, None]
     ids, direct = _merge_repeats(ids, direct)
 
     p = t.exp() / total
     at_ids = (constant + linear * t.clamp(min=VANISHED)) * p
-    if question.normalise:
+    if request.normalise:
         taken = direct.sum(1, keepdim=True)
         complement = (rest - t.expm1()) / total  # 1 - p, in which a confident token keeps its small gradient
         others = direct.masked_fill(p > 0.75, 0).sum(1, keepdim=True).where(p > 0.75, taken - direct)
@@ -140,17 +140,17 @@ def slopes(question: Question, found: Found, upstream: Answers) -> Slopes:
         constant = constant - taken
     else:
         at_ids = at_ids.masked_fill_(dense < 0, 0).add_(direct)
-    at_ids *= softcap_slope(question, found.picked)
+    at_ids *= softcap_slope(request, found.picked)
     line = torch.cat([shift, constant / total, linear / total], 1)
     return Slopes(line.masked_fill_(dense[:, :1] < 0, 0), ids, at_ids, dense)
 
 
-def softcap_slope(question: Question, logits: Tensor) -> Tensor | float:
+def softcap_slope(request: Request, logits: Tensor) -> Tensor | float:
     """The derivative of logits by their scores."""
-    gain = question.scale / question.temperature
-    if question.softcap is None:
+    gain = request.scale / request.temperature
+    if request.softcap is None:
         return gain
-    return (1 - (logits * (question.temperature / question.softcap)).square()).clamp_(min=0).mul_(gain)
+    return (1 - (logits * (request.temperature / request.softcap)).square()).clamp_(min=0).mul_(gain)
 
 
 def sort_with_repeats(ids: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -172,5 +172,5 @@ def _merge_repeats(ids: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
     return ids.scatter(1, places, ordered.masked_fill_(repeats, -1)), merged
 
 
-def _mean_exponent(found: Found) -> Tensor:
+def _mean_exponent(found: Reduced) -> Tensor:
     return found.sums[:, 2] / (1 + found.sums[:, 1])

@@ -7,36 +7,36 @@ import triton.language as tl
 from tigon.ops.cross_entropy.token_kernels import token_block
 from tigon.ops.cross_entropy.triton_utils import Softcap, log_total
 from tigon.ops.token_stats.kernels import FIELDS, VANISHED
-from tigon.ops.token_stats.sums import Answers, Found, Question, Slopes
+from tigon.ops.token_stats.sums import Outputs, Reduced, Request, Slopes
 from tigon.runtime.device import limits
 from tigon.runtime.launch import kernel
 from tigon.runtime.sizes import ceil_div
 from tigon.runtime.triton_utils import LOWEST, exp, load_or, span
 
 
-def start(found: Found) -> None:
-    """Makes it `Found.nothing`."""
+def start(found: Reduced) -> None:
+    """Makes it `Reduced.initial`."""
     tokens, listed = found.picked.shape
     entries, warps = token_block(limits(found.sums.device))
     tigon_token_stats_start[(ceil_div(tokens * listed, entries),)](*found, tokens, listed, entries, num_warps=warps)
 
 
-def write_answers(question: Question, found: Found, answers: Answers) -> None:
-    tokens, listed = question.ids.shape
+def write_outputs(request: Request, found: Reduced, outputs: Outputs) -> None:
+    tokens, listed = request.ids.shape
     entries, warps = token_block(limits(found.sums.device))
-    tigon_token_stats_answers[(ceil_div(tokens * listed, entries),)](
-        question.ids, *found, *answers, tokens, listed, question.normalise, entries, num_warps=warps
+    tigon_token_stats_outputs[(ceil_div(tokens * listed, entries),)](
+        request.ids, *found, *outputs, tokens, listed, request.normalise, entries, num_warps=warps
     )
 
 
-def target_slopes(question: Question, found: Found, upstream: Answers) -> Slopes:
+def target_slopes(request: Request, found: Reduced, upstream: Outputs) -> Slopes:
     """`sums.slopes`, where the targets are the only ids, and `of_ids` has no gradient."""
-    tokens, given = question.ids.shape[0], (upstream.logprobs, upstream.logsumexp, upstream.entropy)
-    slopes = Slopes(found.sums.new_empty(tokens, 3), question.ids, torch.empty_like(found.picked), question.ids)
+    tokens, given = request.ids.shape[0], (upstream.logprobs, upstream.logsumexp, upstream.entropy)
+    slopes = Slopes(found.sums.new_empty(tokens, 3), request.ids, torch.empty_like(found.picked), request.ids)
     rows, warps = token_block(limits(found.sums.device))
     tigon_token_stats_slopes[(ceil_div(tokens, rows),)](
-        question.ids, *found, *given, *[0 if x is None else x.stride(0) for x in given], slopes.line, slopes.at_ids,
-        tokens, *Softcap.of(question.softcap, question.scale, question.temperature), rows, num_warps=warps,
+        request.ids, *found, *given, *[0 if x is None else x.stride(0) for x in given], slopes.line, slopes.at_ids,
+        tokens, *Softcap.of(request.softcap, request.scale, request.temperature), rows, num_warps=warps,
     )  # fmt: skip
     return slopes
 
@@ -58,7 +58,7 @@ def tigon_token_stats_start(sums, picked, tokens, listed, ENTRIES: tl.constexpr)
 
 
 @kernel(do_not_specialize=["tokens", "listed"])
-def tigon_token_stats_answers(
+def tigon_token_stats_outputs(
     ids, sums, picked, logprobs, of_ids, logsumexp, entropy, tokens, listed,
     NORMALISE: tl.constexpr, ENTRIES: tl.constexpr,
 ):  # fmt: skip
@@ -97,8 +97,8 @@ def tigon_token_stats_slopes(
     own, total = exp(t), 1 + rest
     at_target = ((constant + linear * tl.maximum(t, VANISHED)) * own + direct * (rest + (1 - own))) / total
     if outer is not None:
-        bent = tl.load(picked + row, scored, 0.0) / outer
-        at_target *= tl.maximum(1 - bent * bent, 0.0) * (inner * outer)
+        tanh_x = tl.load(picked + row, scored, 0.0) / outer
+        at_target *= tl.maximum(1 - tanh_x * tanh_x, 0.0) * (inner * outer)
     elif inner is not None:
         at_target *= inner
     tl.store(at_ids + row, at_target, live)

@@ -14,7 +14,7 @@ from typing import Any, ClassVar
 import torch
 from torch import nn
 
-from tigon.ops.linear_loss.ignored_tokens import foreseeing
+from tigon.ops.linear_loss.ignored_tokens import counting_labels
 from tigon.patching.batch.calls import with_loss
 from tigon.patching.batch.scored import Scored
 from tigon.patching.guards import (
@@ -252,7 +252,7 @@ def _deferred(run: Callable[[], Any], head: Any, labels: Any, request: Request |
         if type(labels) is not torch.Tensor:
             output = with_tied_weights(run)
         else:
-            with foreseeing(labels):
+            with counting_labels(labels):
                 output = with_tied_weights(run)
     finally:
         head._tigon_defers = outer
