@@ -1,4 +1,4 @@
-"""What the formulas share: checked inputs, and arithmetic that stays finite."""
+"""Input checks and arithmetic that the loss formulas share."""
 
 import torch
 from torch import Tensor
@@ -8,14 +8,14 @@ from tigon.runtime.precision import widen
 
 
 def checked_constant(name: str, value: Tensor, like: Tensor, meaning: str) -> Tensor:
-    """Floats in the shape of `like`, widened, that take no gradient."""
+    """Checks floats in the shape of `like`, and returns them detached and in at least fp32."""
     check_floats(name, value, like)
     check_shape(name, value, like.shape, meaning)
     return widen(value.detach())
 
 
 def checked_counts(name: str, value: Tensor, like: Tensor, meaning: str) -> Tensor:
-    """A mask, labels or lengths in the shape of `like`. Callers hold these in any dtype."""
+    """Checks a mask, labels or lengths in the shape of `like`. Any dtype is accepted."""
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} is a {type(value).__name__}; expected a tensor")
     if value.device != like.device:
@@ -25,7 +25,7 @@ def checked_counts(name: str, value: Tensor, like: Tensor, meaning: str) -> Tens
 
 
 def checked_per_token(name: str, value: Tensor, logprobs: Tensor) -> Tensor:
-    """One number a sequence or one a token, as [..., 1] or [..., T]."""
+    """Checks one value per sequence or per token, and returns it detached, as [..., 1] or [..., T]."""
     check_floats(name, value, logprobs)
     shaped = value[..., None] if value.ndim < logprobs.ndim else value
     if shaped.shape != logprobs.shape and shaped.shape != (*logprobs.shape[:-1], 1):
@@ -37,7 +37,7 @@ def checked_per_token(name: str, value: Tensor, logprobs: Tensor) -> Tensor:
 
 
 def checked_scalar(name: str, value: float | Tensor, like: Tensor) -> Tensor:
-    """A number, or a tensor that holds one, as a tensor with no axes that can meet `like` without a copy."""
+    """Returns a number or one-element tensor as a 0-d tensor that combines with `like` without a device copy."""
     if not isinstance(value, Tensor):
         check_number(name, value)
         return like.new_ones(()) * value  # `new_full` would make a compiler specialise on the value
@@ -49,7 +49,7 @@ def checked_scalar(name: str, value: float | Tensor, like: Tensor) -> Tensor:
 
 
 def token_divisor(mask: Tensor, num_items_in_batch: float | Tensor | None, like: Tensor) -> Tensor:
-    """What divides a sum over tokens: `num_items_in_batch`, or else this call's count. It is never 0."""
+    """Returns what divides a sum over tokens: `num_items_in_batch`, or else this call's count. It is never 0."""
     if num_items_in_batch is None:
         return mask.bool().sum().clamp(min=1)
     if not isinstance(num_items_in_batch, Tensor):
@@ -59,15 +59,15 @@ def token_divisor(mask: Tensor, num_items_in_batch: float | Tensor | None, like:
 
 
 def mean(x: Tensor) -> Tensor:
-    """0 where there is nothing to average."""
+    """Returns the mean, or 0 for an empty tensor."""
     return x.mean() if x.numel() else x.sum()
 
 
 def log1mexp(x: Tensor, floor: float) -> Tensor:
-    """log(1 - exp(x)), which keeps its digits as x nears 0, and stops at log(floor)."""
+    """Returns log(1 - exp(x)), accurate as x nears 0, and never below log(floor)."""
     return (-torch.expm1(x)).clamp(min=floor).log()
 
 
 def largest_exponent(x: Tensor) -> float:
-    """One whose exponential leaves room for a factor of 1000 in the dtype of `x`, which is fp32 or float64."""
+    """Returns an exponent whose exponential is still 1000 times below overflow in the dtype of `x`: fp32 or float64."""
     return 700.0 if x.dtype == torch.float64 else 80.0

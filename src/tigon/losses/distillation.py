@@ -19,7 +19,7 @@ TopKKind = Literal["jsd", "forward_kl", "reverse_kl", "total_variation"]
 KINDS = get_args(TopKKind)
 
 _LOG_ZERO = -1e30  # finite, so that 0 * log(0 / 0) is 0
-_LEAST_TAIL = 1e-7  # what a sum of fp32 probabilities can tell from 1
+_LEAST_TAIL = 1e-7  # the smallest gap to 1 that a sum of fp32 probabilities resolves
 
 
 def top_k_divergence(
@@ -33,11 +33,20 @@ def top_k_divergence(
     add_tail: bool = True,
     reduction: Reduction = "mean",
 ) -> Tensor:
-    """A divergence between two models, from their log-probabilities of the same `token_ids`. All three are [..., K].
+    """A divergence between a student and a teacher, from their log-probabilities of the same K classes.
 
-    An id of -1, or a teacher's -inf, is padding. With `add_tail`, all other classes together form one more; without it,
-    both models are renormalised over the K. `beta` is the teacher's share of the mixture in "jsd", which at 0 is the
-    forward KL and at 1 the reverse KL. Tokens count where `mask` [...] is not 0.
+    Args:
+        student_logprobs: [..., K], floats. Only these get a gradient.
+        teacher_logprobs: [..., K], floats. A -inf is padding.
+        token_ids: [..., K], integers: the classes that both belong to. An id of -1 is padding.
+        kind: "jsd", "forward_kl", "reverse_kl" or "total_variation".
+        beta: The teacher's weight in the JSD's mixture. 0 gives the forward KL, and 1 the reverse KL.
+        mask: [...], any dtype. Tokens count where it is not 0.
+        add_tail: If True, all other classes together form one more. If False, both models are renormalised over the K.
+        reduction: "mean" over the tokens that count, "sum" or "none".
+
+    Returns:
+        An fp32 scalar, or [...] with `reduction="none"`.
     """
     check_floats("student_logprobs", student_logprobs, min_axes=1)
     teacher = checked_constant("teacher_logprobs", teacher_logprobs, student_logprobs, "that of student_logprobs")
@@ -67,7 +76,7 @@ def top_k_divergence(
 
 
 def _with_tail(logprobs: Tensor) -> tuple[Tensor, Tensor]:
-    """With one more class for all others, and the mass beyond 1 that its floor leaves."""
+    """Appends one class for all the others. Also returns by how much that class's floor lifts the total above 1."""
     top = logprobs.detach().argmax(-1, keepdim=True)
     log_mass = logprobs.gather(-1, top) - log_softmax(logprobs).gather(-1, top)
     surplus = (log_mass[..., 0].expm1() + _LEAST_TAIL).relu()

@@ -1,7 +1,7 @@
-"""Each loss from hidden states and a head, as a training loop composes it. The specs check and time these.
+"""Each loss composed with a linear head, as a training loop would write it. `spec.py` checks and times these.
 
 `hidden` is [sequences, tokens, hidden_size], and a masked token's target is -100. In a batch of pairs, the chosen
-sequences come first. Options go to the head if it knows them, and else to the formula.
+sequences come first. Options go to the head if it takes them, and else to the formula.
 """
 
 from typing import Any

@@ -29,11 +29,11 @@ _VESPO_LOG_RANGE = (math.log(1e-8), 20.0)  # as in TRL
 
 
 class PolicyLoss(NamedTuple):
-    """The metrics are means over the scored tokens, and carry no gradient."""
+    """What `policy_loss` returns: three scalars. The last two are means over scored tokens, with no gradient."""
 
     loss: Tensor
     kl: Tensor | None  # None without `ref_logprobs`
-    clip_fraction: Tensor  # the tokens whose ratio has left its bounds in the direction that the advantage favours
+    clip_fraction: Tensor  # the fraction of tokens whose ratio is out of bounds on the side the advantage favours
 
 
 def policy_loss(
@@ -63,9 +63,29 @@ def policy_loss(
 ) -> PolicyLoss:
     """GRPO and its variants. Options that TRL's `GRPOConfig` has keep its names and defaults.
 
-    `logprobs`, `mask`, `old_logprobs` and `ref_logprobs` are [..., T]. `advantages` and `inference_ratio` hold one
-    number a sequence or one a token. Tokens count where `mask` is not 0, and any value may stand elsewhere. Only
-    `logprobs` gets a gradient. `max_completion_length` defaults to T.
+    Args:
+        logprobs: [..., T], floats: the policy's log-probabilities of the sampled tokens. Only these get a gradient.
+        advantages: [...] or [..., T], floats: one per sequence or one per token.
+        mask: [..., T], any dtype. Tokens count where it is not 0; elsewhere the other inputs may hold anything.
+        kind: "grpo", "bnpo", "dr_grpo", "dapo", "cispo", "sapo", "luspo" or "vespo". Each ignores the options that it
+            does not use.
+        old_logprobs: [..., T], floats: those of the policy that sampled. None is on-policy, with a ratio of 1.
+        ref_logprobs: [..., T], floats: the reference model's, for the KL.
+        beta: The weight of the KL penalty.
+        epsilon, epsilon_high: The ratio is clipped to [1 - epsilon, 1 + epsilon_high], and None stands for `epsilon`.
+            For "cispo", `epsilon_high` is the bound itself, 5 by default.
+        delta: An upper bound on the ratio that holds for negative advantages too.
+        importance_sampling_level: "token", or "sequence" for the geometric mean of a sequence's ratios (GSPO).
+        use_bias_correction_kl, bias_correction_level: Whether the ratio weights the KL estimate, and at which level.
+        inference_ratio: [...] or [..., T], floats: the old policy's probability over the inference engine's.
+        num_items_in_batch: For "dapo", "cispo" and "vespo", divides the sum in place of this call's count of tokens.
+        max_completion_length: For "dr_grpo", the constant that divides each sequence's sum. It defaults to T.
+        sapo_temperature_pos, sapo_temperature_neg: The temperature of SAPO's gate, by the advantage's sign.
+        vespo_k_pos, vespo_lambda_pos, vespo_k_neg, vespo_lambda_neg: The constants in VESPO's weight
+            `w ** k * exp(lambda * (1 - w))`, by the advantage's sign.
+
+    Returns:
+        A `PolicyLoss` of fp32 scalars.
     """
     if num_items_in_batch is not None and not isinstance(num_items_in_batch, Tensor):
         check_number("num_items_in_batch", num_items_in_batch, least=0)
@@ -116,7 +136,7 @@ def policy_terms(
     vespo_k_neg: float = 3.0,
     vespo_lambda_neg: float = 2.0,
 ) -> tuple[Tensor, Tensor | None, Tensor]:
-    """Each token's loss, its estimate of the KL, and whether it is clipped. All are 0 where it is masked."""
+    """`policy_loss` before its reduction. Returns each token's loss, KL estimate and clip flag, all 0 if masked."""
     check_floats("logprobs", logprobs, min_axes=1)
     check_choice("kind", kind, KINDS)
     check_choice("importance_sampling_level", importance_sampling_level, _LEVELS)
@@ -167,7 +187,7 @@ def policy_terms(
     if inference_ratio is not None and kind != "vespo":
         gain = gain * inference_ratio.where(mask, 0)
     terms, kl = -advantages * gain, None
-    if kind not in ("cispo", "sapo", "vespo") and delta is None:  # the rest of a ratio that no clip has replaced
+    if kind not in ("cispo", "sapo", "vespo") and delta is None:  # undo the cap at `largest` where no clip applied
         terms = terms * (log_ratio - largest).where((log_ratio > largest) & (terms > 0), 0).exp()
 
     if ref_logprobs is not None:

@@ -22,18 +22,18 @@ _LEAST_COMPLEMENT = 1e-20  # a floor under 1 - p, since the slope of the log-odd
 
 
 class PreferenceLoss(NamedTuple):
-    """Only `loss` carries a gradient. Rewards and log-probabilities hold one number a pair."""
+    """What `dpo_loss`, `cpo_loss` and `simpo_loss` return. Only the scalar `loss` has a gradient."""
 
     loss: Tensor
-    chosen_rewards: Tensor
+    chosen_rewards: Tensor  # [pairs], as are the next three
     rejected_rewards: Tensor
-    chosen_logprobs: Tensor  # as the rewards take them: summed or averaged
+    chosen_logprobs: Tensor  # summed or averaged over the tokens, as in the rewards
     rejected_logprobs: Tensor
     nll_loss: Tensor | None  # the mean over the chosen tokens, before `nll_weight`; None in DPO without lengths
 
 
 class ORPOLoss(NamedTuple):
-    """`PreferenceLoss`, and two means over the pairs."""
+    """What `orpo_loss` returns: the fields of `PreferenceLoss`, and two more scalars without a gradient."""
 
     loss: Tensor
     chosen_rewards: Tensor
@@ -41,20 +41,20 @@ class ORPOLoss(NamedTuple):
     chosen_logprobs: Tensor
     rejected_logprobs: Tensor
     nll_loss: Tensor | None
-    log_odds_ratio: Tensor  # of logsigmoid(log(chosen odds / rejected odds))
-    log_odds_chosen: Tensor  # of log(chosen odds / rejected odds)
+    log_odds_ratio: Tensor  # the mean of logsigmoid(log(chosen odds / rejected odds))
+    log_odds_chosen: Tensor  # the mean of log(chosen odds / rejected odds)
 
 
 class KTOLoss(NamedTuple):
-    """Only `loss` carries a gradient. The others hold one number a sequence."""
+    """What `kto_loss` returns. Only the scalar `loss` has a gradient, and the others are [sequences]."""
 
     loss: Tensor
     rewards: Tensor
-    logprobs: Tensor  # as the rewards take them: summed or averaged
+    logprobs: Tensor  # summed or averaged over the tokens, as in the rewards
 
 
 class _Side(NamedTuple):
-    """Checked sequences, and the name by which an error calls their lengths."""
+    """The chosen or the rejected sequences, after their checks. `lengths_name` is for error messages."""
 
     sums: Tensor
     lengths: Tensor | None
@@ -94,11 +94,22 @@ def dpo_loss(
     chosen_lengths: Tensor | None = None,
     rejected_lengths: Tensor | None = None,
 ) -> PreferenceLoss:
-    """Direct preference optimisation and its variants, from each sequence's summed log-probability.
+    """Direct preference optimisation (arXiv 2305.18290) and its variants.
 
-    The lengths count the tokens in those sums. `nll_weight` and `average`, which divides each sum by its length, need
-    them, and "ipo" averages if it has them. With both references None, the loss is reference-free. `label_smoothing`
-    defaults to 1e-3 for "exo_pair", and to 0 for the others.
+    Args:
+        chosen, rejected: [pairs], floats: the policy's log-probability of each sequence, summed over its tokens.
+        ref_chosen, ref_rejected: [pairs], floats: the reference model's. With both None, the loss is reference-free.
+        kind: "sigmoid", "hinge", "ipo", "exo_pair", "nca_pair", "robust", "bco_pair", "sppo_hard", "apo_zero",
+            "apo_down" or "discopop".
+        beta: Multiplies the log-ratios to the reference, which gives the rewards.
+        label_smoothing: Only for "exo_pair", where it defaults to 1e-3, and "robust", where it defaults to 0.
+        discopop_tau: The temperature of the gate in "discopop".
+        nll_weight: Adds this times the chosen tokens' mean cross entropy. It needs the lengths.
+        average: Divides each sum by its length.
+        chosen_lengths, rejected_lengths: [pairs], any dtype: the tokens in each sum. With them, "ipo" averages.
+
+    Returns:
+        A `PreferenceLoss` in fp32: a scalar loss, and [pairs] rewards and log-probabilities.
     """
     good, bad = _pair(chosen, rejected, chosen_lengths, rejected_lengths, beta)
     check_choice("kind", kind, KINDS)
@@ -113,7 +124,7 @@ def dpo_loss(
     lost = beta * bad.log_ratios("ref_rejected", ref_rejected, average)
     margin = won - lost
     if kind == "ipo" and not average and (chosen_lengths is not None or rejected_lengths is not None):
-        margin = good.per_token(won) - bad.per_token(lost)  # as its authors ran it, says TRL
+        margin = good.per_token(won) - bad.per_token(lost)  # TRL reports that IPO's authors averaged too
 
     if kind == "sigmoid":  # 2305.18290
         losses = -logsigmoid(margin)
@@ -154,9 +165,19 @@ def cpo_loss(
     nll_weight: float = 1.0,
     average: bool = False,
 ) -> PreferenceLoss:
-    """Contrastive preference optimisation (arXiv 2401.08417), from summed log-probabilities and their lengths.
+    """Contrastive preference optimisation (arXiv 2401.08417).
 
-    Without lengths, the NLL term is a mean over sequences and not over tokens. `average` needs them.
+    Args:
+        chosen, rejected: [pairs], floats: the policy's log-probability of each sequence, summed over its tokens.
+        chosen_lengths, rejected_lengths: [pairs], any dtype: the tokens in each sum. With them the NLL term is a mean
+            over tokens, and without them a mean over sequences.
+        beta: Multiplies the log-probabilities, which gives the rewards.
+        label_smoothing: The assumed probability that a preference is flipped.
+        nll_weight: The weight of the chosen sequences' NLL term.
+        average: Divides each sum by its length.
+
+    Returns:
+        A `PreferenceLoss` in fp32: a scalar loss, and [pairs] rewards and log-probabilities.
     """
     good, bad = _pair(chosen, rejected, chosen_lengths, rejected_lengths, beta, lengths_optional=not average)
     return _contrast(good, bad, beta, 0.0, label_smoothing, nll_weight, average)
@@ -173,9 +194,17 @@ def simpo_loss(
     label_smoothing: float = 0.0,
     nll_weight: float = 0.0,
 ) -> PreferenceLoss:
-    """Simple preference optimisation (arXiv 2405.14734), from mean log-probabilities, or sums and their lengths.
+    """Simple preference optimisation (arXiv 2405.14734).
 
-    `beta` has TRL's and Liger's default. The authors' is 2, and their `gamma_beta_ratio` is `gamma / beta`.
+    Args:
+        chosen, rejected: [pairs], floats: each sequence's summed log-probability if lengths are given, else its mean.
+        chosen_lengths, rejected_lengths: [pairs], any dtype: the tokens in each sum.
+        beta: Multiplies the means, which gives the rewards. The default is TRL's and Liger's; the authors use 2.
+        gamma: The target margin between the rewards. The authors' `gamma_beta_ratio` is `gamma / beta`.
+        label_smoothing, nll_weight: As in `cpo_loss`.
+
+    Returns:
+        A `PreferenceLoss` in fp32: a scalar loss, and [pairs] rewards and log-probabilities.
     """
     good, bad = _pair(chosen, rejected, chosen_lengths, rejected_lengths, beta, lengths_optional=True)
     check_number("gamma", gamma)
@@ -191,10 +220,17 @@ def orpo_loss(
     beta: float = 0.1,
     nll_weight: float = 1.0,
 ) -> ORPOLoss:
-    """Odds-ratio preference optimisation (arXiv 2403.07691), from mean log-probabilities, or sums and their lengths.
+    """Odds-ratio preference optimisation (arXiv 2403.07691).
 
-    `beta` is the paper's lambda. With lengths, the NLL term is a mean over tokens, as in the authors' code. With means,
-    it is one over sequences, as in the paper.
+    Args:
+        chosen, rejected: [pairs], floats: each sequence's summed log-probability if lengths are given, else its mean.
+        chosen_lengths, rejected_lengths: [pairs], any dtype: the tokens in each sum. With them the NLL term is a mean
+            over tokens, as in the authors' code. Without them it is a mean over sequences, as in the paper.
+        beta: The weight of the odds-ratio term, which the paper calls lambda.
+        nll_weight: The weight of the chosen sequences' NLL term.
+
+    Returns:
+        An `ORPOLoss` in fp32: a scalar loss, [pairs] rewards and log-probabilities, and scalar metrics.
     """
     good, bad = _pair(chosen, rejected, chosen_lengths, rejected_lengths, beta, lengths_optional=True)
     chosen, rejected = good.logprobs(average=True), bad.logprobs(average=True)
@@ -217,10 +253,21 @@ def kto_loss(
     average: bool = False,
     lengths: Tensor | None = None,
 ) -> KTOLoss:
-    """Kahneman-Tversky optimisation (arXiv 2402.01306), from each sequence's summed log-probability and its label.
+    """Kahneman-Tversky optimisation (arXiv 2402.01306), for unpaired sequences with a label each.
 
-    `kl` is the reference point, an estimate of the KL divergence from the reference model. It takes no gradient. It
-    is used as given, so clamp it at 0 as the paper does.
+    Args:
+        logprobs: [sequences], floats: the policy's log-probability of each sequence, summed over its tokens.
+        ref_logprobs: [sequences], floats: the reference model's, or None for a reference-free loss.
+        desirable: [sequences], any dtype: not 0 for a desirable sequence.
+        kl: A number or one-element tensor: the reference point, an estimate of the KL from the reference model. It gets
+            no gradient and is used as given, so clamp it at 0 as the paper does.
+        beta: Multiplies the log-ratios to the reference, which gives the rewards.
+        desirable_weight, undesirable_weight: The weights of the two kinds of sequence.
+        average: Divides each sum by its length.
+        lengths: [sequences], any dtype: the tokens in each sum.
+
+    Returns:
+        A `KTOLoss` in fp32: a scalar loss, and [sequences] rewards and log-probabilities.
     """
     side = _side("logprobs", logprobs, "lengths", lengths, logprobs)
     desirable = checked_counts("desirable", desirable, logprobs, _PER_SEQUENCE).bool()
@@ -248,7 +295,7 @@ def _logistic(margin: Tensor, flipped: float) -> Tensor:
 
 
 def _result(loss: Tensor, good: _Side, nll_weight: float, *metrics: Tensor) -> PreferenceLoss:
-    """Adds the NLL term."""
+    """Adds the NLL term to the loss, and detaches the metrics."""
     check_number("nll_weight", nll_weight, least=0)
     won, lost, chosen, rejected = (x.detach() for x in metrics)
     if good.lengths is None and not nll_weight:
@@ -265,7 +312,7 @@ def _pair(
     beta: float,
     lengths_optional: bool = False,
 ) -> tuple[_Side, _Side]:
-    """With `lengths_optional` and no lengths, each sequence counts as one token."""
+    """Checks both sides. With `lengths_optional` and no lengths, each sequence counts as one token."""
     check_positive("beta", beta)
     good = _side("chosen", chosen, "chosen_lengths", chosen_lengths, chosen)
     bad = _side("rejected", rejected, "rejected_lengths", rejected_lengths, chosen)

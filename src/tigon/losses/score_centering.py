@@ -1,12 +1,12 @@
-"""Score centring (arXiv 2609.20807): REINFORCE, less the score that the sampler would give on average.
+"""Score centring (arXiv 2609.20807): REINFORCE, minus the score function's expectation under the sampler.
 
 With p the policy, q the sampler and w an importance weight, a token y with the advantage A has the loss
 
     -A * (w_y * log p_y - sum over all classes v of q_v * w_v * log p_v),
 
-and only the logarithms take a gradient. The sampler lists its top k. In the tail, q is taken to be rho * p, so there
-q * w is alpha * p. As p * grad(log p) sums to 0 over all classes, the tail's gradient is that of
--alpha * p_v * log p_v over the top k. So k log-probabilities a token are enough.
+and only the logarithms take a gradient. The sampler lists its top k. In the tail, q is taken to be rho * p, so there q
+* w is alpha * p. As p * grad(log p) sums to 0 over all classes, the tail's gradient is that of -alpha * p_v * log p_v
+over the top k. So k log-probabilities per token are enough.
 """
 
 import math
@@ -24,11 +24,11 @@ _PER_TOKEN, _PER_ID = "that of logprobs", "that of token_logprobs"
 
 
 class ScoreCenteringLoss(NamedTuple):
-    """The metrics are means over the scored tokens, and carry no gradient."""
+    """What `score_centering_loss` returns: three scalars. The last two are means over tokens, with no gradient."""
 
     loss: Tensor
     kl: Tensor  # KL(sampler || policy), with all classes outside the top k as one
-    drop_fraction: Tensor  # the tokens whose importance weight is 0
+    drop_fraction: Tensor  # the fraction of tokens whose importance weight is 0
 
 
 def score_centering_loss(
@@ -49,23 +49,27 @@ def score_centering_loss(
     eps: float = 1e-6,
     num_items_in_batch: float | Tensor | None = None,
 ) -> ScoreCenteringLoss:
-    """An off-policy gradient whose mean over the sampler's tokens is 0 if they all have one advantage.
+    """An off-policy REINFORCE loss whose expected gradient under the sampler is 0 if all advantages are equal.
 
     Args:
-        logprobs: [..., T], the policy's, of the sampled tokens.
-        token_logprobs: [..., T, K], the policy's, of `token_ids`.
-        advantages: One number a sequence or one a token.
-        mask: [..., T]. Tokens count where it is not 0, and any value may stand elsewhere.
-        token_ids: [..., T, K], the sampler's top k, each once. An id of -1, or a sampler's -inf, is padding.
-        sampler_logprobs: [..., T], the sampler's, of the sampled tokens.
-        sampler_token_logprobs: [..., T, K], the sampler's, of `token_ids`, not renormalised over the K.
-        entropy: [..., T], the policy's. It completes the tail's share of the loss, and changes no gradient.
-        correction: "none" gives each class the weight 1. The others give it its ratio p / q from `low` to `high`,
-            and beyond those the nearer bound ("clamp") or 0 ("drop").
+        logprobs: [..., T], floats: the policy's log-probabilities of the sampled tokens.
+        token_logprobs: [..., T, K], floats: the policy's log-probabilities of `token_ids`.
+        advantages: [...] or [..., T], floats: one per sequence or one per token.
+        mask: [..., T], any dtype. Tokens count where it is not 0; elsewhere the other inputs may hold anything.
+        token_ids: [..., T, K], integers: the sampler's top k, each once. An id of -1, or a sampler's -inf, is padding.
+        sampler_logprobs: [..., T], floats: the sampler's log-probabilities of the sampled tokens.
+        sampler_token_logprobs: [..., T, K], floats: the sampler's of `token_ids`, not renormalised over the K.
+        entropy: [..., T], floats: the policy's entropy. It completes the loss's value, and changes no gradient.
+        correction: "none" gives each class the weight 1. The others give it its ratio p / q between the bounds, and
+            beyond them the nearer bound ("clamp") or 0 ("drop").
+        low, high: Those bounds.
         one_sided: As in PPO, `low` binds only where the advantage is negative, and `high` only elsewhere.
         center: False subtracts nothing, which leaves REINFORCE with these weights.
         eps: A floor on the policy's mass outside the top k.
         num_items_in_batch: Divides the sum in place of this call's count of tokens.
+
+    Returns:
+        A `ScoreCenteringLoss` of fp32 scalars.
     """
     check_floats("logprobs", logprobs, min_axes=1)
     check_floats("token_logprobs", token_logprobs, logprobs, min_axes=2)

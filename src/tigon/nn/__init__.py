@@ -1,4 +1,4 @@
-"""Modules over Tigon's ops. Their parameters have the names that `torch.nn` and transformers give them."""
+"""Modules for Tigon's ops. Their parameters have the names that `torch.nn` and transformers give them."""
 
 from tigon.nn.layers import GatedMLP, ReLUSquared, Softmax, Sparsemax
 from tigon.nn.loss import LinearCrossEntropyLoss

@@ -19,7 +19,14 @@ _GATINGS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 
 
 class Softmax(nn.Softmax):
-    """`torch.nn.Softmax` on `tigon.softmax`. Its axis is the last unless one is given."""
+    """`torch.nn.Softmax` on `tigon.softmax`.
+
+    Args:
+        dim: The axis that sums to 1, by default the last.
+
+    Returns:
+        When called on floats of any shape, the same shape and dtype. Under autocast on an accelerator it is fp32.
+    """
 
     dim: int
 
@@ -31,7 +38,14 @@ class Softmax(nn.Softmax):
 
 
 class Sparsemax(nn.Module):
-    """`tigon.sparsemax`."""
+    """`tigon.sparsemax` as a module.
+
+    Args:
+        dim: The axis that sums to 1, by default the last.
+
+    Returns:
+        When called on floats of any shape, the same shape and dtype.
+    """
 
     def __init__(self, dim: int = -1) -> None:
         super().__init__()
@@ -45,14 +59,28 @@ class Sparsemax(nn.Module):
 
 
 class ReLUSquared(nn.Module):
-    """`tigon.relu_squared`."""
+    """`relu(input) ** 2`, on `tigon.relu_squared`.
+
+    Returns:
+        When called on floats of any shape, the same shape and dtype.
+    """
 
     def forward(self, input: Tensor) -> Tensor:
         return relu_squared(input)
 
 
 class GatedMLP(nn.Module):
-    """`down_proj(activation(gate_proj(x)) * up_proj(x))`. The projections may be wrapped or replaced, as by LoRA."""
+    """`down_proj(activation(gate_proj(x)) * up_proj(x))`. The projections may be wrapped or replaced, as by LoRA.
+
+    Args:
+        hidden_size, intermediate_size: `gate_proj` and `up_proj` have weights of [intermediate_size, hidden_size], and
+            `down_proj` of [hidden_size, intermediate_size].
+        activation: "silu", "gelu", or "gelu_tanh" for GELU's tanh approximation.
+        bias, device, dtype: As in `nn.Linear`, for all three projections.
+
+    Returns:
+        When called on floats of [..., hidden_size], the same shape.
+    """
 
     def __init__(
         self,

@@ -8,9 +8,21 @@ from tigon.ops.linear_loss.op import linear_cross_entropy
 
 
 class LinearCrossEntropyLoss(nn.Module):
-    """`tigon.linear_cross_entropy` on the head `self.linear`, which may be tied to an embedding or replaced.
+    """A linear head and its cross entropy, on `tigon.linear_cross_entropy`.
 
-    The options are that function's. `weight` is a weight for each class, and not the head's.
+    The head is `self.linear`, which may be tied to an embedding or replaced by another `nn.Linear`. Only its weight and
+    bias are read: it is never called.
+
+    Args:
+        in_features, num_classes: The head's weight is [num_classes, in_features].
+        bias, device, dtype: As in `nn.Linear`.
+        weight: [num_classes], floats: a constant weight for each class. It is not the head's weight.
+        reduction, ignore_index, label_smoothing, z_loss, softcap: As in `tigon.cross_entropy`.
+        logit_scale, memory_budget, scale_by_probability: As in `tigon.linear_cross_entropy`.
+
+    Returns:
+        When called on floats of [..., in_features] and integer targets of [...], an fp32 scalar, or [...] with
+        `reduction="none"`.
     """
 
     weight: Tensor | None
@@ -41,7 +53,7 @@ class LinearCrossEntropyLoss(nn.Module):
         self.scale_by_probability = scale_by_probability
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        if type(self.linear).forward is not nn.Linear.forward:  # an adapter around it would be passed by in silence
+        if type(self.linear).forward is not nn.Linear.forward:  # an adapter around it would be silently skipped
             raise TypeError(f"linear is a {type(self.linear).__qualname__}; expected a plain torch.nn.Linear")
         return linear_cross_entropy(
             input, self.linear.weight, target, linear_bias=self.linear.bias, logit_scale=self.logit_scale,

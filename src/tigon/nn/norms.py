@@ -1,4 +1,4 @@
-"""The norms, and what stands in for them."""
+"""Normalisation layers, and DyT, which replaces one."""
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +12,15 @@ Device = torch.device | str | None
 
 
 class RMSNorm(nn.RMSNorm):
-    """`torch.nn.RMSNorm`, with the same arguments and state, on `tigon.rms_norm`."""
+    """`torch.nn.RMSNorm`, with the same arguments and state, on `tigon.rms_norm`.
+
+    Args:
+        normalized_shape: The last axes of the input, and the shape of `weight`.
+        eps, elementwise_affine, device, dtype: As in `torch.nn.RMSNorm`.
+
+    Returns:
+        When called on floats of [..., *normalized_shape], the same shape and dtype.
+    """
 
     def forward(self, x: Tensor) -> Tensor:
         rows = _merged_axes("x", x, self.normalized_shape)
@@ -22,7 +30,16 @@ class RMSNorm(nn.RMSNorm):
 
 
 class LayerNorm(nn.LayerNorm):
-    """`torch.nn.LayerNorm`, with the same arguments and state, on `tigon.layer_norm`."""
+    """`torch.nn.LayerNorm`, with the same arguments and state, on `tigon.layer_norm`.
+
+    Args:
+        normalized_shape: The last axes of the input, and the shape of `weight` and `bias`.
+        eps, elementwise_affine, bias, device, dtype: As in `torch.nn.LayerNorm`.
+
+    Returns:
+        When called on floats of [..., *normalized_shape], the same shape and dtype. Under autocast on an accelerator it
+        is fp32.
+    """
 
     def forward(self, input: Tensor) -> Tensor:
         rows = _merged_axes("input", input, self.normalized_shape)
@@ -31,14 +48,35 @@ class LayerNorm(nn.LayerNorm):
 
 
 class GroupNorm(nn.GroupNorm):
-    """`torch.nn.GroupNorm`, with the same arguments and state, on `tigon.group_norm`."""
+    """`torch.nn.GroupNorm`, with the same arguments and state, on `tigon.group_norm`.
+
+    Args:
+        num_groups: It must divide `num_channels`.
+        num_channels: `weight` and `bias` are [num_channels].
+        eps, affine, device, dtype: As in `torch.nn.GroupNorm`.
+
+    Returns:
+        When called on floats of [batch, num_channels, ...], the same shape and dtype. Under autocast on an accelerator
+        it is fp32.
+    """
 
     def forward(self, input: Tensor) -> Tensor:
         return group_norm(input, self.num_groups, self.weight, self.bias, eps=self.eps)
 
 
 class ModulatedRMSNorm(nn.Module):
-    """`tigon.modulated_rms_norm`, called as `norm(x, scale, shift)`. The weight starts at `1 - offset`."""
+    """`rms_norm(x, weight) * (1 + scale) + shift`, on `tigon.modulated_rms_norm`.
+
+    Args:
+        hidden_size: `weight` is [hidden_size], and starts at `1 - offset`.
+        elementwise_affine: If False, there is no weight.
+        eps, offset, cast: As in `tigon.rms_norm`.
+        device, dtype: Those of the weight.
+
+    Returns:
+        When called as `norm(x, scale, shift)`, the shape and dtype of `x`. For `x` of [batch, tokens, hidden_size],
+        `scale` and the optional `shift` are [hidden_size], [batch, 1, hidden_size] or the shape of `x`.
+    """
 
     def __init__(
         self,
@@ -67,7 +105,16 @@ class ModulatedRMSNorm(nn.Module):
 
 
 class PolyNorm(nn.Module):
-    """`tigon.poly_norm`. Its three weights start at 1/3, and its bias at 0."""
+    """`weight[0] * norm(x ** 3) + weight[1] * norm(x ** 2) + weight[2] * norm(x) + bias`, on `tigon.poly_norm`.
+
+    Args:
+        eps: That of `norm`, an RMS norm over the last axis.
+        bias: Whether there is a bias. It is [1] and starts at 0, and `weight` is [3] and starts at 1/3.
+        device, dtype: Those of the parameters.
+
+    Returns:
+        When called on floats of [..., hidden_size], the same shape and dtype.
+    """
 
     def __init__(
         self, eps: float = 1e-6, *, bias: bool = True, device: Device = None, dtype: torch.dtype | None = None
@@ -89,7 +136,17 @@ class PolyNorm(nn.Module):
 
 
 class DyT(nn.Module):
-    """`tigon.dyt`. Its weight starts at 1, and its bias at 0."""
+    """Dynamic tanh, `tanh(alpha * x) * weight + bias`, on `tigon.dyt`.
+
+    Args:
+        hidden_size: `weight` and `bias` are [hidden_size], and start at 1 and at 0.
+        init_alpha: The initial value of `alpha`, which is [1].
+        bias: Whether there is a bias.
+        device, dtype: Those of the parameters.
+
+    Returns:
+        When called on floats of [..., hidden_size], the same shape and dtype.
+    """
 
     def __init__(
         self,
@@ -128,7 +185,7 @@ def _fill(module: nn.Module, **values: float) -> None:
 
 
 def _merged_axes(name: str, x: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """`x`, whose last axes must have this shape, with those axes as one."""
+    """Checks that `x` ends in this shape, and flattens those axes into one."""
     check_floats(name, x)
     if x.shape[-len(shape) :] != shape:
         raise ValueError(f"{name} has shape {list(x.shape)}; expected it to end in {list(shape)}, the normalized shape")

@@ -13,12 +13,15 @@ from tigon.runtime.precision import matmul_dtype
 
 
 class SkinnyLinear(nn.Module):
-    """`linear` on `tigon.skinny_linear`: forward only, and fastest for 1 to 16 rows.
+    """An `nn.Linear` on `tigon.skinny_linear`: forward only, and fastest for 1 to 16 rows.
 
     Args:
-        linear: It is left as it is. Its bias is shared, and without `fp8` so is its weight.
-        fp8: `"weight"` keeps an fp8 copy of the weight, with a scale for each output channel. `"both"` also quantises
-            each row of the input. `load_state_dict(linear.state_dict())` refreshes the copy in place.
+        linear: The layer to copy, which is not modified. Its bias is shared, and without `fp8` so is its weight.
+        fp8: "weight" keeps an fp8 copy of the weight, with a scale for each output channel. "both" also quantises each
+            row of the input. `load_state_dict(linear.state_dict())` refreshes the copy in place.
+
+    Returns:
+        When called on floats of [..., in_features], [..., out_features] in the same dtype, or in autocast's.
     """
 
     weight: Tensor
@@ -26,7 +29,7 @@ class SkinnyLinear(nn.Module):
 
     def __init__(self, linear: nn.Linear, *, fp8: Literal["weight", "both"] | None = None) -> None:
         super().__init__()
-        if getattr(type(linear), "forward", None) is not nn.Linear.forward:  # what another adds would be lost
+        if getattr(type(linear), "forward", None) is not nn.Linear.forward:  # a subclass's forward would be lost
             raise TypeError(f"linear is a {type(linear).__qualname__}; expected a plain torch.nn.Linear")
         if not isinstance(linear.weight, nn.Parameter) or nn.parameter.is_lazy(linear.weight):
             raise TypeError("linear has a weight that is computed, or not made yet; expected a plain torch.nn.Linear")
@@ -70,7 +73,7 @@ class SkinnyLinear(nn.Module):
         return super()._apply(convert, recurse)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any, **options: Any) -> None:
-        """A weight in another dtype than this module's is converted with its scales, which a plain copy would drop."""
+        """Quantises or dequantises a weight of another dtype. A plain copy would ignore the scales."""
         weight_key, scale_key = f"{prefix}weight", f"{prefix}weight_scale"
         weight = state_dict.get(weight_key)
         if isinstance(weight, Tensor) and weight.dtype != self.weight.dtype:

@@ -1,7 +1,8 @@
-"""Lets a short kernel start while the one before it ends, where `Limits.dependent_launch` allows.
+"""Programmatic dependent launch (PDL): lets a short kernel start while the one before it ends.
 
-A kernel launched so must neither load nor store before `wait_for_previous`. It is then right after any kernel, whether
-or not that knows of this. With `OVERLAP` off, all of these do nothing and launches run one after another.
+A kernel launched with `pdl_options` must neither load nor store before `wait_for_previous`. It is then correct after
+any kernel, whether or not that one uses PDL. Pass `Limits.dependent_launch` as `OVERLAP`: where it is False, these
+helpers do nothing and launches run one after another.
 """
 
 import triton
@@ -11,19 +12,20 @@ from tigon.runtime.device import Limits
 
 
 def pdl_options(device: Limits) -> dict[str, bool]:
-    """The launch options. Other vendors' back ends refuse the very name."""
+    """Returns the launch options. They are empty without PDL, since other vendors' back ends reject the keyword."""
     return {"launch_pdl": True} if device.dependent_launch else {}
 
 
 @triton.jit
 def wait_for_previous(OVERLAP: tl.constexpr):
+    """Blocks until the previous kernel has finished and its stores are visible."""
     if OVERLAP:
         tl.extra.cuda.gdc_wait()
 
 
 @triton.jit
 def let_next_start(OVERLAP: tl.constexpr):
-    """The next kernel, if it is launched to overlap, starts once every program has come here."""
+    """Lets the next kernel start, if it was launched with PDL, once every program has reached this call."""
     if OVERLAP:
         tl.extra.cuda.gdc_launch_dependents()
 

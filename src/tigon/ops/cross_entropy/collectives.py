@@ -1,7 +1,7 @@
-"""What ranks tell each other when each holds some of the classes: a few numbers a token.
+"""The all-reduces of a vocabulary-parallel loss, in which each rank holds some of the classes.
 
-`groups` names their process groups, one for each axis of the mesh, with commas between. Names, unlike meshes, can
-pass through a registered operator.
+They move only a few numbers per token. `groups` is a comma-separated list of process group names, one for each mesh
+axis that shards the classes. Names can pass through a registered operator, and meshes cannot.
 """
 
 from typing import NamedTuple
@@ -11,6 +11,8 @@ from torch import Tensor
 
 
 class ClassShard(NamedTuple):
+    """This rank's part of a vocabulary that is sharded across ranks."""
+
     groups: str
     classes: int  # of all ranks together
     offset: int  # this rank's first class
@@ -25,16 +27,16 @@ def all_reduce(x: Tensor, how: str, groups: str) -> Tensor:
 
 
 def local_target(target: Tensor, offset: int, classes: int, elsewhere: int) -> Tensor:
-    """The targets among this rank's `classes`, with `elsewhere` for another rank's. An ignored one stays -1."""
+    """Returns targets as indices into this rank's classes: `elsewhere` for another rank's, and -1 if ignored."""
     index = target - offset
     return index.masked_fill((index < 0) | (index >= classes), elsewhere).masked_fill(target < 0, -1)
 
 
 def join(sums: Tensor, best: Tensor | None, predicted: Tensor | None, groups: str, offset: int) -> None:
-    """Turns the sums and predictions over this rank's classes into those over all. It leaves the targets' logits.
+    """Turns this rank's `sums` and `predicted` into those over all classes, in place. Target logits stay as they are.
 
-    Every rank's `rest` is without the target, so a confident token keeps its small loss. In float64, the order in
-    which the ranks are added does not reach the bits of the result.
+    Each rank's `rest` leaves out the target, so a confident token keeps its small loss. The sum is in float64, so the
+    order in which the ranks are added does not change the fp32 result.
     """
     _, shift, rest, logit_sum = sums.double().unbind(1)
     peaks = all_reduce(shift[None] if best is None else torch.stack((shift, best.double())), "max", groups)
@@ -46,9 +48,10 @@ def join(sums: Tensor, best: Tensor | None, predicted: Tensor | None, groups: st
 
 
 def join_excess(excess: Tensor, shrink: Tensor, others: Tensor, groups: str) -> tuple[Tensor, Tensor]:
-    """The ranks' sum of `(1 + excess) * shrink`, less 1, and their sum of the `others`. All are [any, tokens].
+    """Returns `sum((1 + excess) * shrink) - 1` and `sum(others)` over the ranks. All are [fields, tokens].
 
-    A `shrink` is 1 on a rank with the largest logit. Those ones are counted apart, so a tiny excess keeps its digits.
+    `shrink` rescales a rank's terms to the global maximum, so it is 1 on the rank that has it. Those ones are summed
+    separately, so that a tiny excess is not rounded away.
     """
     parts = torch.cat((excess * shrink + shrink.frac(), shrink.floor(), others))
     small, ones, others = all_reduce(parts, "sum", groups).split((len(excess), len(excess), len(others)))
@@ -56,7 +59,10 @@ def join_excess(excess: Tensor, shrink: Tensor, others: Tensor, groups: str) -> 
 
 
 def check_same_target(target: Tensor, groups: str, name: str = "target") -> None:
-    """A head that FSDP has sharded looks like one sharded by class, but its ranks each have a batch of their own."""
+    """Raises unless the ranks in `groups` have the same targets.
+
+    An FSDP-sharded head looks like a vocabulary-parallel one, but each of its ranks has a different batch.
+    """
     places = torch.arange(1, target.numel() + 1, device=target.device)
     digest = ((target.flatten().long() * 2 + 1) * places).sum()
     most, least = all_reduce(torch.stack((digest, -digest)), "max", groups)
@@ -64,9 +70,10 @@ def check_same_target(target: Tensor, groups: str, name: str = "target") -> None
 
 
 def check_same_hidden(hidden: Tensor, groups: str) -> None:
-    """The same check where there may be no target. Ranks may differ by roundings, so most of a few channels decide.
+    """Raises unless the ranks have about the same hidden states. It serves losses that may have no target.
 
-    Alternate tokens are subtracted, which takes out what any two batches have in common.
+    Ranks may differ by rounding, so a majority of the first 32 channels decides. The checksum subtracts odd tokens from
+    even ones, which removes the mean that any two batches have in common.
     """
     rows = hidden.detach()[..., :32].flatten(0, -2) if hidden.ndim > 1 else hidden.detach()[None, :32]
     digest = rows[::2].sum(0, dtype=torch.float64) - rows[1::2].sum(0, dtype=torch.float64)

@@ -1,4 +1,4 @@
-"""Cross entropy on DTensors. Each axis of the mesh splits the tokens, the classes or nothing."""
+"""Cross entropy on DTensors. Each axis of the mesh shards the tokens, shards the classes, or replicates."""
 
 import math
 from collections.abc import Callable
@@ -20,7 +20,7 @@ from tigon.runtime.sizes import ceil_div
 
 
 class Split(NamedTuple):
-    """How a loss is spread over a mesh."""
+    """How a loss is spread over a mesh: the placements of the tokens, and this rank's classes if those are sharded."""
 
     mesh: DeviceMesh
     tokens: Layout
@@ -28,7 +28,7 @@ class Split(NamedTuple):
 
     @staticmethod
     def of(mesh: DeviceMesh, scores: Tensor, by_class: Layout, classes: int) -> "Split":
-        """`scores` are the logits or the hidden states. Ranks that split the classes need the same tokens."""
+        """`scores` are the logits or hidden states. A mesh axis that shards the classes replicates the tokens."""
         tokens = list(dtensors.shards_of(scores, mesh, range(scores.ndim - 1)))
         groups, offset, own, widest = [], 0, classes, classes
         for axis, placement in enumerate(by_class):
@@ -40,13 +40,14 @@ class Split(NamedTuple):
         return Split(mesh, tuple(tokens), ClassShard(",".join(groups), classes, offset, widest) if groups else None)
 
     def own_target(self, target: Tensor) -> Tensor:
+        """Returns this rank's targets, after checking that ranks that share the classes agree on them."""
         own = dtensors.local(target, self.mesh, self.tokens)
         if self.shard is not None and not isinstance(target, DTensor) and not torch.compiler.is_compiling():
             collectives.check_same_target(own, self.shard.groups)
         return own
 
     def result(self, found: Tensor, scores: Tensor) -> Tensor:
-        """Of this rank's tokens, or one number for all. It becomes a DTensor if `scores` are one."""
+        """Wraps a result, a scalar or one value per local token, as a DTensor if `scores` is one."""
         if not isinstance(scores, DTensor):
             return found
         layout = self.tokens if found.ndim else dtensors.replicated(self.mesh)
@@ -54,7 +55,7 @@ class Split(NamedTuple):
 
 
 def never_empty(mesh: DeviceMesh, by_class: Layout, classes: int) -> Layout:
-    """`by_class`, unless the classes are so few that a shard may be empty. Then they are cheap to make whole."""
+    """Returns `by_class`, or a replicated layout if there are so few classes that a shard might be empty."""
     ranks = math.prod([mesh.size(axis) for axis, placement in enumerate(by_class) if placement.is_shard()])
     return by_class if classes >= ranks * ranks else dtensors.replicated(mesh)
 
@@ -90,7 +91,7 @@ def over_tokens(
     ignore_index: int,
     reduction: str,
 ) -> Any:
-    """Puts together `local_loss(target, weight, reduction)` of each rank's tokens. It is a DTensor if `scores` are."""
+    """Combines each rank's `local_loss(target, weight, reduction)`. The result is a DTensor if `scores` is one."""
     mesh, tokens, _ = split
     own_target, weight = split.own_target(target), dtensors.local(weight, mesh, dtensors.replicated(mesh))
     if any(placement.is_shard() for placement in tokens):
@@ -110,7 +111,7 @@ def _over_ranks(
     ignore_index: int,
     reduction: str,
 ) -> Any:
-    """Ranks score different numbers of tokens, so a mean is the sum over all of them, divided once."""
+    """Reduces over sharded tokens. Ranks score different numbers of them, so a mean divides the global sum once."""
     target = target.long()
     scored = target != ignore_index
 
@@ -121,7 +122,7 @@ def _over_ranks(
         return loss if reduction == "none" else total(loss) if count is None else total(loss) / count
 
     count = total(scored.sum()).clamp(min=1) if reduction == "mean" else None
-    if count is not None and weight is not None:  # the z-loss is divided by the count, and the rest by the mass
+    if count is not None and weight is not None:  # the z-loss divides by the count, the rest by the total weight
         weight = widen(weight)
         mass = total((weight[target.clamp(0, weight.shape[0] - 1)] * scored).sum())
         weight = weight * (count / mass.masked_fill(mass == 0, 1))

@@ -77,7 +77,7 @@ def write_gradient(
     smoothed: bool,
     transform: Softcap,
 ) -> None:
-    """The gradient of raw `scores` for the classes from `first_class` on. It may be written over them."""
+    """Writes the gradient of `scores`, the raw scores of the classes from `first_class` on. It may work in place."""
     rows, width = scores.shape
     upstream = upstream.expand(rows)
     tile_rows, tile_columns, warps = tile_settings(first_class + width, limits(scores.device))

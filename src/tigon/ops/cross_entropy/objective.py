@@ -1,4 +1,4 @@
-"""The loss as a function of a few numbers a token, shared by the losses on logits and on a linear head.
+"""Cross entropy as a function of a few numbers per token, shared by the losses on logits and on a linear head.
 
 Kernels reduce a token's logits z, with target y, to a row of `sums`:
 
@@ -7,13 +7,15 @@ Kernels reduce a token's logits z, with target y, to a row of `sums`:
     rest         = sum over c != y of exp(z[c] - shift)
     logit_sum    = sum over c of class_weight[c] * z[c]      (under label smoothing; else 0)
 
-The target stays out of `rest`, so that a confident token keeps its small loss and gradient. A row of `coefficients`
-(a, b, c, q) then says what the loss is:
+The target stays out of `rest`, so that a confident token keeps its small loss and gradient. A row of `coefficients` (a,
+b, c, q) then defines the token's loss:
 
-    loss = a * logprob + b * lse + c * logit_sum + q * lse ** 2
+    lse     = shift + log(exp(target_logit - shift) + rest)
+    logprob = target_logit - lse
+    loss    = a * logprob + b * lse + c * logit_sum + q * lse ** 2
 
-Class weights, smoothing, z-loss, a mean's denominator and ignored tokens all end up in these four, and the kernels
-know none of them.
+Class weights, label smoothing, z-loss, a mean's denominator and ignored tokens all end up in these four, so the kernels
+need no case for any of them. A token is "scored" unless it is ignored.
 """
 
 import torch
@@ -35,7 +37,7 @@ REDUCTIONS = ("mean", "sum", "none")
 
 
 def check_target(target: Tensor, scores: Tensor, ignore_index: int, softcap: float | None) -> None:
-    """`scores` are the logits or the hidden states."""
+    """Checks the targets against `scores`, which are the logits or the hidden states."""
     check_integers("target", target, scores)
     check_shape("target", target, scores.shape[:-1], "one class index a token")
     check_integer("ignore_index", ignore_index)
@@ -57,6 +59,7 @@ def check_options(
 
 
 def class_indices(target: Tensor, classes: int, ignore_index: int) -> Tensor:
+    """Returns the checked targets as int64 [tokens], with -1 where ignored."""
     return safe_indices("target", target, classes, ignore_index, "ignore_index")
 
 
@@ -69,7 +72,7 @@ def coefficients_for(
     z_loss: float,
     dtype: torch.dtype,
 ) -> Tensor:
-    """Cross entropy's coefficients. A mean divides it by the targets' total weight, and the z-loss by their count."""
+    """Returns the [tokens, 4] coefficients. A mean divides by the targets' total weight, but z-loss by their count."""
     scored = (target >= 0).to(dtype)
     mass = scored if weight is None else weight[target] * scored
     total = torch.ones((), dtype=dtype, device=target.device)
@@ -87,12 +90,13 @@ def coefficients_for(
 
 
 def by_probability(coefficients: Tensor, sums: Tensor) -> Tensor:
-    """Each token's coefficients times its target's probability, which thus counts as a constant."""
+    """Scales each token's coefficients by its target's probability, which thereby gets no gradient."""
     scaled = coefficients * _logprob_and_lse(sums)[0].exp_()[:, None]
     return scaled.masked_fill_(coefficients == 0, 0)  # an ignored token's sums may hold anything
 
 
 def loss_from(sums: Tensor, coefficients: Tensor, target: Tensor, summed: bool) -> Tensor:
+    """Evaluates the formula above for each token, or with `summed` its sum over the tokens."""
     logprob, lse = _logprob_and_lse(sums)
     a, b, c, q = coefficients.unbind(1)
     losses = (a * logprob).addcmul_(b.addcmul(q, lse), lse).addcmul_(c, sums[:, 3]).masked_fill_(target < 0, 0)
@@ -108,7 +112,7 @@ def result(
     shape: torch.Size,
     summed: bool,
 ) -> Tensor | CrossEntropyStats:
-    """What the caller gets, with the tokens back in their `shape`: the loss, and its by-products if it predicted."""
+    """Builds the public result in the caller's `shape`: the loss, or a `CrossEntropyStats` if `predicted` is given."""
     loss = loss if summed else loss.view(shape)
     if predicted is None:
         return loss

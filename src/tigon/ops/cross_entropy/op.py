@@ -26,10 +26,20 @@ def cross_entropy(
     z_loss: float = 0.0,
     softcap: float | None = None,
 ) -> Tensor:
-    """`F.cross_entropy` in fp32, with the classes on the last axis. The logits are left as they are.
+    """`F.cross_entropy`, computed in fp32, with the classes on the last axis. It does not modify the logits.
 
-    `softcap` first maps the logits to `softcap * tanh(logits / softcap)`. `z_loss` adds that factor times each scored
-    token's squared log-sum-exp, which class weights do not affect. A mean over no tokens is 0.
+    Args:
+        logits: [..., classes], floats.
+        target: [...], integers: each token's class, or `ignore_index`.
+        weight: [classes], floats: a constant weight for each class.
+        ignore_index: Tokens with this target get no loss and no gradient.
+        reduction: "mean", "sum" or "none". A mean over no tokens is 0.
+        label_smoothing: From 0 to 1, as in `F.cross_entropy`.
+        z_loss: Adds `z_loss * logsumexp(logits) ** 2` for each scored token. Class weights do not affect it.
+        softcap: First maps the logits to `softcap * tanh(logits / softcap)`.
+
+    Returns:
+        A scalar, or [...] with `reduction="none"`. It is fp32, or float64 for float64 logits.
     """
     return _compute(logits, target, weight, ignore_index, reduction, label_smoothing, z_loss, softcap, False)
 
@@ -45,7 +55,18 @@ def cross_entropy_stats(
     z_loss: float = 0.0,
     softcap: float | None = None,
 ) -> CrossEntropyStats:
-    """`cross_entropy` with its z-loss term, token accuracy and predicted tokens, from the same pass."""
+    """`cross_entropy` with its z-loss term, token accuracy and predicted tokens, from the same pass.
+
+    Args:
+        logits: [..., classes], floats.
+        target: [...], integers: each token's class, or `ignore_index`.
+        weight: [classes], floats: a constant weight for each class.
+        ignore_index, reduction, label_smoothing, z_loss, softcap: As in `cross_entropy`.
+
+    Returns:
+        A `CrossEntropyStats`. `loss` and `z_loss` are fp32 scalars, or [...] with `reduction="none"`. `accuracy` is an
+        fp32 scalar, and `predicted` is int64 [...].
+    """
     return _compute(logits, target, weight, ignore_index, reduction, label_smoothing, z_loss, softcap, True)
 
 
@@ -89,7 +110,7 @@ def _run(
     softcap: float | None,
     with_stats: bool,
 ) -> Any:
-    """On plain tensors. With a `shard`, the logits are those of this rank's classes."""
+    """Computes the loss on local tensors. With a `shard`, `logits` holds only this rank's classes."""
     if not runs_kernels(logits):
         return (reference.cross_entropy_stats if with_stats else reference.cross_entropy)(
             logits, target, weight=weight, ignore_index=ignore_index, reduction=reduction,
@@ -153,7 +174,7 @@ _forward.differentiate(_save, _gradients)
 
 
 class _OverClasses(torch.autograd.Function):
-    """`_forward` on this rank's classes, joined with the other ranks'. Backward needs nothing from them."""
+    """Runs `_forward` on this rank's classes and all-reduces the sums. Backward needs no communication."""
 
     @staticmethod
     def forward(
@@ -172,7 +193,7 @@ class _OverClasses(torch.autograd.Function):
         width = logits.shape[-1]
         weight = None if weight is None else weight[offset : offset + width].clone()  # a view might not be aligned
         own_target = collectives.local_target(target, offset, width, elsewhere=width)
-        # The kernel needs a target to read. Where it is another rank's, the last class stands in and is then put back.
+        # The kernel needs a target. If another rank has it, the last class stands in, and is then added back to `rest`.
         _, sums, predicted = _forward(
             logits, own_target.clamp(max=width - 1), coefficients, weight, smoothed, softcap, summed, predict
         )

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy as _torch_cross_entropy  # programs put Liger's adapter in its place
+from torch.nn.functional import cross_entropy as _torch_cross_entropy  # bound now: callers may monkeypatch it
 from torch.nn.functional import nll_loss
 
 from tigon.ops.softmax.exact import log_softmax
@@ -12,12 +12,12 @@ from tigon.runtime.precision import widen
 
 
 class CrossEntropyStats(NamedTuple):
-    """A cross entropy and its by-products. Only `loss` has a gradient."""
+    """What `cross_entropy_stats` returns. Only `loss` has a gradient."""
 
-    loss: Tensor  # includes the z-loss term
-    z_loss: Tensor  # that term alone, reduced as the loss is
-    accuracy: Tensor  # the share of scored tokens whose largest logit is the target's
-    predicted: Tensor  # each token's first class with the largest logit, or -1 if it is ignored
+    loss: Tensor  # fp32, a scalar or [...] by the reduction; includes the z-loss term
+    z_loss: Tensor  # that term alone, in the shape of `loss`
+    accuracy: Tensor  # a scalar: the fraction of scored tokens whose largest logit is the target's
+    predicted: Tensor  # int64 [...]: each token's argmax, or -1 if the token is ignored
 
 
 def cross_entropy_stats(
@@ -60,6 +60,7 @@ def cross_entropy(
 
 
 def cap(logits: Tensor, softcap: float | None) -> Tensor:
+    """Applies the softcap, if there is one."""
     return logits if softcap is None else softcap * torch.tanh(logits / softcap)
 
 
@@ -75,7 +76,7 @@ def _terms(
     scale_by_probability: bool,
     exact: bool,
 ) -> tuple[Tensor, ...]:
-    """The loss, its z-loss term, the capped logits, and which tokens are scored."""
+    """Returns the loss, its z-loss term, the softcapped logits, and the mask of scored tokens."""
     logits, target = cap(widen(logits), softcap), target.long()
     scored = target != ignore_index
     weight = None if weight is None else weight.to(logits.dtype)

@@ -1,4 +1,4 @@
-"""From a caller's targets to safe indices and the loss's coefficients: one launch in place of some twenty."""
+"""Turns the caller's targets into in-bounds indices and the loss's coefficients, in one launch instead of twenty."""
 
 from typing import Any, NamedTuple
 
@@ -14,14 +14,14 @@ from tigon.runtime.replay import replayed
 class Targets(NamedTuple):
     indices: Tensor  # [tokens], int64; -1 where ignored
     coefficients: Tensor  # [tokens, 4], as `objective.py` defines them
-    scored: Tensor | None = None  # how many tokens are, if the kernel counted them
+    scored: Tensor | None = None  # the number of tokens that are not ignored, if the kernel counted them
 
 
 def prepare(
     target: Tensor, classes: int, ignore_index: int, weight: Tensor | None, reduction: str,
     label_smoothing: float, z_loss: float, dtype: torch.dtype, kernels: bool,
 ) -> Targets:  # fmt: skip
-    """`weight` is dense and of `dtype`, which is fp32 for the `kernels`."""
+    """Checks the targets and computes the coefficients. `weight` is contiguous and in `dtype`: fp32 with `kernels`."""
     if kernels:
         options = reduction == "mean", float(label_smoothing), float(z_loss)
         return Targets(*_prepare(target, weight, classes, ignore_index, True, *options))
@@ -32,6 +32,7 @@ def prepare(
 
 
 def class_indices(target: Tensor, classes: int, ignore_index: int, kernels: bool) -> Tensor:
+    """Returns the checked targets alone, as int64 [tokens] with -1 where ignored."""
     if kernels:
         return _prepare(target, None, classes, ignore_index, False, False, 0.0, 0.0)[0]
     return objective.class_indices(target, classes, ignore_index)
@@ -69,5 +70,5 @@ def _run(target: Tensor, weight: Tensor | None, classes: int, ignore_index: int,
     return indices, coefficients, count
 
 
-# An operator, so that no compiler drops the check.
+# A registered operator, so that torch.compile cannot drop the bounds check.
 _prepare = Operator("prepare_targets", _run, _allocate)

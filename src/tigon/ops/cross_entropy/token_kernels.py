@@ -1,4 +1,4 @@
-"""The kernels on a few numbers a token, before and after the pass over the logits. `objective.py` has the formulas."""
+"""Per-token kernels that run before and after the pass over the logits. `objective.py` has the formulas."""
 
 import triton
 import triton.language as tl
@@ -11,11 +11,11 @@ from tigon.runtime.replay import replayed
 from tigon.runtime.sizes import ceil_div, warps_for
 from tigon.runtime.triton_utils import span
 
-_STEPS_ALONE = 16  # one program sums this many blocks of losses sooner than the host launches a second kernel
+_STEPS_ALONE = 16  # up to this many blocks, one program sums the losses faster than two launches would
 
 
 def token_block(device: Limits) -> tuple[int, int]:
-    """Tokens and warps of a block."""
+    """Returns the tokens and the warps of a block."""
     tokens = min(device.max_block // 4, 1024)
     return tokens, warps_for(tokens, 2, device)
 
@@ -24,7 +24,10 @@ def prepare_targets(
     target: Tensor, weight: Tensor | None, classes: int, ignore_index: int, mean: bool, label_smoothing: float,
     z_loss: float, indices: Tensor, coefficients: Tensor | None, count: Tensor, valid: Tensor,
 ) -> None:  # fmt: skip
-    """`target` is dense. `valid` gets 0 if one is out of bounds; its index is then clamped, and so still safe."""
+    """Writes `indices`, `coefficients` and the `count` of scored tokens, from a contiguous `target`.
+
+    If a target is out of bounds, `valid` gets 0 and the index is clamped, so that later kernels can still use it.
+    """
     tokens, device = target.numel(), limits(target.device)
     rows, warps = token_block(device)
     weight_sum = weight.sum() if weight is not None and label_smoothing else None
@@ -35,7 +38,7 @@ def prepare_targets(
 
 
 def write_loss(sums: Tensor, coefficients: Tensor, target: Tensor, summed: bool, loss: Tensor) -> None:
-    """`objective.loss_from`, on dense fp32 tensors."""
+    """Computes `objective.loss_from` into `loss`. The float tensors are contiguous and fp32."""
     tokens, device = target.shape[0], limits(target.device)
     rows, warps = token_block(device)
     programs = min(max(ceil_div(tokens, rows * _STEPS_ALONE if summed else rows), 1), device.processors)
@@ -54,7 +57,7 @@ def loss_from(sums: Tensor, coefficients: Tensor, target: Tensor, summed: bool) 
 
 @triton.jit
 def _load_targets(target, weight, row, tokens, classes, ignore_index):
-    """Each token's safe index, its mass in a mean, and whether it was out of bounds."""
+    """Returns each token's clamped index, its weight in a mean, and whether its target was out of bounds."""
     given = tl.load(target + row, row < tokens, 0).to(tl.int64)
     scored = (row < tokens) & (given != ignore_index)
     safe = tl.minimum(tl.maximum(given, 0), classes - 1)
@@ -69,7 +72,7 @@ def tigon_prepare_targets(
     target, weight, weight_sum, indices, coefficients, count, valid, tokens, classes, ignore_index,
     per_logprob, per_logit, z_loss, MEAN: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
-    """A mean needs the totals of all tokens. Each program finds them for itself, in one order, so none waits."""
+    """A mean needs totals over all tokens. Each program computes them itself, in one order, so none has to wait."""
     blocks, first = tl.cdiv(tokens, ROWS), tl.program_id(0) == 0
     counts, faults = tl.zeros((ROWS,), tl.int32), tl.zeros((ROWS,), tl.int32)
     masses = tl.zeros((ROWS,), tl.float32)

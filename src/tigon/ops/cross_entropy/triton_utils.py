@@ -1,4 +1,4 @@
-"""What the kernels of every loss over classes share. `objective.py` defines `sums` and `coefficients`."""
+"""Helpers for the kernels of every loss over classes. `objective.py` defines `sums` and `coefficients`."""
 
 from typing import NamedTuple
 
@@ -13,7 +13,11 @@ NO_CLASS = tl.constexpr(2**31 - 1)
 
 
 class Softcap(NamedTuple):
-    """Maps a raw score u to a logit: `inner * u`, or `outer * tanh(inner * u)`. None stands for a step left out."""
+    """The logit scale, softcap and temperature, combined into the two constants that a kernel takes.
+
+    A raw score u (the head's output) becomes the logit `outer * tanh(inner * u)`. Without a softcap, `outer` is None
+    and the logit is `inner * u`. If `inner` is None too, the logit is u.
+    """
 
     inner: float | None
     outer: float | None
@@ -26,19 +30,23 @@ class Softcap(NamedTuple):
 
     @property
     def may_fuse(self) -> bool:
-        """Fused into `inner * u - shift`, an unbounded logit would miss its own rounded shift by any amount."""
+        """Whether the compiler may form fused multiply-adds.
+
+        The shift is a rounded `inner * u`. An FMA would subtract it from the unrounded product, and without a softcap
+        that difference has no bound.
+        """
         return self.inner is None or self.outer is not None
 
 
 def tile_settings(classes: int, device: Limits) -> tuple[int, int, int]:
-    """Rows, columns and warps of a tile of logits."""
+    """Returns the rows, columns and warps of a tile of logits."""
     elements = min(16 * device.max_block, 4096) * device.tile_growth
     return *row_tile(classes, elements, min(elements, device.max_block)), warps_for(elements, 32, device)
 
 
 @triton.jit
 def apply_softcap(score, inner, outer):
-    """The logit, and its derivative by the score."""
+    """Returns the logit, and its derivative with respect to the score (its "slope")."""
     logit, slope = score, 1.0
     if outer is not None:
         tanh_x = tanh(score * inner)
@@ -58,7 +66,7 @@ def load_class_weights(class_weight, column, valid):
 
 @triton.jit
 def first_largest(values, index, AXIS: tl.constexpr):
-    """The largest value along an axis, and the least index that holds it."""
+    """Returns the maximum along an axis, and the smallest `index` that holds it."""
     best = tl.max(values, AXIS)
     return best, tl.min(tl.where(values == tl.expand_dims(best, AXIS), index, NO_CLASS), AXIS)
 
@@ -73,7 +81,7 @@ def store_sums(sums, row, live, target_logit, shift, rest, logit_sum):
 
 @triton.jit
 def load_four(table, row, live):
-    """The fields of rows of `sums` or of `coefficients`."""
+    """Loads the four columns of `sums` or of `coefficients` for these rows."""
     at = table + row * 4
     return tl.load(at, live, 0.0), tl.load(at + 1, live, 0.0), tl.load(at + 2, live, 0.0), tl.load(at + 3, live, 0.0)
 
@@ -97,14 +105,18 @@ def log_total(own, rest):
     """`log(exp(own) + rest)`, where either `own` is 0 or `rest` is about 1 or more. A tiny `rest` keeps its digits."""
     excess = exp(own) - 1 + rest
     total = 1 + excess
-    return tl.log(total) + (excess - (total - 1)) / tl.maximum(total, 0.5)  # the second term is what `total` lost
+    return tl.log(total) + (excess - (total - 1)) / tl.maximum(total, 0.5)  # the second term undoes total's rounding
 
 
 @triton.jit
 def excess_with_top(excess, shrink, powers, block, largest, shift):
-    """Adds a block's exponentials to a running total less 1, which keeps the small terms beside the largest one's 1.
+    """Adds a block that may hold a new maximum to a softmax's running denominator, and returns the new `excess`.
 
-    `block` is their sum, `largest` its logit, and `shift` the largest before. An empty total has an excess of -1.
+    The denominator is kept as `excess = sum(exp(logit - shift)) - 1`, which starts at -1. Leaving out the maximum's
+    term of 1 preserves the small terms of a confident row.
+
+    `powers` are the block's exponentials under the new shift, `block` is their sum, and `largest` is the block's
+    maximum logit. `shift` is the previous maximum, and `shrink` rescales the old terms to the new one.
     """
     small = tl.sum(tl.where(powers < 1, powers, 0.0), 1)
     ones = tl.floor(block - small + 0.5)
@@ -113,7 +125,7 @@ def excess_with_top(excess, shrink, powers, block, largest, shift):
 
 @triton.jit
 def add_to_excess(excess, shrink, powers, largest, shift):
-    """The same, for any block. Few of a long row's reach its largest logit so far."""
+    """`excess_with_top`, with a fast path for blocks below the maximum so far, as most of a long row's are."""
     block = tl.sum(powers, 1)
     more = excess + block
     if tl.max((largest >= shift).to(tl.int32), 0) > 0:

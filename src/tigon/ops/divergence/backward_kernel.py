@@ -1,4 +1,7 @@
-"""Backward."""
+"""The kernel that turns any block of both models' scores into the student's gradient, given the rows' `sums`.
+
+`objective.py` has the formulas, and `forward_kernel.py` explains the arguments.
+"""
 
 import triton
 import triton.language as tl
@@ -30,7 +33,7 @@ from tigon.runtime.triton_utils import LOG2_E, exp, span, store_tile
 def write_gradient(
     pair: Pair, objective: Objective, sums: Tensor, upstream: Tensor, first_class: int, gradient: Tensor
 ) -> None:
-    """The gradient of the student's scores, for the classes from `first_class` on. It may be written over them."""
+    """Writes the gradient of the student's scores, for the classes from `first_class` on. It may work in place."""
     rows, width = pair.student.shape
     upstream = upstream.expand(rows)
     tile_rows, tile_columns, warps = tile_settings(first_class + width, limits(sums.device))
@@ -49,7 +52,7 @@ def _write_tile(
     KIND: tl.constexpr, TEACHER_LEADS: tl.constexpr, FINE: tl.constexpr, NORMALIZE: tl.constexpr,
     SHARED_CAP: tl.constexpr, FROM_SCORES: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """A wide tile goes in parts, since all its terms at once would take twice the registers."""
+    """Writes one tile's gradient. A wide tile goes in parts, since it would otherwise take twice the registers."""
     mean, s_shift = load_field(sums, row, rows, 1, SHARED_CAP)[:, None], load_field(sums, row, rows, 2, SHARED_CAP)
     s_log_total, t_shift = load_field(sums, row, rows, 3, SHARED_CAP), load_field(sums, row, rows, 4, SHARED_CAP)
     offset = load_field(sums, row, rows, 5, SHARED_CAP)
@@ -108,9 +111,11 @@ def tigon_divergence_backward(
     KIND: tl.constexpr, TEACHER_LEADS: tl.constexpr, TINY_SHARE: tl.constexpr, NORMALIZE: tl.constexpr,
     SHARED_CAP: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """The JSD's instructions take as long as its memory does, so only rows near the teacher get the `FINE` ones.
+    """Chooses between a fast and an accurate form of `_write_tile`.
 
-    So it is with a log-ratio `FROM_SCORES`, before their softcap. Total variation must repeat forward's signs.
+    The JSD is as much bound by arithmetic as by memory, so only rows near the teacher get the `FINE` formulas.
+    Likewise, only they take their log-ratio `FROM_SCORES`, before a shared softcap. Total variation always does, since
+    it must see the signs that forward saw.
     """
     across = tl.cdiv(width, COLUMNS)
     row, first = span(tl.program_id(0) // across, ROWS), (tl.program_id(0) % across).to(tl.int64) * COLUMNS

@@ -1,4 +1,4 @@
-"""The divergence between two heads on DTensors. If either is sharded by class, both are used so."""
+"""The divergence between two heads on DTensors. If either head is sharded by class, the other is sharded alike."""
 
 import torch
 from torch import Tensor
@@ -23,7 +23,7 @@ def linear_divergence(
     reduction: str,
     memory_budget: int | None,
 ) -> Tensor:
-    """The loss is a DTensor if the student's hidden states are."""
+    """Computes the loss from each rank's shards. The result is a DTensor if the student's hidden states are one."""
     linear.check(student, teacher, reduction, memory_budget)
     check_scoring(student.hidden, mask, target, ignore_index)
     mesh, classes = dtensors.common_mesh(*student[:3], *teacher[:3], mask, target), student.weight.shape[0]

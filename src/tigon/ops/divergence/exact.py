@@ -1,7 +1,7 @@
-"""Divergences in PyTorch code in which nothing cancels: not near the teacher, nor where a model is sure of a class.
+"""Divergences in PyTorch code that avoid cancellation, both near the teacher and where a model is confident.
 
-A KL is summed from `p * log(p / q) + q - p`, which is never negative, and near q = p comes from a series in their
-log-ratio. That ratio is taken from the logits' own difference, which is exact there, before any softcap.
+A KL is summed from `p * log(p / q) + q - p`, which is never negative, and near q = p comes from a series in the
+log-ratio. That ratio is taken from the difference of the raw logits, before any softcap, which is exact there.
 """
 
 import math
@@ -28,7 +28,7 @@ def divergence(student_logits: Tensor, teacher_logits: Tensor, **options: Any) -
 def linear_divergence(
     student_hidden: Tensor, student_weight: Tensor, teacher_hidden: Tensor, teacher_weight: Tensor, **options: Any
 ) -> Tensor:
-    """The logits keep the value of their fp32 sums. Their gradient is rounded for its matmuls, as a head's is."""
+    """The reference for two heads with unrounded fp32 logits. Their gradient is still rounded for its matmuls."""
     logits, softcaps = [], (options.pop("student_softcap", None), options.pop("teacher_softcap", None))
     for role, hidden, weight in (
         ("student", student_hidden, student_weight),
@@ -72,13 +72,13 @@ def per_token(
 
 
 def squared_distance(s: Tensor, t: Tensor, gap: Tensor, lengths: Tensor) -> Tensor:
-    """From `s` to `t * lengths`, where `gap` is s - t."""
+    """Returns the squared distance from `s` to `t * lengths`, where `gap` is s - t."""
     apart = (gap + t * (1 - lengths)).where((lengths - 1).abs() < 0.5, s - t * lengths)
     return (apart * apart).sum(-1)
 
 
 def cosine_distance(s_square: Tensor, t_square: Tensor, product: Tensor, apart: Tensor) -> Tensor:
-    """1 - cosine. `apart` is the `squared_distance` between the rows, once they are equally long."""
+    """Returns 1 - cosine. `apart` is the `squared_distance` between the rows, scaled to the same norm."""
     cosine = product / (s_square * t_square).sqrt()
     near = (cosine > 0.5) & (s_square.minimum(t_square) > 2**24 * LEAST_SQUARE)
     return (apart / (2 * s_square)).where(near, 1 - cosine)
@@ -97,19 +97,19 @@ def capped_difference(s: Tensor, t: Tensor, softcap: float, scale: float = 1.0) 
 def shifted_difference(
     s: Tensor, t: Tensor, s_top: Tensor, t_top: Tensor, softcap: float | None = None, scale: float = 1.0
 ) -> Tensor:
-    """(s - s_top) - (t - t_top). With a `softcap`, it is that of their `cap(scale * score)`.
+    """Returns (s - s_top) - (t - t_top). With a `softcap`, each of the four is first mapped to `cap(scale * x)`.
 
-    Near logits subtract exactly, and a shift would round them. Far ones must lose their offset first.
+    Nearby logits subtract exactly, and shifting them first would round. Distant ones must be shifted first.
     """
     if softcap is not None:
         gap = capped_difference(s, t, softcap, scale) - capped_difference(s_top, t_top, softcap, scale)
-        return gap.masked_fill((s == s_top) & (t == t_top), 0)  # a sigmoid's last bit can follow its place in memory
+        return gap.masked_fill((s == s_top) & (t == t_top), 0)  # sigmoid's last bit can depend on vectorisation
     lead = s_top - t_top
     return (s - t - lead).where(lead.abs() <= 1, (s - s_top) - (t - t_top))
 
 
 def terms(log_q: Tensor, log_p: Tensor, ratio: Tensor, kind: str, beta: float) -> Tensor:
-    """Each class's part of the divergence between two distributions. `ratio` is log(q / p)."""
+    """Returns each class's part of the divergence between two distributions. `ratio` is log(q / p)."""
     if kind == "total_variation":
         return difference(log_q, log_p, ratio).abs() / 2
     q, p = log_q.exp(), log_p.exp()
@@ -121,15 +121,16 @@ def terms(log_q: Tensor, log_p: Tensor, ratio: Tensor, kind: str, beta: float) -
 
 
 def difference(log_q: Tensor, log_p: Tensor, ratio: Tensor) -> Tensor:
-    """q - p."""
+    """Returns q - p, from `ratio = log(q / p)` where the subtraction would cancel."""
     near, p = ratio.abs() < _NEAR, log_p.exp()
     return (p * ratio.where(near, 0).expm1()).where(near, log_q.exp() - p)
 
 
 def over_mixture(ratio: Tensor, beta: float) -> tuple[Tensor, Tensor]:
-    """log(q / m) and log(p / m), kept finite. With u the model that leads the mixture and v the other, m / u is
+    """Returns log(q / m) and log(p / m) for the JSD's mixture m, clamped so that they are finite.
 
-    1 + share * (v / u - 1), whose logarithm keeps its digits at any small share.
+    Let u be the distribution with the larger weight in m, and v the other, whose weight is `share`. Then m / u = 1 +
+    share * (v / u - 1), and `log1p` keeps its logarithm accurate for any small share.
     """
     share, gap = min(beta, 1 - beta), ratio if beta > 0.5 else -ratio
     gap = gap.clamp(max=-LEAST_LOGPROB).where(gap > LEAST_LOGPROB, LEAST_LOGPROB)

@@ -1,9 +1,16 @@
-"""Divergence kernels. One reduces whole rows to their `sums`, and one turns any block of classes into its gradient.
+"""The kernel that reduces whole rows of both models to their `sums`, which `objective.py` defines.
 
-The KLs and the cosine take one sweep over a row. The JSD and total variation need both normalisers first, and take two.
-A row in which those sums cancel takes one more, in which no term is negative. A JSD's can replace its second.
-`objective.py` has the maths. Nothing is fused into a multiply-add, so both kernels see the same log-ratios, and equal
-rows cancel exactly.
+A "sweep" is one loop over a row's classes. The KLs and the cosine take one. The JSD and total variation need both
+softmax denominators first, and take two. Where the student is so near the teacher that those sums cancel, a row takes
+one more, `sweep_terms`, in which no term is negative. For the JSD, that one can replace the second.
+
+Neither this kernel nor backward's lets the compiler fuse multiply-adds. So both see the same log-ratios, and equal rows
+give exactly 0.
+
+    s_*, t_*      the student's and the teacher's; `operands` lists what each model passes
+    *_excess      a softmax's denominator minus 1, as in `excess_with_top`
+    SHARED_CAP    both models have the same scale and softcap
+    PADDED        a row is `width` wide, of which only the first `classes` count
 """
 
 import math
@@ -43,7 +50,7 @@ LEAST_SQUARE = tl.constexpr(reference.LEAST_SQUARE)
 
 
 def write_sums(pair: Pair, objective: Objective, classes: int, sums: Tensor) -> None:
-    """From whole rows. Padding after the `classes` is loaded and left out, which keeps the loads wide."""
+    """Writes the `sums` of whole rows. Padding past `classes` is loaded and then masked, so loads stay vectorised."""
     rows, width = pair.student.shape
     tile_rows, tile_columns, warps = tile_settings(width, device := limits(sums.device))
     # Left to itself, ptxas takes up to 168 registers, and too few rows are in flight. The heavier forms would spill.
@@ -73,7 +80,10 @@ def _load_logits(scores, low, stride, inner, outer, row, column, mask, classes, 
 
 @triton.jit
 def _advance(logits, largest, shift, excess, inv_temp, AT_TOP: tl.constexpr):
-    """Adds a block to a running softmax. Also returns how far the shift has risen, and the block's own terms."""
+    """Adds a block to an online softmax.
+
+    Returns the new shift and excess, the shift's rise, and the block's shifted logits and their exponentials.
+    """
     new_shift = tl.maximum(shift, largest) if AT_TOP else shift
     rise, below = new_shift - shift, logits - new_shift[:, None]
     powers = tl.exp2(below * (inv_temp * LOG2_E))
@@ -89,7 +99,7 @@ def _add_block(
     s, t, is_target, s_largest, t_largest, s_shift, t_shift, s_excess, t_excess, gaps, rest, inv_temp,
     KIND: tl.constexpr, HARD: tl.constexpr, AT_TOP: tl.constexpr,
 ):  # fmt: skip
-    """Only a block `AT_TOP`, which holds a model's largest logit so far, moves a shift."""
+    """Adds a block to both softmaxes and to a KL's sum. Shifts move only `AT_TOP`, in a block with a new maximum."""
     s_before, t_before = 1 + s_excess, 1 + t_excess
     s_shift, s_excess, s_rise, s, s_powers = _advance(s, s_largest, s_shift, s_excess, inv_temp, AT_TOP)
     t_shift, t_excess, t_rise, t, t_powers = _advance(t, t_largest, t_shift, t_excess, inv_temp, AT_TOP)
@@ -116,7 +126,7 @@ def _load_capped_difference(student, s_low, s_stride, teacher, t_low, t_stride, 
 
 @triton.jit
 def _largest_score(scores, low, stride, row, scored, block, width, classes, COLUMNS: tl.constexpr):
-    """In each row's own `block`. It is read again, since raw scores kept beside their logits would cost registers."""
+    """Returns the largest raw score in each row's `block`. Loading it again is cheaper than keeping it in registers."""
     column = block[:, None] * COLUMNS + tl.arange(0, COLUMNS)
     mask = scored[:, None] & (column < width)
     return tl.max(_load_logits(scores, low, stride, None, None, row, column, mask, classes, NONE, True), 1)
@@ -129,7 +139,11 @@ def sweep_softmaxes(
     KIND: tl.constexpr, HARD: tl.constexpr, NORMALIZE: tl.constexpr, PADDED: tl.constexpr, SHARED_CAP: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """Both shifts and totals less 1, a KL's sum of gaps, the hard loss's rest, and both largest raw scores."""
+    """Runs both online softmaxes.
+
+    Returns both shifts, both excesses, a KL's weighted sum of logit differences, the hard loss's `rest`, and both
+    largest raw scores.
+    """
     zero = tl.zeros(row.shape, tl.float32)
     s_shift, t_shift = zero + (LOWEST if NORMALIZE else 0.0), zero + (LOWEST if NORMALIZE else 0.0)
     s_excess, t_excess = zero - 1, zero - 1
@@ -163,7 +177,7 @@ def sweep_softmaxes(
 
 @triton.jit
 def _merge_totals(totals, blocks, row, scored, inv_temp, COLUMNS: tl.constexpr):
-    """A softmax's shift, and its total less 1, from those of its blocks."""
+    """Returns a softmax's shift and excess, from the per-block values that `scores_kernel.py` wrote."""
     STEP: tl.constexpr = COLUMNS // 8 if COLUMNS >= 1024 else COLUMNS
     shift, excess = tl.full(row.shape, LOWEST, tl.float32), tl.full(row.shape, -1, tl.float32)
     for start in range(0, blocks, STEP):
@@ -183,7 +197,7 @@ def sweep_products(
     student, s_low, s_stride, s_inner, s_outer, teacher, t_low, t_stride, t_inner, t_outer,
     row, scored, stop, width, classes, PADDED: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """The cosine's two squared lengths, and its product."""
+    """Returns both rows' squared norms and their dot product, for the cosine."""
     zero = tl.zeros(row.shape, tl.float32)
     s_square, t_square, product = zero, zero, zero
     for start in range(0, stop, COLUMNS):
@@ -203,7 +217,10 @@ def sweep_distance(
     row, scored, stop, width, classes, lengths, whole,
     PADDED: tl.constexpr, SHARED_CAP: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """The squared length of `s - t * lengths`. Where `whole` is 1, near logits subtract exactly, before any product."""
+    """Returns the squared norm of `s - t * lengths`, where `lengths` is the ratio of the rows' norms.
+
+    `whole` is 1 where that ratio is near 1, and else 0. There `s - t` is taken first, which is exact for near logits.
+    """
     STEP: tl.constexpr = COLUMNS // 4 if SHARED_CAP and COLUMNS >= 1024 else COLUMNS
     apart = tl.zeros(row.shape, tl.float32)
     for start in range(0, stop, STEP):
@@ -230,9 +247,9 @@ def sweep_terms(
     KIND: tl.constexpr, TEACHER_LEADS: tl.constexpr, PADDED: tl.constexpr, SHARED_CAP: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """Sums in which nothing cancels, if any row is `wanted`. A caller that takes only the mass compiles only that.
+    """Sums the divergence from terms that do not cancel. It skips its loop unless some row is `wanted`.
 
-    They are the mass of q - p, the divergence, its `mean`, the likeliest class's term, and the others' under q.
+    Returns the fields of `stages.Terms`. A caller that uses only the first, the mass, compiles only that.
     """
     s_pivot, t_pivot, lead = pivots(s_shift, t_shift)
     if SHARED_CAP:

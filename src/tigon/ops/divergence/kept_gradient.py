@@ -1,4 +1,4 @@
-"""A head's gradients from a kept tile of its scores' gradient, whose rows still lack their upstream factors."""
+"""Backward for the plan `KeepGradient`, from the scores' gradient that forward kept for an upstream gradient of 1."""
 
 import torch
 from torch import Tensor
@@ -12,11 +12,11 @@ from tigon.runtime.device import limits
 
 
 def backward(problem: Problem, cache: Cache, upstream: Tensor) -> Gradients:
-    """The factors go into the small operands, so the tile is only read, and serves any number of backwards."""
+    """Applies the upstream gradient to the small operands, so the tile is only read and backward can be repeated."""
     hidden, weight, kept = problem.hidden, problem.weight, cache[0]
     assert kept is not None
     tile = tile_in(kept, 0, len(hidden), slice(0, len(weight)))
-    # An unscored token's loss is 0, where a root or a logarithm sends back infinity.
+    # An unscored token's loss is 0, so a later sqrt or log may give it an infinite gradient.
     factor = problem.coefficients.new_empty(len(hidden)).copy_(upstream).masked_fill_(problem.target < 0, 0)
     scaled = kernels.scale_rows(hidden, factor, torch.empty_like(hidden))
     d_weight = weight.new_empty(

@@ -1,4 +1,4 @@
-"""Entry."""
+"""The bodies of the two operators on materialised logits, which launch a kernel per evenly strided run of rows."""
 
 from torch import Tensor
 

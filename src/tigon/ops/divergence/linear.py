@@ -1,4 +1,4 @@
-"""The divergence between two linear heads: checks, and its forms under autograd and under tracers.
+"""The divergence between two linear heads: checks, and autograd in eager mode and under torch.compile.
 
 Both forms take the tensor that receives the weight's gradient, and the fields of a `Task`'s three parts.
 """
@@ -46,7 +46,7 @@ def compute(
     reduction: str,
     memory_budget: int | None,
 ) -> tuple[Tensor, Tensor]:
-    """The loss, and `sums` that include each scored token's. Those of any other token are 0."""
+    """Checks the arguments, and returns the loss and the `sums`. Unscored tokens' rows are 0, or are left out."""
     check(student, teacher, reduction, memory_budget)
     for role, (hidden, weight, bias, *_) in (("student", student), ("teacher", teacher)):
         refuse_dtensors(**{f"{role}_hidden": hidden, f"{role}_weight": weight, f"{role}_bias": bias})
@@ -65,7 +65,7 @@ def run(
     memory_budget: int | None,
     shard: ClassShard | None,
 ) -> tuple[Tensor, Tensor]:
-    """On checked, plain tensors and their `scored_targets`. With a `shard`, both heads are this rank's rows."""
+    """`compute` on checked local tensors and their `scored_targets`. With a `shard`, the heads are this rank's."""
     shape = student.hidden.shape[:-1]
     hidden, teacher_hidden = (x.reshape(indices.shape[0], x.shape[-1]) for x in (student.hidden, teacher.hidden))
     traced = is_traced(*student[:_HEAD_TENSORS], *teacher[:_HEAD_TENSORS]) or hidden.is_meta
@@ -78,7 +78,7 @@ def run(
         reduction="none" if reduction == "none" else "sum",
     )  # fmt: skip
     problem = problem._replace(
-        coefficients=problem.coefficients * objective.max_slope,  # they only size the gain that fits slopes into fp16
+        coefficients=problem.coefficients * objective.max_slope,  # used only to choose fp16's internal loss scale
         kernels=problem.kernels and teacher_hidden.shape[1] > 0,
         raw=True,
     )
@@ -102,9 +102,9 @@ def run(
 def to_probabilities(
     hidden: Tensor, weight: Tensor, probabilities: Tensor, mask: Tensor | None, temperature: float
 ) -> Tensor:
-    """Each token's sum(p * log(p / q)), for given p and the tempered softmax q of a head. A row of p may have any mass.
+    """Returns each token's sum(p * log(p / q)), for given probabilities p and a head's softmax q at `temperature`.
 
-    The schedules see p over its mass m, whose KL is this sum over m, less log(m).
+    A row of p may have any sum m. The kernels normalise it, so the result is m * KL(p / m || q) + m * log(m).
     """
     check_head(hidden, weight, None, 1.0, None)
     check_floats("probabilities", probabilities, hidden)

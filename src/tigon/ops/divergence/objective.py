@@ -1,21 +1,23 @@
-"""What a distillation loss is, and the few numbers a token from which its value and its gradient follow.
+"""The options of a distillation loss, and the per-token sums from which its value and its gradient follow.
 
-Let q and p be the student's and the teacher's softmax, and m their mixture. By a tempered logit of the student,
+Let q and p be the student's and the teacher's softmax, and m = (1 - beta) * q + beta * p. The gradient with respect to
+a student logit, after the temperature, is:
 
-    forward_kl        has the gradient   q - p
-    reverse_kl                           q * (log(q / p) - mean)
-    jsd                                  q * (log(q / m) - mean) * (1 - beta)
-    total_variation                      q * (sign(q - p) - mean) / 2
+    forward_kl         q - p
+    reverse_kl         q * (log(q / p) - mean)
+    jsd                q * (log(q / m) - mean) * (1 - beta)
+    total_variation    q * (sign(q - p) - mean) / 2
 
-where the last three `mean` the term before them, under q. For logits s and t, the cosine's is `(s * mean - t) / norms`.
-So once a row has been reduced to its `sums`, the gradient is elementwise. A row of `sums` holds:
+`mean` is the expectation under q of the term that it is subtracted from. For logits s and t, the cosine's gradient is
+`(s * mean - t) / (|s| * |t|)`, with `mean = s . t / |s|^2`. So once a row is reduced to its `sums`, the gradient is
+elementwise. The columns of `sums` are:
 
-    divergence, mean
-    student_shift, student_log_total      log q = (s - student_shift) / temperature - student_log_total
-    teacher_shift, offset                 the student's log total less the teacher's; for the cosine, 1 / norms
-    own, rest                             of the hard loss: s[target] - student_shift, and the others' exponentials
-    sure_logit, at_sure                   where one class has nearly all of q: its logit, and term - mean, or q - p
-    student_top, teacher_top              only where the models `share_softcap`: their largest raw scores
+    0, 1      divergence, mean
+    2, 3      s_shift, s_log_total     log(q) = (s - s_shift) / temperature - s_log_total
+    4, 5      t_shift, offset          offset = s_log_total - t_log_total; for the cosine, 1 / (|s| * |t|)
+    6, 7      own, rest                for the hard loss: s[target] - s_shift, and the other classes' exponentials
+    8, 9      sure_logit, at_sure      if one class has nearly all of q: its logit, and its term - mean, or its q - p
+    10, 11    s_top, t_top             only if the models `share_softcap`: their largest raw scores
 """
 
 from typing import Literal, NamedTuple, get_args
@@ -29,7 +31,7 @@ from tigon.runtime.checks import check_choice, check_integers, check_number, che
 
 Kind = Literal["forward_kl", "reverse_kl", "jsd", "total_variation", "cosine"]
 KINDS = get_args(Kind)
-UNBOUNDED = ("reverse_kl", "cosine")
+UNBOUNDED = ("reverse_kl", "cosine")  # the kinds whose gradient has no bound
 SUMS = 10
 
 
@@ -41,7 +43,7 @@ class ScaleAndSoftcap(NamedTuple):
 
 
 def share_softcap(of_student: ScaleAndSoftcap, of_teacher: ScaleAndSoftcap) -> bool:
-    """Their logits' difference is then taken from the raw scores', since the logits themselves are rounded."""
+    """Whether both models have one scale and softcap. Then `s - t` comes from the raw scores, before any rounding."""
     return of_student.softcap is not None and of_student == of_teacher
 
 
@@ -50,17 +52,17 @@ def count_sums(shared_softcap: bool) -> int:
 
 
 class Pair(NamedTuple):
-    """Both models' raw scores for the same tokens and classes, as matrices with dense rows."""
+    """Both models' raw scores for the same tokens and classes, as matrices with contiguous rows."""
 
     student: Tensor
     teacher: Tensor
     of_student: ScaleAndSoftcap
     of_teacher: ScaleAndSoftcap
     target: Tensor  # -1 where a token is not scored
-    # Where the scores of a 16-bit head are fp32 in two halves (`scores_kernel.py`), the low ones:
+    # The low 16 bits of each score, if `scores_kernel.py` has stored fp32 scores in two halves:
     student_low: Tensor | None = None
     teacher_low: Tensor | None = None
-    # Where that kernel has also summed both softmaxes, block by block:
+    # Each block's part of the softmax, if that kernel has summed it:
     student_totals: Tensor | None = None
     teacher_totals: Tensor | None = None
 
@@ -70,6 +72,8 @@ class Pair(NamedTuple):
 
 
 class Objective(NamedTuple):
+    """The loss's options, after their checks."""
+
     kind: str  # "jsd" only with a `beta` between 0 and 1
     beta: float
     temperature: float
@@ -98,11 +102,12 @@ class Objective(NamedTuple):
 
     @property
     def max_slope(self) -> float:
-        """A bound on the loss's derivative by a logit, unless the kind is one of the `UNBOUNDED`."""
+        """A bound on the loss's derivative with respect to a logit, unless the kind is `UNBOUNDED`."""
         return self.soft_weight / self.temperature + self.hard_weight
 
 
 def hard_losses(sums: Tensor) -> Tensor:
+    """Returns each token's cross entropy with its target."""
     own, rest = sums[:, 6], sums[:, 7]
     return own.expm1().add_(rest).log1p_().sub_(own)  # either `own` is 0 or `rest` is at least 1: nothing cancels
 
@@ -110,7 +115,7 @@ def hard_losses(sums: Tensor) -> Tensor:
 def scored_targets(
     scores: Tensor, classes: int, mask: Tensor | None, target: Tensor | None, ignore_index: int
 ) -> Tensor:
-    """The targets in a row: -1 for a token that is not scored, and 0 for the others if there are no targets.
+    """Returns int64 [tokens]: -1 for a token that is not scored, and else its target, or 0 if there are no targets.
 
     `scores` are the student's logits or hidden states.
     """

@@ -32,12 +32,25 @@ def divergence(
     softcap: float | None = None,
     normalize: bool = True,
 ) -> Tensor:
-    """How far the student's softmax is from the teacher's, in fp32, with the classes on the last axis.
+    """The divergence of a student's softmax from a teacher's, computed in fp32. Only the student gets a gradient.
 
-    A token's loss is `soft_weight * divergence + hard_weight * cross_entropy(student_logits, target)`, of which only
-    the divergence is tempered. `beta` is the teacher's share of the JSD's mixture; 0 gives the forward KL and 1 the
-    reverse KL. A token is scored unless its `mask` is 0 or its target is `ignore_index`. The teacher must not require
-    a gradient. With `normalize=False`, both inputs are log-probabilities, and are taken as they are.
+    A token's loss is `soft_weight * divergence + hard_weight * cross_entropy(student_logits, target)`.
+
+    Args:
+        student_logits: [..., classes], floats.
+        teacher_logits: [..., classes], floats that do not require a gradient.
+        kind: "jsd", "forward_kl", "reverse_kl", "total_variation", or "cosine", which compares the logits themselves.
+        beta: The teacher's weight in the JSD's mixture. 0 gives the forward KL, and 1 the reverse KL.
+        mask: [...], booleans or integers. Tokens where it is 0 are not scored.
+        temperature: Divides both models' logits in the divergence, but not in the cross entropy.
+        reduction: "mean" over the scored tokens, "sum" or "none".
+        target: [...], integers: each token's class. Tokens where it is `ignore_index` are not scored.
+        hard_weight, soft_weight: The weights in the formula above. A `hard_weight` needs a `target`.
+        softcap: First maps both models' logits to `softcap * tanh(logits / softcap)`.
+        normalize: If False, both inputs are log-probabilities, and no softmax is applied.
+
+    Returns:
+        A scalar, or [...] with `reduction="none"`. It is fp32, or float64 for float64 logits.
     """
     check_logits(student_logits, "student_logits")
     shape = student_logits.shape
@@ -89,11 +102,25 @@ def linear_divergence(
     teacher_softcap: float | None = None,
     memory_budget: int | None = None,
 ) -> Tensor:
-    """`divergence` of each model's `softcap(logit_scale * (hidden @ weight.T + bias))`, without holding those logits.
+    """`divergence` of each model's `softcap(logit_scale * (hidden @ weight.T + bias))`, without holding all logits.
 
-    The models share their classes, and may differ in hidden size and in dtype. `memory_budget` is the bytes that the
-    call may spend on logits and accumulators: `None` is a fast default, and 0 is the leanest schedule. The heads may
-    be DTensors that are sharded by class.
+    The models share their classes, and may differ in hidden size and in dtype. The teacher's tensors must not require a
+    gradient. The heads may be DTensors that are sharded by class.
+
+    Args:
+        student_hidden, teacher_hidden: [..., student_size] and [..., teacher_size], floats.
+        student_weight, teacher_weight: [classes, student_size] and [classes, teacher_size], each in the dtype of its
+            hidden states unless autocast casts both.
+        mask: [...], booleans or integers. Tokens where it is 0 are not scored.
+        target: [...], integers: each token's class, or `ignore_index`.
+        kind, beta, temperature, reduction, ignore_index, hard_weight, soft_weight: As in `divergence`.
+        student_bias, teacher_bias: [classes], floats.
+        student_logit_scale, teacher_logit_scale, student_softcap, teacher_softcap: Each model's, in the formula above.
+        memory_budget: The bytes that the call may spend on logits and accumulators. None is a fast default, and 0 takes
+            the least memory.
+
+    Returns:
+        A scalar, or [...] with `reduction="none"`. It is fp32, or float64 for float64 inputs.
     """
     student = Head(student_hidden, student_weight, student_bias, student_logit_scale, student_softcap)
     teacher = Head(teacher_hidden, teacher_weight, teacher_bias, teacher_logit_scale, teacher_softcap)

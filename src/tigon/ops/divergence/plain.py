@@ -1,4 +1,4 @@
-"""The stages of the sums, and the gradient, in PyTorch code: for a linear head wherever no kernel runs."""
+"""The stages of `stages.py` and the gradient in PyTorch code, for linear heads on devices where no kernel runs."""
 
 import torch
 from torch import Tensor
@@ -80,7 +80,7 @@ def _logits(pair: Pair) -> tuple[Tensor, Tensor]:
 
 
 def _logprobs(pair: Pair, s: Tensor, t: Tensor, sums: Tensor, temperature: float) -> tuple[Tensor, Tensor, Tensor]:
-    """log(q), log(p) and log(q / p), of the pair's logits `s` and `t`."""
+    """Returns log(q), log(p) and log(q / p), for the pair's logits `s` and `t`."""
     (s_shift, s_log_total, t_shift, offset), (scale, softcap) = sums[:, 2:6].split(1, 1), pair.of_student
     if pair.shared_softcap:
         gap = exact.shifted_difference(pair.student, pair.teacher, sums[:, -2:-1], sums[:, -1:], softcap, scale)
@@ -91,7 +91,7 @@ def _logprobs(pair: Pair, s: Tensor, t: Tensor, sums: Tensor, temperature: float
 
 
 def _term(ratio: Tensor, objective: Objective) -> Tensor:
-    """The divergence's derivative by q, up to a constant."""
+    """Returns the divergence's derivative with respect to q, up to a constant."""
     if objective.kind == "jsd":
         return exact.over_mixture(ratio, objective.beta)[0] * (1 - objective.beta)
     return ratio if objective.kind == "reverse_kl" else ratio.nan_to_num(0).sign() / 2

@@ -33,7 +33,7 @@ def divergence(
     normalize: bool = True,
     exact: Callable[..., Tensor] | None = None,
 ) -> Tensor:
-    """`exact` takes the place of `per_token`, and makes the hard loss exact too."""
+    """The reference of `tigon.divergence`. `exact` replaces `per_token`, and makes the hard loss exact too."""
     scored = student_logits.new_ones(student_logits.shape[:-1], dtype=torch.bool) if mask is None else mask != 0
     if target is not None:
         scored = scored & (target.long() != ignore_index)
@@ -87,7 +87,7 @@ def per_token(
 
 
 def effective_kind(kind: str, beta: float) -> str:
-    """At either end of `beta` the JSD vanishes, and by convention the KL to which it is proportional takes over."""
+    """Returns the kind to compute. At a `beta` of 0 or 1 the JSD vanishes, and by convention a KL takes its place."""
     return "forward_kl" if kind == "jsd" and beta == 0 else "reverse_kl" if kind == "jsd" and beta == 1 else kind
 
 
@@ -101,7 +101,7 @@ def over_mixture(log_q: Tensor, log_p: Tensor, beta: float) -> tuple[Tensor, Ten
 
 
 def weighted(probability: Tensor, value: Tensor) -> Tensor:
-    """Their product, in which 0 times anything is 0."""
+    """Returns `probability * value`, or 0 where the probability is 0, even if the value is not finite."""
     return probability * value.where(probability != 0, 0)
 
 
@@ -116,5 +116,8 @@ def reduce(losses: Tensor, scored: Tensor | None, reduction: str) -> Tensor:
 
 
 def mean_divisor(scored: Tensor | None, tokens: int) -> Tensor | int:
-    """None means that all are scored. Triton 3.6 cannot always compile Inductor's sum of a constant."""
+    """Returns the number of scored tokens, but at least 1. None means that all `tokens` are scored.
+
+    That case has no mask of ones, because Triton 3.6 cannot always compile Inductor's sum of a constant.
+    """
     return max(tokens, 1) if scored is None else scored.sum().clamp(min=1)

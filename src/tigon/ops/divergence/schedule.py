@@ -1,10 +1,12 @@
-"""A divergence on the linear loss's schedules. They walk the tiles, and a tile consumer computes both models' scores.
+"""Runs a divergence on the linear loss's schedules, as a `TileConsumer` that computes both models' scores itself.
 
-Forward always takes whole rows, a chunk of tokens at a time. Where it can also form the gradients, the loss costs four
-matmuls. So it does where it can keep the scores' gradient, for backward to scale by each token's upstream factor.
-Otherwise backward goes by vocabulary and computes both models' tiles again, which makes six.
+Forward always takes whole rows, a chunk of tokens at a time. The plan decides where the gradients are formed:
 
-Where ranks share the classes, a row is this rank's part. They meet within each chunk, so all plan by the widest shard.
+    ByToken         in forward                                                  4 matmuls
+    KeepGradient    in backward, from the scores' gradient that forward kept    4 matmuls
+    ByVocabulary    in backward, from both models' recomputed scores            6 matmuls
+
+On sharded heads, a row is this rank's classes. Ranks all-reduce within each chunk, so all plan by the widest shard.
 """
 
 from types import ModuleType
@@ -21,7 +23,8 @@ from tigon.ops.linear_loss.tiles import new_tile, split, tile_in, with_padding
 from tigon.runtime.matmuls import multiply, operand_dtype
 from tigon.runtime.operator import on_device_of
 
-_PLAIN_LOGITS, _PLAIN_CLASSES = 2**23, 2048  # of a chunk in PyTorch code, and of the head widened at a time
+_PLAIN_LOGITS = 2**23  # logits per chunk in PyTorch code
+_PLAIN_CLASSES = 2048  # rows of the head that PyTorch code casts at a time
 
 
 class Head(NamedTuple):
@@ -35,7 +38,7 @@ class Head(NamedTuple):
 
 
 class KeepGradient(NamedTuple):
-    """Forward keeps the gradient of all scores under an upstream gradient of 1."""
+    """The plan in which forward keeps the gradient of all scores, for an upstream gradient of 1."""
 
     chunk: int
 
@@ -44,20 +47,22 @@ Plan = plan.Plan | KeepGradient
 
 
 class Task(NamedTuple):
+    """The inputs of one call: the student as a linear loss's `Problem`, the teacher's head, and the loss."""
+
     student: Problem
-    teacher: Head  # laid out as a problem's tensors are; with no rows in its weight, `hidden` holds probabilities
+    teacher: Head  # in a `Problem`'s layouts; if its weight is empty, `hidden` holds probabilities
     objective: Objective
 
     @property
     def extra_bytes(self) -> int:
-        """The bytes of both models' unrounded scores, beyond those of the schedule's own tile."""
+        """The bytes per token and class of both models' fp32 scores, beyond the schedule's own tile."""
         return 2 * self.student.coefficients.element_size() - self.student.hidden.element_size()
 
     @property
     def forms_gradients(self) -> bool:
-        """Whether forward does. The token count plays no part."""
+        """Whether forward forms the gradients. It does not depend on the token count."""
         if self.student.hidden.dtype == torch.float16 and self.objective.kind in UNBOUNDED:
-            return False  # no gain is known to fit the slopes into fp16, so they wait for the loss scale
+            return False  # these gradients have no bound, so fp16 must wait for the caller's loss scale
         return self.student.kernels and plan.longest_chunk(self.student, self.extra_bytes) > 0
 
     @property
@@ -67,7 +72,11 @@ class Task(NamedTuple):
 
     @property
     def eager_plan(self) -> Plan:
-        """A registered operator cannot choose its outputs by the token count. Nor does fp16 hold unscaled gradients."""
+        """`plan`, or `KeepGradient` for a per-token loss whose gradient fits the budget.
+
+        That is for eager calls only, since a registered operator's outputs cannot depend on the token count. It
+        excludes fp16, in which unscaled gradients would underflow.
+        """
         student = self.student
         if student.launches_kernels and student.want_weight and not student.summed:
             chunk = (
@@ -85,7 +94,7 @@ class Task(NamedTuple):
 
     @property
     def sums_in_matmuls(self) -> bool:
-        """Whether the matmuls sum the softmaxes. That spares a sweep only where the sweep would do nothing else."""
+        """Whether the matmuls' epilogues sum the softmaxes. It pays only if the first sweep would do nothing else."""
         only_softmaxes = self.objective.kind in ("jsd", "total_variation") and not self.objective.hard
         return only_softmaxes and not self.student.groups and self.student.softcap is self.teacher.softcap is None
 
@@ -95,7 +104,7 @@ class Task(NamedTuple):
 
 
 def forward(task: Task, chosen: Plan) -> tuple[Tensor, Cache]:
-    """The `sums`, and the gradients' fp32 sums if they are formed now, or else any kept tile."""
+    """Returns the `sums`, and a cache: the fp32 gradients if forward forms them, or else any kept tile."""
     consumer = _TileConsumer(task, task.new_sums())
     student, classes = consumer.student, slice(0, len(task.student.weight))
     if isinstance(chosen, plan.ByToken):
@@ -135,7 +144,7 @@ def backward(task: Task, chosen: Plan, sums: Tensor, cache: Cache, upstream: Ten
 
 
 class _TileConsumer:
-    """The linear loss's `TileConsumer`. It holds the scores from reading a chunk until its gradient."""
+    """Computes both models' scores, and holds them in `pair` from `read` until `to_gradient`."""
 
     def __init__(self, task: Task, sums: Tensor) -> None:
         student, teacher, self.objective = task
@@ -190,7 +199,7 @@ class _TileConsumer:
 def _scores(
     problem: Problem, classes: slice, tile: Tensor | None, softmax: tuple[float, float] | None
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """Raw scores, in the schedule's `tile` if any, with what `write_scores` adds: padding, low halves and totals."""
+    """Returns a head's raw scores, in `tile` if one is given, and the low halves and totals of `write_scores`."""
     tokens, weight = len(problem.hidden), problem.weight[classes]
     bias = None if problem.bias is None else problem.bias[classes]
     if problem.launches_kernels:
@@ -209,12 +218,12 @@ def _scores(
 
 
 def _logs(probabilities: Tensor, like: Tensor, dtype: torch.dtype) -> Tensor:
-    """A tile of scores from probabilities, as wide as `like`."""
+    """Returns the logarithms of `probabilities` as a tile of scores, padded to the width of `like`."""
     tile = torch.empty_like(like, dtype=dtype)
     tile[:, : probabilities.shape[1]].copy_(probabilities).log_()
     return tile
 
 
 def _no_sums(problem: Problem) -> RunningSums:
-    """Raw tiles are the same under any shift."""
+    """Returns zeros for cross entropy's sums, which the schedules require but raw tiles do not depend on."""
     return RunningSums(torch.zeros_like(problem.coefficients))

@@ -1,10 +1,10 @@
-"""A head's scores, `hidden @ weight.T + bias`, with all the bits of their fp32 sums.
+"""The matmul for a head's scores, `hidden @ weight.T + bias`, with its results kept in fp32.
 
-Near the teacher, a 16-bit score's rounding is larger than the models' difference. So a 16-bit head's scores are stored
-as two tiles, of their high and their low 16 bits. The first can then be overwritten by its gradient, in place.
-A score's bits depend on its own row and class alone.
+Near the teacher, rounding a score to 16 bits loses more than the models' difference. So a 16-bit head's fp32 scores are
+stored as two tiles, of their high and their low 16 bits. The gradient can then overwrite the first in place. A score's
+bits depend only on its own row and class.
 
-The epilogue can also take each tile's part of the softmax, which spares the JSD one of its two sweeps over these tiles.
+The epilogue can also sum each tile's part of the softmax, which saves the JSD one of its two sweeps.
 """
 
 import torch
@@ -30,10 +30,11 @@ def write_scores(
     low: Tensor | None,
     softmax: tuple[float, float] | None,
 ) -> Tensor | None:
-    """Both tiles have the dtype of `hidden`, and include their rows' padding. An fp32 head has no `low`.
+    """Writes the high halves to `scores` and the low ones to `low`. An fp32 head has no `low`.
 
-    `softmax` is a logit scale and a temperature. With it, returns [tokens, blocks of classes, 2]: each block's largest
-    logit, and the sum of its tempered exponentials under that shift, less 1.
+    Both tiles have the dtype of `hidden`, and include their rows' padding. If `softmax` gives a logit scale and a
+    temperature, it returns [tokens, blocks of classes, 2]: each block's largest logit, and its `sum(exp((logit -
+    largest) / temperature)) - 1`.
     """
     totals, (scale, temperature) = None, softmax or (1.0, 1.0)
     if softmax is not None:
@@ -86,7 +87,7 @@ def tigon_divergence_scores(
     DESCRIBED: tl.constexpr, PRECISION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, BLOCK_K: tl.constexpr,
     GROUP: tl.constexpr, PROGRAMS: tl.constexpr,
 ):  # fmt: skip
-    """Its loops are flattened as those of `tigon_logits_matmul` are."""
+    """A persistent matmul, whose loops are flattened as those of `tigon_logits_matmul` are."""
     down, across, finished = tl.cdiv(tokens, ROWS), tl.cdiv(stride, COLUMNS), tl.program_id(0) - PROGRAMS
     for tile in tl.range(tl.program_id(0), down * across, PROGRAMS, flatten=DESCRIBED):
         m, n = place_in_groups(tile, down, across, GROUP)

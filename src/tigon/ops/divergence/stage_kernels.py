@@ -1,4 +1,4 @@
-"""The two stages of `stages.py` as kernels, for a rank's own classes. They are the whole-row kernel's sweeps."""
+"""The two stages of `stages.py` as kernels, for one rank's classes. They reuse the sweeps of `forward_kernel.py`."""
 
 import torch
 import triton.language as tl

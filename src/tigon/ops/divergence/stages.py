@@ -1,9 +1,9 @@
-"""A row's `sums` in stages, between which ranks that each hold some of its classes can meet.
+"""Computes a row's `sums` in two stages, with an all-reduce after each if the classes are sharded.
 
-A stage reduces this rank's classes to a few numbers a token. `plain.py` and `stage_kernels.py` each have the two:
+A stage reduces this rank's classes to a few numbers per token. `plain.py` and `stage_kernels.py` implement both:
 
-    totals    both softmaxes' normalisers, the hard loss's sums, and the cosine's
-    terms     given the normalisers of all classes, sums in which nothing cancels, and which add up over the ranks
+    totals    both softmaxes' denominators, the hard loss's sums, and the cosine's sums
+    terms     given the denominators over all classes, sums that do not cancel and that add up over the ranks
 """
 
 from types import ModuleType
@@ -19,7 +19,7 @@ from tigon.ops.divergence.reference import LEAST_SQUARE
 
 
 class Totals(NamedTuple):
-    """One number a token in each. What the objective does not need may be anything."""
+    """The first stage's results, each [tokens]. A field that the objective does not need may hold anything."""
 
     s_shift: Tensor  # the largest logit
     t_shift: Tensor
@@ -35,17 +35,22 @@ class Totals(NamedTuple):
 
 
 class Terms(NamedTuple):
-    mass: Tensor  # of q - p
+    """The second stage's results, each [tokens]. A class's "term" is the part of its gradient that `mean` averages."""
+
+    mass: Tensor  # the sum of q - p, which is 0 but for rounding
     value: Tensor  # the divergence; for the cosine, its `squared_distance`
-    mean: Tensor
-    of_top: Tensor  # `at_sure` is this times the probability outside the likeliest class, less the next
-    of_others: Tensor
+    mean: Tensor  # as in `objective.py`
+    of_top: Tensor  # the term of the student's top class; `at_sure` is this times (1 - its q), minus `of_others`
+    of_others: Tensor  # the sum of q * term over the other classes
 
 
 def write_sums(
     stages: ModuleType, pair: Pair, objective: Objective, classes: int, sums: Tensor, groups: str, first_class: int
 ) -> None:
-    """`pair` has this rank's `classes`, from `first_class` on. With no `groups`, they are all."""
+    """Writes `sums`, using the `totals` and `terms` of the module `stages`.
+
+    `pair` holds this rank's `classes`, from `first_class` on. If `groups` is empty, those are all the classes.
+    """
     value, mean, s_shift, s_log_total, t_shift, offset, own, rest, sure_logit, at_sure = sums.zero_().T[:SUMS]
     if groups:
         pair = pair._replace(target=collectives.local_target(pair.target, first_class, classes, elsewhere=classes))
@@ -80,6 +85,7 @@ def write_sums(
 
 
 def _join(totals: Totals, temperature: float, groups: str) -> Totals:
+    """Combines the ranks' `Totals`, in float64."""
     largest, excess, others = torch.stack(totals).double().split((4, 2, 5))
     peaks = collectives.all_reduce(largest, "max", groups)
     steps = largest[:2] - peaks[:2]

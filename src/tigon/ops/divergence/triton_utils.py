@@ -1,4 +1,4 @@
-"""A class's terms in a divergence, each with its digits where the student's q is near the teacher's p."""
+"""What the divergence kernels share: their arguments, and per-class terms that stay accurate when q is near p."""
 
 import math
 
@@ -15,11 +15,16 @@ from tigon.runtime.triton_utils import LOG2_E, exp
 COMPILED = tl.constexpr(not INTERPRETED)
 LEAST_LOGPROB = tl.constexpr(reference.LEAST_LOGPROB)
 SUMS = tl.constexpr(definition.SUMS)
-# A result under this share of the terms that it was summed from has lost too many digits.
+# A sum that is below this fraction of its terms' size has lost too many digits to cancellation.
 CANCELLED = tl.constexpr(2.0**-7)
 
 
 def operands(pair: Pair, objective: Objective) -> tuple[object, ...]:
+    """Returns the leading arguments of every divergence kernel.
+
+    For each model, they are its scores, their low halves or None, the row stride, and its `Softcap`. Then come the
+    targets, the inverse temperature, and the `share` and `max_gap` of `over_mixture`.
+    """
     student, teacher, of_student, of_teacher, target, student_low, teacher_low, _, _ = pair
     share = max(min(objective.beta, 1 - objective.beta), 1e-30)
     return (
@@ -37,20 +42,20 @@ def mixture(objective: Objective) -> tuple[bool, bool]:
 
 @triton.jit
 def is_near(value, s_rest, t_rest, share, KIND: tl.constexpr, NORMALIZE: tl.constexpr):
-    """Whether a row's terms cancel. They are as large as the probability outside its likeliest class."""
+    """Whether a row's divergence has cancelled. Its terms are as large as the probability outside the top class."""
     size = tl.minimum(tl.maximum(s_rest, t_rest), 1.0) if NORMALIZE else 1.0
     return value < size * CANCELLED * (share * (1 - share) if KIND == "jsd" else 1.0)
 
 
 @triton.jit
 def load_field(sums, row, rows, field, SHARED_CAP: tl.constexpr):
-    """It is 0 for a token that is not scored."""
+    """Loads one column of `sums`. It is 0 for a token that is not scored."""
     return tl.load(sums + row * (SUMS + 2 * SHARED_CAP) + field, row < rows, 0.0)
 
 
 @triton.jit
 def load_scores(scores, low, at, mask, other: tl.constexpr):
-    """In fp32. With a `low` half, as `scores_kernel.py` leaves them, masked scores are 0."""
+    """Loads scores as fp32. With `low`, it joins the two halves from `scores_kernel.py`, and masked scores are 0."""
     if low is None:
         return tl.load(scores + at, mask, other).to(tl.float32)
     else:
@@ -61,7 +66,7 @@ def load_scores(scores, low, at, mask, other: tl.constexpr):
 
 @triton.jit
 def weighted(probability, value):
-    """Their product, in which 0 times anything is 0."""
+    """Returns `probability * value`, or 0 where the probability is 0, even if the value is not finite."""
     return tl.where(probability == 0, 0.0, probability * value)
 
 
@@ -72,15 +77,15 @@ def sign(x):
 
 @triton.jit
 def shifted(logits, shift):
-    """Kept finite."""
+    """Returns `logits - shift`, clamped from below so that it is finite."""
     return tl.maximum(logits - shift[:, None], LEAST_LOGPROB, propagate_nan=tl.PropagateNan.ALL)
 
 
 @triton.jit
 def pivots(s_shift, t_shift):
-    """What to take from each model's logits before their difference, and that difference for the two shifts.
+    """Returns what to subtract from each model's logits before `s - t`, and what to subtract afterwards.
 
-    Near logits subtract exactly, and shifting them first would round. Far ones must lose their offset first.
+    Nearby logits subtract exactly, and shifting them first would round. Distant ones must be shifted first.
     """
     far = tl.abs(s_shift - t_shift) > 1
     return tl.where(far, s_shift, 0.0), tl.where(far, t_shift, 0.0), tl.where(far, 0.0, s_shift - t_shift)
@@ -100,7 +105,7 @@ def _exp_from_square(x):
 
 @triton.jit
 def capped_difference(s, t, inner, outer):
-    """The difference of two softcapped scores, to a few roundings of itself. `exact.py` has the formula."""
+    """Returns the difference of two softcapped scores, with a small relative error. `exact.py` has the formula."""
     x = tl.where(s == t, 0.0, tl.abs(s - t)) * (-2 * inner)
     fall = tl.where(x > -0.25, -x * tl.fma(_exp_from_square(x), x, 1.0), 1 - exp(x))
     rate = 2 * LOG2_E * inner
@@ -110,7 +115,7 @@ def capped_difference(s, t, inner, outer):
 
 @triton.jit
 def difference(q, p, ratio):
-    """q - p."""
+    """Returns q - p, from a series in `ratio = log(q / p)` where the subtraction would cancel."""
     return tl.where(tl.abs(ratio) < 0.25, p * ratio * tl.fma(_exp_from_square(ratio), ratio, 1.0), q - p)
 
 
@@ -122,10 +127,11 @@ def remainder(p, q, ratio):
 
 @triton.jit
 def jsd_over_mixture(gap, share):
-    """A class's term of the JSD over m, for a log(v / u) up to 1/2 in size. See `over_mixture` for u and v.
+    """Returns a class's term of the JSD divided by m, for `gap = log(v / u)` up to 1/2 in size.
 
-    log(m / u) generates the cumulants k_n of a coin that shows v with probability `share`. The term is the sum of
-    k_n * (n - 1) / n! * gap^n, which starts at n = 2, so nothing cancels.
+    `over_mixture` defines u, v and m. log(m / u) is the cumulant generating function of a Bernoulli variable with mean
+    `share`. With its cumulants k_n, the term is the sum of k_n * (n - 1) / n! * gap^n, which starts at n = 2, so
+    nothing cancels.
     """
     k2 = share * (1 - share)
     k3, k4, k6 = k2 * (1 - 2 * share), k2 * (1 - 6 * k2), k2 * (1 + k2 * (120 * k2 - 30))
@@ -139,7 +145,7 @@ def jsd_over_mixture(gap, share):
 
 @triton.jit
 def quick_log(x):
-    """Within 2^-22 near 1. NVIDIA's library spends 25 instructions on `tl.log`, as many as all else here takes."""
+    """An approximate logarithm, within 2^-22 near 1. On NVIDIA `tl.log` takes 25 instructions, as many as all else."""
     if COMPILED and tl.target_info.is_cuda():
         bits = tl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
     else:
@@ -149,10 +155,14 @@ def quick_log(x):
 
 @triton.jit
 def over_mixture(ratio, share, max_gap, TEACHER_LEADS: tl.constexpr, FINE: tl.constexpr):
-    """log(q / m) and log(p / m). With u the model that leads the mixture and v the other, m / u is 1 + x, where
+    """Returns log(q / m) and log(p / m) for the JSD's mixture m, from `ratio = log(q / p)`.
 
-    x = share * (v / u - 1). From a log(v / u) of `max_gap` on, u's part of m is below a rounding. Unless they are
-    `FINE`, the ratio must be finite and the share not small, and only a ratio near 0 keeps its relative accuracy.
+    Let u be the distribution with the larger weight in m, and v the other, whose weight is `share`. Then
+
+        m / u = 1 + x,   with   x = share * (v / u - 1)
+
+    Once log(v / u) exceeds `max_gap`, u's part of m is below fp32's precision. Without `FINE`, the ratio must be finite
+    and `share` not tiny, and the relative error is small only for a ratio near 0.
     """
     gap = ratio if TEACHER_LEADS else -ratio
     if FINE:  # a class that one model lacks, or both, must give a finite term

@@ -18,13 +18,13 @@ from tigon.runtime.triton_utils import load_tile, span, tile_positions
 
 
 def tile_settings(width: int, elements: int, device: Limits) -> tuple[int, int, int]:
-    """Rows, columns and warps of a tile of about `elements`. It must hide the wait for what each row is."""
+    """Returns the rows, columns and warps of a tile of about `elements`, enough to hide the latency of its ids."""
     rows, columns = row_tile(width, min(elements, device.max_block), min(1024, device.max_block))
     return rows, columns, warps_for(min(rows * columns, 1024), 8, device)
 
 
 def chunk_settings(width: int, device: Limits) -> tuple[int, int, int, int]:
-    """The tokens in a chunk, the chunks' sums that are added at a time, and a program's columns and warps."""
+    """Returns the tokens per chunk, the partial sums that are added at a time, and a program's columns and warps."""
     _, columns = row_tile(width, 1, min(1024, device.max_block))
     chunk = min(32, device.max_block // 16)
     return chunk, max(chunk // 4, 2), columns, warps_for(columns, 8, device)
@@ -61,7 +61,7 @@ def add_rows(d_y: Tensor, ids: Tensor, padding: int, d_weight: Tensor) -> None:
 
 
 def _scatter(d_y: Tensor, ids: Tensor, padding: int, d_weight: Tensor, written: Tensor | None) -> None:
-    """Overwrites the rows that occur and marks them in `written`, or without that adds to them."""
+    """Sums `d_y` by id. With `written`, it overwrites those rows of `d_weight` and marks them; else it adds to them."""
     if d_y.numel() == 0:
         return
     (rows, width), tokens = d_weight.shape, ids.numel()
@@ -120,7 +120,7 @@ def tigon_embedding_sum_chunks(
     d_y, d_y_stride, order, keys, sums, d_weight, written, tokens, rows, padding, width,
     CHUNK: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """`sums[chunk, 0]` gets its part of a run that began earlier, `sums[chunk, 1]` the start of one that goes on."""
+    """Sums a chunk's runs. `sums[chunk, 0]` gets one that began earlier, and `sums[chunk, 1]` one that continues."""
     chunk, column = _chunk_and_columns(width, COLUMNS)
     first = chunk * CHUNK
     end = tl.minimum(first + CHUNK, tokens)

@@ -16,19 +16,23 @@ def embedding(ids: Tensor, weight: Tensor, padding_idx: int | None = None) -> Te
     """`weight[ids]`. Each row of the dense gradient is summed in fp32, in a fixed order, and rounded once.
 
     Args:
-        ids: Integers of any shape, from 0 to below the number of rows.
-        weight: `[rows, width]`.
+        ids: [...], integers from 0 to `rows - 1`.
+        weight: [rows, width], floats.
         padding_idx: This row gets no gradient. A negative one counts from the end.
+
+    Returns:
+        [..., width], in the dtype of `weight`.
     """
     padding = _check(ids, weight, padding_idx)
     return _forward(ids, weight, padding) if runs_kernels(weight) else reference.embedding(ids, weight, padding_idx)
 
 
 def tied_embedding(ids: Tensor, weight: Tensor, padding_idx: int | None = None) -> tuple[Tensor, Tensor]:
-    """`embedding`, and the weight again, without a copy, for its other uses.
+    """Returns `embedding(ids, weight)`, and an alias of the weight for its other uses, such as a tied head.
 
-    Their gradient then arrives here, and the rows are added to it in place, which spares a tied model two passes over
-    the table. So it must be a tensor that nothing else holds, as the gradient of a matmul or of a linear loss is.
+    The alias's gradient then arrives in this op's backward, which adds the embedding's rows to it in place. That saves
+    two passes over the table. So that gradient must be a tensor that nothing else holds, as a matmul's or a linear
+    loss's is.
     """
     if is_traced(ids, weight):
         return embedding(ids, weight, padding_idx), weight
@@ -78,7 +82,7 @@ _forward.differentiate(_save, _gradients)
 
 
 class TiedEmbedding(torch.autograd.Function):
-    """It saves what `_forward` does, so a checkpoint may recompute with either."""
+    """The autograd of `tied_embedding`. It saves what `_forward` saves, so a checkpoint may recompute with either."""
 
     @staticmethod
     def forward(ctx: Any, ids: Tensor, weight: Tensor, padding: int) -> tuple[Tensor, Tensor]:

@@ -1,7 +1,7 @@
 """The int8 x int2 matmul's kernel.
 
-As in `kernels.py`, the weight is the matrix unit's left operand. That one may come from registers, so it is unpacked
-there and never stored. And `x` is then read along K, the only order in which Hopper takes 8-bit operands from memory.
+The weight is the tensor cores' left operand. That one may come from registers, so the weight is unpacked there
+and never stored. And `x` is then read along K, the only order in which Hopper takes 8-bit operands from memory.
 
 A tile of bytes is loaded once. Its four fields meet four tiles of `x`, which lie a quarter of K apart.
 """
@@ -34,7 +34,7 @@ class Settings(NamedTuple):
 
 @functools.lru_cache(1024)
 def settings(rows: int, width: int, device: Limits) -> Settings:
-    """One of three tiles, so that a new count of rows seldom compiles."""
+    """Chooses one of only three tiles, so that a new number of rows seldom triggers a compile."""
     (side, _, block_k), warps = device.matmul_tile, 4
     block_m = block_n = min(side, 64)
     # A large tile's addresses would spill if the result were stored element by element. On Blackwell, its four sets of
@@ -71,7 +71,7 @@ def forward(x: Tensor, packed: Tensor, y: Tensor) -> None:
 
 
 def _aligned(matrix: Tensor) -> Tensor:
-    """With dense rows of a multiple of 16 bytes, which start at such multiples."""
+    """Returns the matrix with contiguous rows that are 16-byte aligned, padding a copy with zeros if needed."""
     rows, columns = matrix.shape
     if columns % 16 == 0 and describable(matrix):
         return matrix

@@ -13,11 +13,14 @@ _LONGEST_K = 2**23  # a term is at least -256, so this many cannot leave int32
 
 
 def int2_matmul(x: Tensor, packed: Tensor) -> Tensor:
-    """`x @ unpack_int2(packed)`, exactly, as int32 `[..., N]`. The weight is unpacked only in registers.
+    """`x @ unpack_int2(packed)`, exactly. The weight is unpacked only in registers.
 
     Args:
-        x: int8 `[..., K]`, for K up to 2^23.
-        packed: uint8 `[ceil(K / 4), N]`, which `pack_int2` gives for a weight of `[K, N]`.
+        x: [..., K], int8, for K up to 2^23.
+        packed: [ceil(K / 4), N], uint8: what `pack_int2` gives for a weight of [K, N].
+
+    Returns:
+        [..., N], int32.
     """
     refuse_dtensors(x=x, packed=packed)
     for name, value, dtype in (("x", x, torch.int8), ("packed", packed, torch.uint8)):

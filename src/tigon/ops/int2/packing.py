@@ -12,13 +12,27 @@ from tigon.runtime.sizes import ceil_div
 
 
 def pack_int2(weight: Tensor) -> Tensor:
-    """Integers from -1 to 2, `[K, ...]`, as uint8 `[ceil(K / 4), ...]`. It reads their range on the host."""
+    """Packs 2-bit weights, four to a byte, for `int2_matmul`. It waits for the device to check their range.
+
+    Args:
+        weight: [K, ...], integers from -1 to 2.
+
+    Returns:
+        [ceil(K / 4), ...], uint8.
+    """
     check_integers("weight", weight, weight)
     return pack("weight", weight, 2)
 
 
 def unpack_int2(packed: Tensor) -> Tensor:
-    """uint8 `[R, ...]` as int8 `[4 * R, ...]`. Rows past the K that were packed are -1."""
+    """The inverse of `pack_int2`.
+
+    Args:
+        packed: [R, ...], uint8.
+
+    Returns:
+        [4 * R, ...], int8. Rows past the K that were packed are -1.
+    """
     check_integers("packed", packed, packed)
     check_dtype("packed", packed, torch.uint8, "as pack_int2 gives")
     return unpack(packed, 2, torch.int8)

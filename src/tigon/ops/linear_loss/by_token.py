@@ -1,7 +1,8 @@
 """The schedule that forms the gradients in forward, a chunk of tokens at a time.
 
-It never recomputes, and its logits do not grow with the token count. The gradients wait in fp32 for their upstream
-factor, which must be one number if the head is trained, and may be one a token if it is frozen.
+It never recomputes, and its memory for logits does not grow with the token count. The gradients stay in fp32 until
+backward scales them by the upstream gradient. That must be a scalar if the head is trained, and may have one value per
+token if it is frozen.
 """
 
 import torch
@@ -78,9 +79,9 @@ def backward(problem: Problem, sums: Tensor, cache: Cache, upstream: Tensor, ove
 
 
 def _gain(problem: Problem) -> Tensor:
-    """A power of two that lifts the scores' largest possible gradient to near the top of fp16's range.
+    """Returns a power of two that lifts the largest possible gradient of a score to near the top of fp16's range.
 
-    It stands in for a loss scale, which arrives too late to save small gradients from underflow.
+    It is an internal loss scale: the caller's arrives only in backward, too late to prevent underflow.
     """
     a, b, c, _ = problem.coefficients.abs().unbind(1)
     heaviest = 1.0 if problem.class_weight is None else problem.class_weight.abs().max()

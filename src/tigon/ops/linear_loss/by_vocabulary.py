@@ -1,7 +1,8 @@
-"""The schedule that walks blocks of classes in backward. It takes any upstream gradient.
+"""The schedule that forms the gradients in backward, a block of classes at a time. It takes any upstream gradient.
 
-Forward keeps what logits it can, first inside the weight gradient, which nothing has written yet, and then within the
-budget. Backward recomputes the rest, but not for tokens that have no gradient, such as those that a policy loss clips.
+Forward keeps what logits it can: first in the weight gradient's buffer, which nothing has written yet, and then in a
+buffer within the budget. Backward recomputes the rest, but skips tokens that have no gradient, such as those that a
+policy loss clips.
 """
 
 import itertools
@@ -22,12 +23,12 @@ UNSPLIT_OUTPUTS = 2**23
 
 
 def forward(problem: Problem, plan: ByVocabulary, running: RunningSums, consumer: TileConsumer | None) -> Cache:
-    """The cache starts with the weight gradient's buffer and the kept block. Either may be None."""
+    """Returns the cache `[d_weight's buffer, kept block, *Folding]`. The first two may be None, and the rest absent."""
     tokens = problem.hidden.shape[0]
     d_weight = _new_weight_gradient(problem) if plan.borrowed else None
     blocks, kept = _borrowed_blocks(problem, plan, d_weight), None
     parts = [logits_kernel.compute_logits(problem, running, *block) for block in blocks]
-    if blocks:  # before more is allocated, so that a lost bet does not raise the peak
+    if blocks:  # before more is allocated, so that starting again does not raise the peak
         running.wait_for_count()
     if plan.kept.stop > plan.kept.start:
         kept = new_tile(problem, tokens, plan.kept)
@@ -51,7 +52,7 @@ def forward(problem: Problem, plan: ByVocabulary, running: RunningSums, consumer
 def _sum_unkept_classes(
     problem: Problem, first_class: int, running: RunningSums, consumer: TileConsumer | None
 ) -> None:
-    """Logits that nobody reads leave only two numbers a tile, so one launch can cover many tiles' worth."""
+    """Adds the classes whose logits are not kept. Without a consumer nothing is stored, so launches can be wide."""
     tile_tokens, tile_classes = limits(problem.hidden.device).logit_tile
     chunks = split(0, problem.hidden.shape[0], tile_tokens)
     blocks = split(first_class, problem.weight.shape[0], tile_classes * (16 if consumer is None else 1))
@@ -95,13 +96,13 @@ def backward(
 
 
 def _count(has_gradient: Tensor) -> TokenCounter | None:
-    """The first token always counts, so that there is a matmul to write the rest of the weight gradient."""
+    """Counts the tokens with a gradient. The first always counts, so that a matmul still writes all of `d_weight`."""
     has_gradient[:1].fill_(True)
     return start_count(has_gradient.int() - 1)
 
 
 class _GradientSums:
-    """Adds up the gradients, tile by tile."""
+    """Accumulates the three gradients, tile by tile."""
 
     def __init__(
         self,
@@ -130,7 +131,7 @@ class _GradientSums:
             self.scaled_hidden = kernels.scale_rows(hidden, self.folding.factor, torch.empty_like(hidden))
 
     def keep_only(self, positions: Tensor) -> None:
-        """Goes on with these tokens alone. All others must have no gradient."""
+        """Continues with these tokens alone. All others must have a zero gradient."""
         del self.scaled_hidden, self.trained_hidden
         self.d_hidden = None if self.d_hidden is None else self.d_hidden[positions]
         self.positions, self.problem = positions, self.problem.rows(positions)
@@ -205,7 +206,7 @@ class _GradientSums:
             kernels.add_column_sums(tile, factor, self.d_bias[classes])
 
     def _weight_sum(self, classes: slice, pieces: int) -> Tensor | None:
-        """Where a block's weight gradient is summed, so that it is rounded once: in place, or in an fp32 buffer."""
+        """Returns where to sum a block's weight gradient so that it is rounded once: in place, or an fp32 buffer."""
         if self.d_weight is None:
             return None
         rows = rows_of(self.d_weight, classes)

@@ -1,4 +1,4 @@
-"""The linear losses on DTensors. A head that is sharded by class stays so, and any other is made whole."""
+"""The linear losses on DTensors. A head that is sharded by class stays sharded, and any other is all-gathered."""
 
 from collections.abc import Callable
 from typing import Any
@@ -34,6 +34,6 @@ def linear_loss(
 def own_head(
     split: Split, by_class: dtensors.Layout, hidden: Tensor, weight: Tensor, bias: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """This rank's tokens and classes. The engine itself adds up the hidden states' gradient over the classes."""
+    """Returns this rank's hidden states, weight and bias. The engine all-reduces `d_hidden` over the class shards."""
     own_weight, own_bias = [dtensors.local(x, split.mesh, by_class, split.tokens) for x in (weight, bias)]
     return dtensors.local(hidden, split.mesh, split.tokens), own_weight, own_bias

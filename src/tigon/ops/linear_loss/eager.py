@@ -13,8 +13,10 @@ from tigon.runtime.operator import Values, direct_apply, refuse_second_order
 
 
 class LinearLoss(torch.autograd.Function):
-    """Takes the tensor that receives the weight's gradient, whether to predict, a `Problem`'s fields, and the
-    count of scored tokens if the device has it.
+    """Returns the loss, the sums and the predicted classes.
+
+    Its arguments are the tensor that receives the weight's gradient, whether to predict, the fields of a `Problem`, and
+    the number of scored tokens, as a device tensor or None.
     """
 
     @staticmethod

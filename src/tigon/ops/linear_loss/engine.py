@@ -1,4 +1,4 @@
-"""Hands each step of a linear loss to the schedule that its plan names. Those that need Triton load at first use."""
+"""Dispatches each step of a linear loss to the schedule that its plan names. Triton is imported at first use."""
 
 import functools
 from types import SimpleNamespace
@@ -26,6 +26,7 @@ def _triton_modules() -> Any:
 
 
 def start(problem: Problem, predict: bool) -> RunningSums:
+    """Returns the running sums before any class is added. With `predict`, they also track the argmax."""
     if problem.launches_kernels:
         with on_device_of(problem.hidden):
             sums = _triton_modules().logits_kernel.start(vocab_parallel.for_start(problem))
@@ -39,7 +40,7 @@ def start(problem: Problem, predict: bool) -> RunningSums:
 
 
 def forward(problem: Problem, plan: Plan, running: RunningSums, consumer: TileConsumer | None = None) -> Cache:
-    """Completes `running`, and returns what backward can use."""
+    """Adds all classes to `running`, and returns the buffers that backward can reuse."""
     problem = vocab_parallel.for_schedule(problem)
     if plan is None:
         plain.forward(problem, running, consumer)
@@ -54,7 +55,7 @@ def forward(problem: Problem, plan: Plan, running: RunningSums, consumer: TileCo
 
 
 def loss(problem: Problem, sums: Tensor) -> Tensor:
-    """From complete sums."""
+    """Computes the loss from the sums over all classes."""
     given = sums, problem.coefficients_at(sums), problem.target, problem.summed
     if not problem.launches_kernels:
         return loss_from(*given)
@@ -72,12 +73,16 @@ def backward(
     consumer: TileConsumer | None = None,
     has_gradient: HasGradient | None = None,
 ) -> Gradients:
-    """With `has_gradient`, the host may wait for a count of those tokens, and recompute no other's logits."""
-    # A wrapper or an implicit zero has no memory to read, and the caller's own may not be written to.
+    """Returns the gradients of the hidden states, the weight and the bias.
+
+    With `overwrite`, it may write over the cache. With `has_gradient`, it may wait for a count of the tokens that have
+    a gradient, and recompute logits for those alone.
+    """
+    # Copy `upstream` if a kernel cannot read it (a subclass, a lazy zero or negation), or if it is masked below.
     readable = type(upstream) is Tensor and not (upstream._is_zerotensor() or upstream.is_neg())
     if not (problem.summed and readable and upstream.dtype == sums.dtype and upstream.device == sums.device):
         upstream = sums.new_empty(upstream.shape).copy_(upstream)
-    if not problem.summed:  # an ignored token's loss is 0, where a root or a logarithm sends back infinity
+    if not problem.summed:  # an ignored token's loss is 0, so a later sqrt or log may give it an infinite gradient
         upstream.masked_fill_(problem.target < 0, 0)
     found = _backward(
         vocab_parallel.for_schedule(problem), plan, sums, cache, upstream, overwrite, consumer, has_gradient

@@ -1,8 +1,31 @@
-"""Folds the softmax's normaliser into the small operands, so that no pass over the logits is needed.
+"""Folding: moves the softmax's denominator out of the [tokens, classes] tile and into the small operands.
 
-A folded tile holds E = exp(logit - shift) * slope, and the scores' gradient is `factor[:, None] * E` once the target's
-entry has been written into it. So `d_hidden = factor * (E @ weight)` and `d_weight = E.T @ (factor * hidden)`.
-The price is one more rounding, of `factor * hidden`. `weight_grad_correction.py` makes up for it where it shows.
+For token i with target y, logits z and upstream gradient g, cross entropy's gradient by the logits is
+
+    G[i, c] = g[i] * (softmax(z[i])[c] - (c == y))
+
+The softmax's denominator is known only after the whole row is computed, so forming G usually takes one more pass over
+the logits. But G is a product of a factor per row and a tile that needs no denominator. With a shift m[i]:
+
+    E[i, c]   = exp(z[i, c] - m[i])            for c != y
+    rest[i]   = sum over c != y of E[i, c]
+    E[i, y]   = -rest[i]
+    factor[i] = g[i] / (exp(z[i, y] - m[i]) + rest[i])
+    G[i, c]   = factor[i] * E[i, c]
+
+The shift is the target's logit, which a small kernel computes first, so the logits matmul can store E from its
+epilogue. `finish_tile` then writes the one entry E[i, y] of each row. A factor per row commutes with the matmuls:
+
+    d_hidden = G @ weight   = factor[:, None] * (E @ weight)
+    d_weight = G.T @ hidden = E.T @ (factor[:, None] * hidden)
+    d_bias   = G.sum(0)     = factor @ E
+
+With a logit scale, softcap or temperature, each stored entry is also multiplied by d(logit) / d(score). Class weights,
+z-loss and the reduction change only `factor` and E[i, y]: see `logit_slopes`.
+
+The price is one more rounding than PyTorch makes, that of `factor * hidden`. `weight_grad_correction.py` corrects for
+it where it matters. For that, each token records its two large entries: the target's, and that of its "competitor", a
+wrong class that has most of the probability.
 """
 
 from typing import NamedTuple
@@ -23,17 +46,19 @@ from tigon.runtime.triton_utils import LOWEST, exp, load_tile, span, store_tile
 
 
 class Folding(NamedTuple):
-    factor: Tensor  # [tokens]; the only field that grows with the upstream gradient
+    """The per-token values that go with folded tiles."""
+
+    factor: Tensor  # [tokens]; the only field that depends on the upstream gradient
     classes: Tensor  # [tokens, 2]: the target and the competitor, or -1
-    entries: Tensor  # [tokens, 2]: what the tile holds for them
-    errors: Tensor  # [tokens]: the share of the target's entry that its rounding took
+    entries: Tensor  # [tokens, 2]: their entries of E, in the tile's dtype
+    errors: Tensor  # [tokens]: the relative rounding error of the target's entry
 
     def rows(self, tokens: slice) -> "Folding":
         return Folding(*[rows_of(field, tokens) for field in self])
 
 
 def start(problem: Problem, sums: Tensor) -> Folding:
-    """From complete sums, under an upstream gradient of 1. It has no competitors yet."""
+    """Computes the factors and the targets' entries from complete sums, for an upstream gradient of 1."""
     coefficients = problem.coefficients_at(sums)
     return Folding(*_new_fields(sums, coefficients, problem.target, problem.hidden.dtype, softcap_of(problem)))
 
@@ -50,7 +75,10 @@ def _new_fields(
 
 
 def finish_tile(sums: Tensor, folding: Folding, first_class: int, tile: Tensor, parts: TileSums) -> None:
-    """Writes the targets' entries, brings each row to its final shift, and notes the competitors that lie here."""
+    """Completes a tile of E in place: rescales rows whose shift has moved, and writes the targets' entries.
+
+    It also records in `folding` any competitor that lies in this tile.
+    """
     _finish(sums, folding.classes, folding.entries, first_class, tile, *parts)
 
 
@@ -78,7 +106,7 @@ def tigon_fold_start(
         at_target *= tl.maximum(1 - tanh_x * tanh_x, 0.0) * (inner * outer)
     elif inner is not None:
         at_target *= inner
-    # A z-loss can cancel the factor. One 2^-90 of the target's slope is as good as none, and can be divided by.
+    # A z-loss can cancel the factor to 0. A floor of 2^-90 of the target's gradient is harmless, and can be divided by.
     factor = tl.where(tl.abs(factor) < tl.abs(at_target) * 2.0**-90, at_target * 2.0**-90, factor)
     exact = tl.where(factor == 0, 0.0, at_target / factor)
     entry = exact.to(entries.dtype.element_ty)

@@ -1,8 +1,8 @@
-"""Starts the first matmul before the host knows whether ignored tokens should be dropped.
+"""Decides whether to drop ignored tokens before the matmuls, without leaving the device idle.
 
-The host needs their count to size the matmuls, and the device would stand idle from the moment it has counted until
-the host has launched one. So the host bets that too few are ignored to matter, launches, and only then waits. The
-kernel reads the count too, and does nothing if the bet is lost.
+To drop them, the host needs their count, and the device would idle from the moment it has counted until the next
+launch. So the host launches the first matmul speculatively, on all tokens, and only then waits for the count. The
+kernel reads the count too, and does nothing if enough tokens are ignored. The host then starts again without them.
 """
 
 import contextlib
@@ -18,17 +18,17 @@ from tigon.runtime.device import is_capturing, read_later
 from tigon.runtime.operator import saving_hooks
 from tigon.runtime.sizes import recurring
 
-# Gathering the scored tokens and scattering their gradients costs about as much as scoring this share more.
+# Gathering the scored tokens and scattering their gradients costs about as much as this fraction more tokens.
 _WORTH_DROPPING = 1 / 64
 _few_labels_ignored: ContextVar[Callable[[], bool] | None] = ContextVar("tigon_few_ignored", default=None)
 
 
 class TooManyIgnored(Exception):
-    """Enough tokens are ignored to start again without them."""
+    """Abandons a speculative forward, since enough tokens are ignored to start again without them."""
 
 
 class TokenCounter:
-    """That at least `least` tokens are scored. `count` is how many are, on the device."""
+    """Counts the scored tokens on the device. If `count` is below `least`, the ignored ones are worth dropping."""
 
     def __init__(self, target: Tensor, count: Tensor | None = None) -> None:
         self._target = target
@@ -37,6 +37,7 @@ class TokenCounter:
         self._wait_for_count = read_later(self.count)
 
     def should_drop(self) -> bool:
+        """Waits for the count, and returns whether to drop the ignored tokens."""
         return self._known_count < self.least
 
     def raise_if_dropping(self) -> None:
@@ -47,7 +48,7 @@ class TokenCounter:
         return torch.nonzero_static(self._target >= 0, size=self._known_count)[:, 0]
 
     def kept_positions(self) -> Tensor:
-        """The scored ones, and as many others as make their count one that recurs."""
+        """Returns the scored positions, plus enough ignored ones to round their number up to a size that recurs."""
         count = self._known_count
         if (kept := min(recurring(count), len(self._target))) == count:
             return self.scored_positions()
@@ -60,8 +61,11 @@ class TokenCounter:
 
 
 def start_count(target: Tensor, count: Tensor | None = None) -> TokenCounter | None:
-    """None if no token is to be dropped: as foreseen, or since a graph is captured and the host cannot read a count."""
-    few_are_ignored = _few_labels_ignored.get() if saving_hooks() is None else None  # a second pass would not see it
+    """Starts counting the scored tokens, or returns None if none will be dropped.
+
+    That is so during graph capture, when the host cannot read a count, and if `counting_labels` saw few ignored.
+    """
+    few_are_ignored = _few_labels_ignored.get() if saving_hooks() is None else None  # unset in a checkpoint's recompute
     return (
         None if is_capturing(target.device) or (few_are_ignored and few_are_ignored()) else TokenCounter(target, count)
     )
@@ -69,10 +73,10 @@ def start_count(target: Tensor, count: Tensor | None = None) -> TokenCounter | N
 
 @contextlib.contextmanager
 def counting_labels(labels: Tensor) -> Iterator[None]:
-    """Around a model's call, counts its labels before its layers are queued.
+    """Wraps a model's call, and counts its labels before its layers are queued, so that the loss need not wait.
 
-    Waiting for the loss's own count would let the device catch up with the host, and then idle through backward. A
-    loss that drops no token is right whatever its targets are, so the labels need only resemble them.
+    Waiting for the loss's own count would let the device catch up with the host, and then idle through backward.
+    Keeping all tokens is always correct, so the labels only need to resemble the loss's targets.
     """
     if is_capturing(labels.device) or labels.ndim == 0 or labels.is_meta:
         yield
@@ -87,6 +91,6 @@ def counting_labels(labels: Tensor) -> Iterator[None]:
 
 
 def tokens_to_keep(target: Tensor) -> Tensor | None:
-    """The scored tokens' positions, if dropping the others is worth it. It waits for their count at once."""
+    """Returns the scored tokens' positions, or None if dropping is not worth it. It waits for the count."""
     counter = start_count(target)
     return counter.scored_positions() if counter is not None and counter.should_drop() else None

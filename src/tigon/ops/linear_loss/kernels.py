@@ -1,4 +1,4 @@
-"""The small kernels around the gradients' matmuls."""
+"""The small kernels around the gradient matmuls."""
 
 import triton.language as tl
 from torch import Tensor
@@ -16,7 +16,7 @@ from tigon.runtime.triton_utils import load_tile, span, store_tile, tile_positio
 
 def scores_to_gradient(problem: Problem, sums: Tensor, upstream: Tensor, classes: slice, tile: Tensor) -> None:
     """Overwrites a tile of raw scores with their gradient."""
-    if problem.class_weight is None or not problem.smoothed:  # or else weights would be read for the padding
+    if problem.class_weight is None or not problem.smoothed:  # otherwise the padding would index past class_weight
         tile = with_padding(tile)
     write_gradient(
         tile, tile, classes.start, problem.target, problem.coefficients_at(sums), sums, upstream,
@@ -26,7 +26,7 @@ def scores_to_gradient(problem: Problem, sums: Tensor, upstream: Tensor, classes
 
 @replayed
 def scale_rows(matrix: Tensor, factor: Tensor, out: Tensor) -> Tensor:
-    """`out = matrix * factor[:, None]`, rounded once. Both are dense."""
+    """`out = matrix * factor[:, None]`, rounded once. `matrix` and `out` are contiguous."""
     (rows, width), device = matrix.shape, limits(matrix.device)
     factor, elements = factor.expand(rows), min(device.max_block, 2048)
     tile_rows, tile_columns = row_tile(width, max(elements, 512) * device.tile_growth, elements)

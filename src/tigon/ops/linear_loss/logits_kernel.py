@@ -1,12 +1,12 @@
-"""The first matmul of a linear loss, `hidden @ weight.T`, with the softmax's sums taken in its epilogue.
+"""The first matmul of a linear loss, `hidden @ weight.T`, with the softmax's sums computed in its epilogue.
 
-It can also keep the logits, as raw scores or, when folded, as `exp(logit - shift)` times the softcap's slope. The shift
-is the target's logit, which is known beforehand, so every tile of a row shares it and nothing is left to normalise
-but a factor a row. A tile in which some logit exceeds it by more than `HEADROOM` takes its own maximum instead, and
-`folding.finish_tile` later brings such a row back to one shift.
+It can also store a tile: the raw scores or, when folded (`folding.py`), `exp(logit - shift) * d(logit) / d(score)`. The
+shift is the target's logit, which is computed first, so all tiles of a row share it. A tile in which some logit exceeds
+it by more than `HEADROOM` uses its own maximum instead, and `folding.finish_tile` later rescales such a row to one
+shift.
 
-A logit's bits depend on its own row and class alone, and tiles are merged in a fixed order. So the sums do not
-depend on how a schedule cuts the problem.
+A logit's bits depend only on its own row and class, and tiles are merged in a fixed order. So the sums do not depend on
+how a schedule cuts the problem.
 """
 
 from typing import NamedTuple
@@ -45,9 +45,9 @@ IGNORED_LOGIT = tl.constexpr(1e30)
 
 
 class TileSums(NamedTuple):
-    """For each token and each run of `columns` classes: the shift under which it was stored, and its `rest`."""
+    """For each block of `columns` classes and each token: the shift that the kernel used, and the block's `rest`."""
 
-    shifts: Tensor  # [runs, tokens or more]
+    shifts: Tensor  # [blocks, tokens or more]
     rests: Tensor
     columns: int
 
@@ -57,7 +57,7 @@ def softcap_of(problem: Problem) -> Softcap:
 
 
 def start(problem: Problem) -> Tensor:
-    """The sums over no class yet, which hold the targets' logits."""
+    """Returns the sums before any class is added, with the targets' logits filled in."""
     return _target_logits(
         problem.hidden, problem.weight, problem.frozen, problem.bias, problem.target, softcap_of(problem),
         not problem.foldable,
@@ -65,7 +65,7 @@ def start(problem: Problem) -> Tensor:
 
 
 def _frozen_layout(weight: Tensor, frozen: Tensor | None) -> tuple[int | None, ...]:
-    """Its strides, and the column of the head at which it starts. That is a whole number of the matmul's steps."""
+    """Returns the strides of `frozen`, and the column of the head at which it starts, a multiple of `BLOCK_K`."""
     return (None, None, None) if frozen is None else (*frozen.stride(), weight.shape[1])
 
 
@@ -199,10 +199,10 @@ def _sum_without(values, column):
 
 @triton.jit
 def _first_column_of(values, wanted):
-    """Where each row first holds its `wanted` value.
+    """Returns the first column at which each row holds its `wanted` value.
 
-    A thread holds the same places in every 8 columns of a matmul's tile. So it compares with the groups' numbers, which
-    are constants in its instructions, where the columns' would take as many registers as the values.
+    In a matmul's output layout, a thread holds the same positions in every group of 8 columns. Group numbers are
+    therefore immediates in its instructions, whereas column numbers would take as many registers as the values.
     """
     GROUPS: tl.constexpr = values.shape[1] // 8
     groups = tl.reshape(values, (values.shape[0], GROUPS, 8))
@@ -220,10 +220,11 @@ def tigon_logits_matmul(
     PRECISION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, BLOCK_K: tl.constexpr,
     GROUP: tl.constexpr, PROGRAMS: tl.constexpr,
 ):  # fmt: skip
-    """The matrix units rest during the epilogue, so each instruction a logit there shows in the total.
+    """A persistent matmul. The tensor cores idle during its epilogue, so every instruction per logit there counts.
 
     It stores a tile as two strips, which halves the staging memory and leaves room for a fourth stage of operands.
-    `RAGGED` says that the classes end inside a strip. If they do not, a strip is valid or not as a whole.
+    `RAGGED` says that the classes end inside a strip; otherwise each strip is wholly valid or wholly padding. `ROUNDED`
+    rounds the scores to `DTYPE` before they are summed. `DESCRIBED` says that operands are TMA descriptors.
     """
     STRIP: tl.constexpr = COLUMNS // 2
     down, across = tl.cdiv(tokens, ROWS), tl.cdiv(width, COLUMNS)
@@ -265,7 +266,7 @@ def tigon_logits_matmul(
             scores += tl.load(bias + first_class + column, column < width, 0.0)
         elif RAGGED or ROUNDED:
             # If a branch or a cast to fp16 is the first to read the sums, ptxas makes each of the loop's wgmma
-            # instructions wait for the last, which costs a third more time. It cannot know this number.
+            # instructions wait for the last, which costs a third more time. `zero` is opaque to it.
             scores += zero
         if ROUNDED:  # backward will see the rounded score, and must find the same exponential
             scores = scores.to(DTYPE).to(tl.float32)
@@ -307,7 +308,7 @@ def tigon_logits_matmul(
             else:
                 store_tile(kept, kept_stride, row, lane, stored, (row < kept_rows)[:, None] & (lane < kept_stride))
 
-        # A shift that no other class comes near was moved by the target: a huge logit, summed here in another order.
+        # If no other class is near the shift, the target moved it (a huge logit, summed in another order). Undo that.
         tl.store(shifts + at, tl.where(rest < 0.5, floor, shift))
         tl.store(rests + at, rest)
         if logit_sums is not None:
@@ -319,7 +320,7 @@ def tigon_merge_softmax_sums(
     shifts, rests, logit_sums, bests, best_classes, pitch, sums, best_so_far, predicted, tokens, tiles,
     ROWS: tl.constexpr, TILES: tl.constexpr,
 ):  # fmt: skip
-    """Adds the tiles to the running sums, one granule at a time."""
+    """Adds the tiles' partial sums to the running sums, `plan.class_step` classes at a time."""
     row = span(tl.program_id(0), ROWS)
     live = row < tokens
     target_logit, shift, rest, logit_sum = load_four(sums, row, live)

@@ -1,4 +1,7 @@
-"""LoRA on the head: `hidden @ weight.T + lora_hidden @ lora_weight.T` as one matmul over both sets of columns."""
+"""LoRA on the head, as one wider matmul:
+
+hidden @ weight.T + lora_hidden @ lora_weight.T = [lora_hidden | hidden] @ [lora_weight | weight].T
+"""
 
 import torch
 import torch.nn.functional as F
@@ -13,9 +16,10 @@ from tigon.runtime.sharding import refuse_dtensors
 def with_lora(
     hidden: Tensor, weight: Tensor, lora_hidden: Tensor | None, lora_weight: Tensor | None, copy: bool = False
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """A `Problem`'s `hidden`, `weight` and `frozen`. A frozen head stays where it is, unless a `copy` is asked for.
+    """Returns a `Problem`'s `hidden`, `weight` and `frozen`.
 
-    The adapter's columns come first. Zeros fill them up to the alignment, which is whole steps of the matmul.
+    The adapter's columns come first, padded with zeros to `ALIGNMENT`. A frozen head is returned as `frozen`, with no
+    copy. A trained one, or any with `copy`, is concatenated into `weight`.
     """
     if lora_hidden is None and lora_weight is None:
         return hidden, weight, None

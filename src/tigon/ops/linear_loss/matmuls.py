@@ -1,6 +1,6 @@
-"""The two gradients' matmuls, from a tile of the scores' gradient.
+"""The two gradient matmuls, which take a tile of the scores' gradient.
 
-cuBLAS's fast kernels want the tile's dense axis in whole runs of 16 bytes, so a few last classes get their own matmul.
+cuBLAS's fast kernels need a multiple of 8 classes, so any remainder gets a small matmul of its own.
 """
 
 import torch
@@ -25,11 +25,11 @@ def to_weight_gradient(tile: Tensor, hidden: Tensor, out: Tensor, add: bool) -> 
     if not (body := _body(tile)):
         return multiply(tile.T, hidden, out, add)
     multiply(tile[:, :body].T, hidden, out[:body], add)
-    last = out.new_empty(_RUN, out.shape[1], dtype=torch.float32)  # cuBLAS may split so thin a sum, and round each part
+    last = out.new_empty(_RUN, out.shape[1], dtype=torch.float32)  # fp32: cuBLAS may split K and round each part
     multiply(with_padding(tile)[:, body : body + _RUN].T, hidden, last)
     (out[body:].add_ if add else out[body:].copy_)(last[: len(out) - body])
 
 
 def _body(tile: Tensor) -> int:
-    """The classes before the last few, or 0 if one matmul serves."""
+    """Returns the tile's width rounded down to a multiple of 8, or 0 if the tile needs no split."""
     return tile.shape[1] // _RUN * _RUN if tile.shape[1] % _RUN else 0

@@ -36,14 +36,24 @@ def linear_cross_entropy(
     z_loss: float = 0.0,
     softcap: float | None = None,
 ) -> Tensor:
-    """`cross_entropy` of `logit_scale * (hidden @ linear_weight.T + linear_bias)`, without holding those logits.
+    """`cross_entropy` of `logit_scale * (hidden @ linear_weight.T + linear_bias)`, without holding all those logits.
 
-    `memory_budget` is the bytes that the call may spend on kept logits and accumulators. `None` is a fast default
-    that depends on the head's size alone, and 0 is the leanest schedule. `scale_by_probability` multiplies each
-    token's loss by its target's probability, taken as a constant.
+    Args:
+        hidden: [..., hidden_size], floats.
+        linear_weight: [classes, hidden_size], in the dtype of `hidden` unless autocast casts both.
+        target: [...], integers: each token's class, or `ignore_index`. Nothing is shifted.
+        linear_bias: [classes], floats.
+        lora_hidden, lora_weight: [..., rank] and [classes, rank], in any float dtype. For LoRA on the head,
+            `lora_hidden @ lora_weight.T` is added where the bias is.
+        logit_scale: A positive factor on the logits, applied before the softcap.
+        memory_budget: The bytes that the call may spend on kept logits and accumulators. None is a fast default that
+            depends only on the head's size, and 0 takes the least memory.
+        scale_by_probability: Multiplies each token's loss by its target's probability, taken as a constant.
+        weight: [classes], floats: a constant weight for each class.
+        ignore_index, reduction, label_smoothing, z_loss, softcap: As in `cross_entropy`.
 
-    For LoRA on the head, `lora_hidden @ lora_weight.T` is added where the bias is. They are [..., rank] and
-    [classes, rank], in any float dtype.
+    Returns:
+        A scalar, or [...] with `reduction="none"`. It is fp32, or float64 for float64 inputs.
     """
     return compute(
         hidden, linear_weight, target, linear_bias, logit_scale, softcap, memory_budget, ignore_index,
@@ -71,7 +81,21 @@ def linear_cross_entropy_stats(
     z_loss: float = 0.0,
     softcap: float | None = None,
 ) -> CrossEntropyStats:
-    """`linear_cross_entropy` with its z-loss term, token accuracy and predicted tokens, from the same pass."""
+    """`linear_cross_entropy` with its z-loss term, token accuracy and predicted tokens, from the same pass.
+
+    Args:
+        hidden: [..., hidden_size], floats.
+        linear_weight: [classes, hidden_size], in the dtype of `hidden` unless autocast casts both.
+        target: [...], integers: each token's class, or `ignore_index`.
+        linear_bias, weight: [classes], floats: the head's bias, and a constant weight for each class.
+        lora_hidden, lora_weight: [..., rank] and [classes, rank], in any float dtype.
+        logit_scale, memory_budget, scale_by_probability: As in `linear_cross_entropy`.
+        ignore_index, reduction, label_smoothing, z_loss, softcap: As in `cross_entropy`.
+
+    Returns:
+        A `CrossEntropyStats`. `loss` and `z_loss` are fp32 scalars, or [...] with `reduction="none"`. `accuracy` is an
+        fp32 scalar, and `predicted` is int64 [...].
+    """
     return compute(
         hidden, linear_weight, target, linear_bias, logit_scale, softcap, memory_budget, ignore_index,
         lora_hidden=lora_hidden, lora_weight=lora_weight,
@@ -94,10 +118,22 @@ def linear_logprobs(
     temperature: float = 1.0,
     memory_budget: int | None = None,
 ) -> Tensor:
-    """Each target's log-probability, or 0 where it is ignored.
+    """Each target's log-probability under a linear head, without holding all the logits.
 
-    A logit is `softcap(logit_scale * (hidden @ linear_weight.T + linear_bias)) / temperature`. The result has the same
-    bits with and without gradients, and with a frozen or a trained head.
+    The logits are `softcap(logit_scale * (hidden @ linear_weight.T + linear_bias)) / temperature`. The result has the
+    same bits with and without gradients, and with a frozen or a trained head.
+
+    Args:
+        hidden: [..., hidden_size], floats.
+        linear_weight: [classes, hidden_size], in the dtype of `hidden` unless autocast casts both.
+        target: [...], integers: each token's class, or `ignore_index`. Nothing is shifted.
+        linear_bias: [classes], floats.
+        lora_hidden, lora_weight: [..., rank] and [classes, rank], in any float dtype.
+        temperature: A positive divisor of the logits, applied last.
+        ignore_index, logit_scale, softcap, memory_budget: As in `linear_cross_entropy`.
+
+    Returns:
+        [...], with 0 for an ignored token. It is fp32, or float64 for float64 inputs.
     """
     check_positive("temperature", temperature)
     return 0.0 - compute(
@@ -126,6 +162,7 @@ def compute(
     by_probability: bool = False,
     with_stats: bool = False,
 ) -> Any:
+    """Checks the arguments and computes the loss, or with `with_stats` a `CrossEntropyStats`."""
     check_head(hidden, linear_weight, bias, logit_scale, memory_budget)
     objective.check_target(target, hidden, ignore_index, softcap)
     objective.check_options(hidden, linear_weight.shape[0], weight, reduction, label_smoothing, z_loss)
@@ -163,7 +200,7 @@ def _run(
     by_probability: bool,
     with_stats: bool,
 ) -> Any:
-    """On plain tensors. With a `shard`, the head and its bias are this rank's rows."""
+    """Computes the loss on local tensors. With a `shard`, the head and its bias hold only this rank's classes."""
     classes = linear_weight.shape[0] if shard is None else shard.classes
     wide = torch.float64 if hidden.dtype == torch.float64 else torch.float32
     weight = None if weight is None else weight.to(wide).contiguous()

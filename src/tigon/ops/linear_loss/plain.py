@@ -1,4 +1,4 @@
-"""The linear losses in PyTorch code, for wherever no kernel runs. Backward recomputes, so one tile is all it holds.
+"""The linear losses in PyTorch code, for devices on which no kernel runs. Backward recomputes, a tile at a time.
 
 Matmuls take 16-bit operands where the device can sum them into fp32, so that a card such as a T4 uses its tensor cores.
 """
@@ -15,7 +15,7 @@ _TOKENS, _CLASSES = 1024, 2048
 
 
 def start(problem: Problem) -> Tensor:
-    """The sums over no class yet."""
+    """Returns the sums before any class is added."""
     sums = torch.zeros_like(problem.coefficients)
     sums[:, 1] = torch.finfo(sums.dtype).min
     return sums
@@ -83,7 +83,10 @@ def _head(problem: Problem, classes: slice) -> Tensor:
 
 
 def _narrowed(d_scores: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
-    """In fp16 as multiples of a power of two, since a mean over many tokens and classes would underflow."""
+    """Casts the gradient for its matmuls, and returns it with the power of two that it was divided by, or None.
+
+    Only fp16 is scaled, since there a mean over many tokens and classes would underflow.
+    """
     if dtype != torch.float16:
         return d_scores.to(dtype), None
     largest = torch.linalg.vector_norm(d_scores, torch.inf).clamp(min=2.0**-100)
@@ -130,7 +133,7 @@ def _logits(problem: Problem, scores: Tensor) -> Tensor:
 
 
 def _target_columns(target: Tensor, classes: slice) -> tuple[Tensor, Tensor]:
-    """A column of the block for each token, and whether it is the token's target."""
+    """Returns each target's column, clamped to the block, and whether the target really lies in the block."""
     column = target[:, None] - classes.start
     clamped = column.clamp(0, classes.stop - classes.start - 1)
     return clamped, clamped == column

@@ -1,4 +1,4 @@
-"""What a linear loss is asked to compute, and what it keeps between forward and backward."""
+"""The inputs of a linear loss, with their checks, and the state that it keeps between forward and backward."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -17,22 +17,22 @@ ALIGNMENT = 64  # elements; keeps every tile's rows on 128-byte lines
 TENSORS = 7  # a Problem's fields are this many tensors, and then plain values
 
 Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]  # of the hidden states, the weight and the bias
-HasGradient = Callable[[Tensor], Tensor]  # from the upstream gradient, a new flag for each token
+HasGradient = Callable[[Tensor], Tensor]  # maps the upstream gradient to a new [tokens] bool tensor
 
 
 class Problem(NamedTuple):
-    """`cross_entropy/objective.py` defines `coefficients`, and the `sums` that forward finds."""
+    """The tensors and options of one call. `cross_entropy/objective.py` defines `coefficients` and `sums`."""
 
-    hidden: Tensor  # [tokens, hidden_size], dense
+    hidden: Tensor  # [tokens, hidden_size], contiguous
     weight: Tensor  # [classes, hidden_size], in the dtype of `hidden`
-    bias: Tensor | None  # [classes], dense, and at least fp32
+    bias: Tensor | None  # [classes], contiguous, and at least fp32
     target: Tensor  # [tokens], -1 where ignored
     coefficients: Tensor  # [tokens, 4]
     class_weight: Tensor | None
     # With LoRA (`lora.py`), the head is `[weight | frozen]`, and `hidden` is as wide as both together.
     frozen: Tensor | None  # [classes, any]
-    smoothed: bool  # the loss uses the sum of the logits
-    squared: bool  # the loss uses the squared log-sum-exp
+    smoothed: bool  # label smoothing: the loss uses the sum of the logits
+    squared: bool  # z-loss: the loss uses the squared log-sum-exp
     summed: bool  # the loss is one number
     scale: float
     softcap: float | None
@@ -42,26 +42,29 @@ class Problem(NamedTuple):
     want_bias: bool
     weight_dtype: torch.dtype  # of the weight's gradient: under autocast, wider than `weight`
     memory_budget: int | None
-    kernels: bool  # Triton kernels serve it, and not PyTorch code
+    kernels: bool  # run Triton kernels, and not PyTorch code
     # Where `weight` is one rank's rows of a head (`vocab_parallel.py`), the fields of its `ClassShard`:
     groups: str = ""
     offset: int = 0
     widest: int = 0
     raw: bool = False  # a `TileConsumer` needs tiles of raw scores
     by_probability: bool = False  # each token's loss is scaled by its target's probability
-    computes_scores: bool = True  # or else the kernels leave a `TileConsumer` empty tiles, and it computes the scores
+    computes_scores: bool = True  # if False, a `TileConsumer` gets empty tiles and computes the scores itself
 
     @property
     def folded(self) -> bool:
-        """Whether kept tiles hold exponentials, ready for the matmuls, and not raw scores that need one more pass."""
+        """Whether tiles hold exponentials (`folding.py`), and not raw scores that need one more pass."""
         return self.foldable and not self.raw
 
     @property
     def foldable(self) -> bool:
-        """The sums are then over unrounded scores, so that a `TileConsumer` does not change a log-probability's bits.
+        """Whether the dtype, the head and the loss allow folding.
 
-        Exponentials outrun fp16's range, and smoothing adds a term that is no multiple of them. For a small head, the
-        pass saved is not worth the extra rounding of the hidden states.
+        Exponentials overflow fp16, and label smoothing adds a term that is not a multiple of them. For a small head,
+        the saved pass is not worth the extra rounding.
+
+        A foldable problem sums unrounded scores even if its tiles are raw, so that adding a `TileConsumer` does not
+        change the bits of a log-probability.
         """
         large = self.weight.shape[0] >= limits(self.hidden.device).many_classes
         return large and self.hidden.dtype != torch.float16 and not self.smoothed
@@ -76,32 +79,32 @@ class Problem(NamedTuple):
 
     @property
     def d_hidden_dtype(self) -> torch.dtype:
-        """Of the gradient that a schedule gives. One rank's part of it is not rounded yet."""
+        """The dtype in which a schedule returns `d_hidden`. A rank's partial sum stays in fp32 for the all-reduce."""
         return self.coefficients.dtype if self.groups else self.hidden.dtype
 
     def trained_hidden(self) -> Tensor:
-        """The columns that meet `weight`, and so make its gradient. They are dense."""
+        """Returns the columns of `hidden` that multiply `weight`, as a contiguous tensor."""
         return self.hidden if self.frozen is None else self.hidden[:, : self.weight.shape[1]].contiguous()
 
     def head_parts(self, d_hidden: Tensor) -> list[tuple[Tensor, Tensor]]:
-        """Each part of the head, with the columns of the hidden states' gradient that it makes."""
+        """Pairs each part of the head with the columns of `d_hidden` that it produces."""
         if self.frozen is None:
             return [(self.weight, d_hidden)]
         rank = self.weight.shape[1]
         return [(self.weight, d_hidden[:, :rank]), (self.frozen, d_hidden[:, rank:])]
 
     def coefficients_at(self, sums: Tensor) -> Tensor:
-        """The loss's coefficients, once the sums are complete."""
+        """Returns the loss's coefficients, which under `by_probability` depend on the complete sums."""
         return by_probability(self.coefficients, sums) if self.by_probability else self.coefficients
 
     def as_widest(self) -> "Problem":
-        """To plan by, since ranks must cut the tokens alike."""
+        """Returns the problem with the widest rank's head shape. All ranks plan with it, so their chunks agree."""
         if not self.groups:
             return self
         return self._replace(weight=self.weight.new_empty(()).expand(self.widest, self.weight.shape[1]), groups="")
 
     def new_gradient_sums(self) -> Gradients:
-        """Buffers in which to sum the wanted gradients, in at least fp32. Only the bias's starts at zero."""
+        """Allocates accumulators for the wanted gradients, in at least fp32. Only the bias's is zeroed."""
         return (
             self.coefficients.new_empty(self.hidden.shape) if self.want_hidden else None,
             self.coefficients.new_empty(self.weight.shape) if self.want_weight else None,
@@ -109,7 +112,7 @@ class Problem(NamedTuple):
         )
 
     def new_gradients(self) -> Gradients:
-        """Tensors like those that backward gives."""
+        """Allocates tensors in the shapes and dtypes of backward's results."""
         d_hidden, d_weight, d_bias = self.new_gradient_sums()
         return (
             None if d_hidden is None else d_hidden.to(self.hidden.dtype),
@@ -124,18 +127,19 @@ class Problem(NamedTuple):
 
 
 class RunningSums(NamedTuple):
-    """What forward has found so far: the sums and, if it predicts, the largest score and its class."""
+    """Forward's per-token state: the [tokens, 4] sums and, for the argmax, the largest score and its class."""
 
     sums: Tensor
     best: Tensor | None = None
     predicted: Tensor | None = None
-    counter: TokenCounter | None = None  # while it is open, only projections may be launched
+    counter: TokenCounter | None = None  # until `wait_for_count`, only the logits matmul may be launched
 
     def rows(self, tokens: slice) -> "RunningSums":
         best, predicted = (None if x is None else x[tokens] for x in (self.best, self.predicted))
         return RunningSums(self.sums[tokens], best, predicted, self.counter)
 
     def wait_for_count(self) -> None:
+        """Raises `TooManyIgnored` if forward should start again without the ignored tokens."""
         if self.counter is not None:
             self.counter.raise_if_dropping()
 
@@ -147,12 +151,12 @@ GRADIENT_SUMS = dict.fromkeys(("hidden_sum", "weight_sum", "bias_sum"), Tensor |
 
 
 def no_logits() -> Cache:
-    """The cache from which the schedule by vocabulary recomputes everything."""
+    """Returns an empty cache, from which the schedule by vocabulary recomputes all logits."""
     return [None, None]
 
 
 def writable(saved: Sequence[Tensor | None]) -> Cache:
-    """A saved cache for backward to write over. `.data` leaves the version counters alone, for a second backward."""
+    """Lets backward write over a saved cache. `.data` skips the version counters, which a second backward checks."""
     return [None if buffer is None else buffer.data for buffer in saved]
 
 
@@ -178,7 +182,7 @@ def check_head_weight(name: str, weight: Tensor, hidden_name: str, hidden: Tenso
 
 
 def aligned(hidden: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-    """Copies with further columns of zeros, if the rows are no multiple of 16 bytes, which all fast matmuls need."""
+    """Pads both with columns of zeros if their rows are not a multiple of 16 bytes, which fast matmuls need."""
     size = weight.shape[1]
     if size % 8 == 0 or size < ALIGNMENT or not runs_kernels(hidden):
         return hidden, weight
@@ -203,7 +207,10 @@ def make_problem(
     smoothed: bool = False,
     squared: bool = False,
 ) -> tuple[Tensor, Problem]:
-    """The tensor that receives the weight's gradient, and the loss: by default, the cross entropy of `indices`."""
+    """Returns the tensor that receives the weight's gradient, and the `Problem`.
+
+    `indices` are the checked targets. Without `coefficients`, the loss is their plain cross entropy.
+    """
     dtype = matmul_dtype(hidden)
     wide = torch.promote_types(dtype, torch.float32)
     if coefficients is None:

@@ -1,7 +1,7 @@
 """The linear loss as registered operators, for `torch.compile` and other tracers.
 
-An operator may not write to its inputs or return them, and which outputs it has may not depend on the token count. So
-this form keeps no logits: it forms the gradients in forward where it can, and else recomputes.
+An operator may not write to its inputs or return them, and its set of outputs may not depend on the token count. So
+this form keeps no logits: it forms the gradients in forward where it can, and otherwise recomputes.
 """
 
 from typing import Any

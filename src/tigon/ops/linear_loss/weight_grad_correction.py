@@ -1,8 +1,12 @@
-"""Gives a folded weight gradient back what the rounding of `factor * hidden` took, where that would show.
+"""Corrects a folded weight gradient for the rounding of `factor * hidden`, where that rounding matters.
 
-It shows in a token's heavy terms, which may cancel: the target's, and any competitor's with most of the probability.
-It also shows in all other terms while the logits are near zero, as in a head that starts from zero. Elsewhere PyTorch
-loses more, by rounding the logits.
+In the terms of `folding.py`, the gradient lacks `E.T @ (factor * hidden - round(factor * hidden))`. Adding all of that
+would take a fourth matmul, so it is added in two parts:
+
+    heavy terms   A token's entries for its target and its competitor. They are large, and those of different tokens
+                  may cancel. There are at most two per token, so they are always corrected.
+    light terms   All other entries. They are corrected only while the logits are near zero, as in a head that starts
+                  from zero. Otherwise PyTorch's own rounding of the logits loses more.
 """
 
 import torch
@@ -19,11 +23,11 @@ from tigon.runtime.replay import replayed
 from tigon.runtime.sizes import ceil_div
 from tigon.runtime.triton_utils import load_tile, span, store_tile
 
-NEAR_ZERO = tl.constexpr(0.25)  # the targets' mean absolute logit; from here on, PyTorch's rounding of logits shows
+NEAR_ZERO = tl.constexpr(0.25)  # light terms are corrected while the targets' mean absolute logit is below this
 
 
 def correct_heavy_terms(hidden: Tensor, folding: Folding, d_weight: Tensor) -> None:
-    """Adds what they lost to `d_weight`, class by class in a fixed order."""
+    """Adds the heavy terms' rounding errors to `d_weight`, sorted by class so that the order is deterministic."""
     if hidden.dtype == torch.float32:
         return
     labels, order = folding.classes.view(-1).sort(stable=True)
@@ -35,7 +39,7 @@ def _add_heavy(
     hidden: Tensor, labels: Tensor, order: Tensor, factor: Tensor, entries: Tensor, errors: Tensor, d_weight: Tensor
 ) -> None:
     terms, hidden_size, rows = labels.shape[0], hidden.shape[1], 32 * limits(hidden.device).tile_growth
-    wide = d_weight if d_weight.dtype == torch.float32 else factor  # Ascend gathers through no cast pointer
+    wide = d_weight if d_weight.dtype == torch.float32 else factor  # Ascend cannot gather through a cast pointer
     tigon_weight_grad_correction_heavy[(ceil_div(terms, rows), ceil_div(hidden_size, 256))](
         hidden, labels, order, factor, entries, errors, d_weight.view(hidden.dtype), wide,
         d_weight.element_size(), terms, hidden_size, rows, 256, num_warps=8, num_stages=1,
@@ -45,7 +49,7 @@ def _add_heavy(
 def correct_light_terms(
     hidden: Tensor, sums: Tensor, folding: Folding, first_class: int, tile: Tensor, weight_sum: Tensor
 ) -> None:
-    """Follows each matmul of a tile with the scaled hidden states. It does nothing unless logits are near zero."""
+    """Corrects `weight_sum` after a tile's weight-gradient matmul. The kernel exits unless logits are near zero."""
     if hidden.dtype != torch.float32:
         _add_light(hidden, sums, folding.factor, folding.classes, first_class, tile, weight_sum)
 
@@ -115,7 +119,7 @@ def tigon_weight_grad_correction_light(
     tile, stride, hidden, sums, factors, classes, weight_sum, element_size, tokens, width, hidden_size, first_class,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, TOKENS: tl.constexpr,
 ):  # fmt: skip
-    """Adds to an fp32 sum. One that is already rounded is formed again."""
+    """Adds the correction to an fp32 `weight_sum`. A 16-bit one is already rounded, so it is recomputed whole."""
     across = tl.cdiv(hidden_size, COLUMNS)
     jobs = tl.where(_logits_are_near_zero(sums, tokens), tl.cdiv(width, ROWS) * across, 0)
     for job in range(tl.program_id(0), jobs, tl.num_programs(0)):

@@ -1,4 +1,4 @@
-"""The steps of an expert layer, and the sums around its matmuls."""
+"""The bodies of the operators in `operators.py`, and the small kernels around the matmuls."""
 
 from collections.abc import Sequence
 
@@ -91,7 +91,7 @@ def lora_gradient(
 def bias_gradient(
     rows: Tensor, weights: Tensor | None, slots: Tensor, tokens: Tensor, bounds: Tensor, out: Tensor
 ) -> None:
-    """Sums each expert's rows. With `weights`, `rows` has one for each token, which counts by its routing weight."""
+    """Sums `rows` for each expert. With `weights`, `rows` is per token, and each counts by its routing weight."""
     (experts, width), columns = out.shape, min(limits(out.device).max_block // 4, 128)
     tigon_moe_bias_grad[(experts * ceil_div(width, columns),)](
         rows, rows.stride(0), weights, slots, tokens, bounds, out, width, 32, columns
@@ -99,7 +99,7 @@ def bias_gradient(
 
 
 def _clear_other_ranks(bounds: Tensor, *matrices: Tensor | None) -> None:
-    """No kernel reads these rows, but they are in an operator's outputs, which a tracer may compare or check."""
+    """Zeroes the rows of choices that other ranks serve. No kernel reads them, but a tracer may check the outputs."""
     device = limits(bounds.device)
     for matrix in matrices:
         if matrix is not None:
@@ -110,7 +110,7 @@ def _clear_other_ranks(bounds: Tensor, *matrices: Tensor | None) -> None:
 
 @kernel()
 def tigon_moe_clear_rows(matrix, width, bounds, BLOCK: tl.constexpr):
-    """Those before the first expert's run."""
+    """Zeroes the rows before the first expert's."""
     size = tl.load(bounds).to(tl.int64) * width
     for block in range(tl.program_id(0), tl.cdiv(size, BLOCK).to(tl.int32), tl.num_programs(0)):
         at = span(block, BLOCK)
@@ -121,6 +121,7 @@ def _scatter_and_combine(
     rows: Tensor, weight: Tensor, bias: Tensor | None, low: Tensor | None, factor: Tensor | None,
     ids: Tensor, weights: Tensor | None, routes: Routes, out: Tensor,
 ) -> None:  # fmt: skip
+    """Multiplies each row by its expert's weight, and sums each token's results, under `weights` if they are given."""
     (tokens, width), terms = out.shape, out.new_empty(ids.numel(), out.shape[1])
     if terms.numel():
         matmuls.scatter_matmul(rows, weight, bias, routes, low, factor, terms)

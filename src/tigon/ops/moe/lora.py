@@ -36,7 +36,7 @@ def lora_of(name: str, a: Tensor | None, b: Tensor | None, scale: float) -> LoRA
 
 
 def joined(adapters: Sequence[LoRA]) -> LoRA | None:
-    """One adapter for the sum of these."""
+    """Returns one adapter that equals the sum of these, by concatenating their ranks."""
     if len(adapters) < 2:
         return adapters[0] if adapters else None
     a, b, scales = zip(*adapters, strict=True)
@@ -47,7 +47,7 @@ def joined(adapters: Sequence[LoRA]) -> LoRA | None:
 
 
 def for_kernels(adapter: LoRA | None, dtype: torch.dtype) -> tuple[Tensor | None, Tensor | None]:
-    """`a` and `b.mT`, both dense and [experts, rank, size], so that one kernel serves both. Zeros fill the rank up."""
+    """Returns `a` and `b.mT` as contiguous [experts, padded rank, size], so that one kernel serves both."""
     if adapter is None:
         return None, None
     padding = -adapter.a.shape[1] % RANK_STEP

@@ -29,7 +29,7 @@ def rank_block(rank: int, tile: MatmulTile) -> int:
 
 
 def _adapter(low: Tensor | None, factor: Tensor | None) -> tuple[Tensor | None, Tensor | None, int, int]:
-    """`low` is [choices, rank], and `factor` is [experts, rank, outputs]. Both are dense."""
+    """Returns a kernel's LoRA arguments, for contiguous `low` of [choices, rank] and `factor` of [experts, rank, n]."""
     if low is None:
         return None, None, 0, 0
     return low, factor, low.shape[1], rank_block(low.shape[1], expert_tile(low))
@@ -56,7 +56,7 @@ def gate_up_matmul(
     x: Tensor, gate_up: Tensor, bias: Tensor | None, routes: Routes, activation: Activation, interleaved: bool,
     low: Tensor | None, factor: Tensor | None, packed: Tensor | None, activated: Tensor,
 ) -> None:  # fmt: skip
-    """`packed` gets each choice's gate and up, in the order of the weight's rows, and `activated` their gating."""
+    """Writes each choice's gate and up to `packed`, in the weight's row order, and their gating to `activated`."""
     width, tile = activated.shape[1], expert_tile(x)
     _launch(
         tigon_moe_gate_up_matmul, tile, routes, ceil_div(gate_up.shape[1], tile.columns), x, x.shape[1],
@@ -70,7 +70,7 @@ def gating_backward_matmul(
     interleaved: bool, low: Tensor | None, factor: Tensor | None,
     d_packed: Tensor | None, activated: Tensor | None, d_weights: Tensor | None,
 ) -> None:  # fmt: skip
-    """`activated` gets the activation again.
+    """Computes `d_y @ down`, and in its epilogue `d_packed`, `d_weights` and the recomputed `activated`.
 
     A routing weight's gradient is d_y . (down @ activated), which is also (d_y @ down) . activated. The second form
     needs no expert's output, and both its factors are in registers here.
@@ -115,9 +115,9 @@ def to_rank(source: Tensor, by_token: bool, factor: Tensor, scale: float, routes
 
 @triton.jit
 def _find_tile(bounds, experts, down, across, ROWS: tl.constexpr, GROUP: tl.constexpr):
-    """This program's expert, first row, end of the run, and tile across.
+    """Returns this program's expert, its first row, the end of that expert's rows, and its column tile.
 
-    Expert e's tiles are numbered from bounds[e] // ROWS + e on. That leaves room for any run, and needs no running sum.
+    Expert e's tiles are numbered from bounds[e] // ROWS + e on. That leaves room for any run, and needs no prefix sum.
     """
     m, n = place_in_groups(tl.program_id(0), down, across, GROUP)
     before = tl.zeros((128,), tl.int32)
@@ -134,7 +134,7 @@ def _find_tile(bounds, experts, down, across, ROWS: tl.constexpr, GROUP: tl.cons
 def _multiply(
     rows, live, columns, real, k_stride, k_size, EVEN: tl.constexpr, PRECISION: tl.constexpr, BLOCK_K: tl.constexpr
 ):
-    """The matmuls of the vectors at these pointers."""
+    """Returns the [rows, columns] dot products of the vectors that start at the pointers `rows` and `columns`."""
     k = tl.arange(0, BLOCK_K)
     left, right = rows[:, None] + k, columns[None, :] + k[:, None].to(tl.int64) * k_stride
     sums = tl.zeros((rows.shape[0], columns.shape[0]), tl.float32)
@@ -153,7 +153,7 @@ def _multiply(
 def _add_adapter(
     sums, low, row, live, columns, real, outputs, RANK: tl.constexpr, BLOCK_R: tl.constexpr, PRECISION: tl.constexpr
 ):
-    """`columns` point into the first row of the expert's factor, which is [RANK, outputs]."""
+    """Adds `low @ factor` to `sums`. `columns` point into the first row of the expert's [RANK, outputs] factor."""
     for first in tl.range(0, RANK, BLOCK_R, num_stages=1):
         r = first + tl.arange(0, BLOCK_R)
         a = tl.load(low + row[:, None] * RANK + r, live[:, None] & (r < RANK), 0.0)
@@ -180,7 +180,7 @@ def _store(matrix, width, row, live, first, values, limit):
 def _load_pair(
     packed, width, row, live, first, COLUMNS: tl.constexpr, ACTIVATION: tl.constexpr, INTERLEAVED: tl.constexpr
 ):
-    """With no gate, the one projection takes the gate's place, and its factor is 1."""
+    """Loads the gates and the ups. For an ungated activation, the one projection is the gate, and up is 1."""
     if ACTIVATION.curve == RELU_SQUARED:
         gates = _load(packed, width, row, live, first, COLUMNS, width)
         ups = tl.full(gates.shape, 1, gates.dtype)
@@ -232,7 +232,7 @@ def tigon_moe_gate_up_matmul(
 
     if bias is not None:
         sums += tl.load(bias + expert * PARTS * width + output, real, 0.0).to(tl.float32)
-    rounded = sums.to(x.dtype.element_ty)  # backward will see them so
+    rounded = sums.to(x.dtype.element_ty)  # rounded now, as backward will load them
     if PARTS == 1:
         gates, ups = rounded, tl.full(rounded.shape, 1, rounded.dtype)
     elif INTERLEAVED:
@@ -269,7 +269,7 @@ def tigon_moe_gating_backward_matmul(
         columns = factor + expert * RANK * width + output
         sums = _add_adapter(sums, low, row, live, columns, output < width, width, RANK, BLOCK_R, PRECISION)
 
-    left, right = halves(sums.to(packed.dtype.element_ty))  # rounded as PyTorch's is, it leaves registers for the loads
+    left, right = halves(sums.to(packed.dtype.element_ty))  # rounding here, as PyTorch does, frees registers
     quarters = halves(left) + halves(right)
     strips = halves(quarters[0]) + halves(quarters[1]) + halves(quarters[2]) + halves(quarters[3])
     d_weight = tl.zeros((ROWS,), tl.float32)

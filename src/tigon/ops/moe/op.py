@@ -40,23 +40,28 @@ def moe(
     clamp: str = "before",
     up_offset: float = 0.0,
 ) -> Tensor:
-    """For each token, the weighted sum of its experts' `down @ activation(gate_up @ x)`. No token is dropped.
+    """A mixture-of-experts layer: each token's weighted sum of `down @ activation(gate_up @ x)` over its experts.
+
+    No token is dropped. Below, E is the number of experts, H the hidden size, I the intermediate size, K the experts
+    per token and R the LoRA rank.
 
     Args:
-        x: [..., H].
-        gate_up: [E, 2I, H], with the gate's rows first. For weights stored as [E, H, 2I], pass their `.mT`.
-            Ungated experts have only the up projection: [E, I, H].
-        down: [E, H, I], or such a view.
-        expert_ids: [..., K]. The id E marks a choice that another rank serves: it adds nothing here.
-        expert_weights: [..., K].
-        gate_up_bias: [E, 2I].
-        down_bias: [E, H].
-        gate_up_a, gate_up_b: LoRA's factors, [E, R, H] and [E, 2I, R], in any float dtype. The weight counts as
-            `gate_up + lora_scale * gate_up_b @ gate_up_a`, which is never formed.
-        down_a, down_b: The same for `down`: [E, R, I] and [E, H, R], of a rank of their own.
-        activation: `"swiglu"`, `"geglu"` in its tanh form, or `"relu_squared"`, which has no gate.
+        x: [..., H], floats. The weights and biases have its dtype, unless autocast casts them all.
+        gate_up: [E, 2I, H], with the gate's rows first. For weights stored as [E, H, 2I], pass their `.mT`. Ungated
+            experts have only the up projection: [E, I, H].
+        down: [E, H, I], which may also be a transposed view.
+        expert_ids: [..., K], integers. The id E marks a choice that another rank serves: it adds nothing here.
+        expert_weights: [..., K], in any float dtype: the routing weights.
+        gate_up_bias, down_bias: [E, 2I] and [E, H].
+        gate_up_a, gate_up_b: [E, R, H] and [E, 2I, R], in any float dtype: LoRA's factors.
+        down_a, down_b: [E, R, I] and [E, H, R], likewise. They may have another rank.
+        lora_scale: A weight counts as `weight + lora_scale * b @ a`, which is never formed.
+        activation: "swiglu", "geglu" in its tanh form, or "relu_squared", which has no gate.
         interleaved: The gate has the even rows of `gate_up`, and not the first half.
         alpha, limit, clamp, up_offset: As in `swiglu`. gpt-oss has `alpha=1.702, limit=7.0, up_offset=1.0`.
+
+    Returns:
+        [..., H], in the dtype of `x`, or in autocast's.
     """
     check_choice("activation", activation, ("swiglu", *reference.WITHOUT_OPTIONS))
     check_flag("interleaved", interleaved)

@@ -55,7 +55,7 @@ def experts(
     gate_up_lora: LoRA | None = None,
     down_lora: LoRA | None = None,
 ) -> Tensor:
-    """An id that is no expert's adds nothing."""
+    """`moe` with any activation. An id outside the range of the experts adds nothing."""
     tokens, choices, count = x.shape[:-1].numel(), expert_ids.shape[-1], gate_up.shape[0]
     ids, slots = expert_ids.flatten().long().sort(stable=True)
     bounds = torch.searchsorted(ids, torch.arange(count + 1, device=x.device))
@@ -75,7 +75,7 @@ def experts(
 
 
 def _linears(weight: Tensor, bias: Tensor | None, adapter: LoRA | None) -> Callable[[int, Tensor], Tensor]:
-    """Gives an expert's linear layer of its rows. With `unbind`, backward forms each stack's gradient once."""
+    """Returns a function that applies one expert's linear layer. With `unbind`, backward stacks the gradients once."""
     weights, biases = weight.unbind(), [None] * len(weight) if bias is None else bias.unbind()
     if adapter is None:
         return lambda expert, x: F.linear(x, weights[expert], biases[expert])

@@ -9,15 +9,15 @@ from tigon.runtime.operator import Operator
 
 
 class Routes(NamedTuple):
-    """A row is a choice's place in the sorted order, and its slot is its place among the caller's ids."""
+    """The sorted choices. A choice's row is its index in the sorted order, and its slot that in the caller's ids."""
 
-    slots: Tensor  # [choices], by row
-    tokens: Tensor  # [choices], by row
+    slots: Tensor  # [choices]: each row's slot
+    tokens: Tensor  # [choices]: each row's token
     bounds: Tensor  # [experts + 1]: expert e has the rows from bounds[e] to bounds[e + 1]; other ranks' come first
 
 
 def _route(ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
-    """`ids` is [tokens, choices a token], with -1 for another rank's expert."""
+    """Returns the fields of `Routes`, for `ids` of [tokens, top k] with -1 for another rank's expert."""
     keys = torch.int16 if experts < 2**15 else torch.int32  # a radix sort takes a pass for each byte
     ordered, slots = ids.flatten().to(keys).sort(stable=True)
     bounds = torch.searchsorted(ordered, torch.arange(experts + 1, dtype=keys, device=ids.device), out_int32=True)

@@ -21,9 +21,10 @@ from tigon.runtime.triton_utils import halves, inside, place_in_groups, span, st
 def weight_grad_matmul(
     by_choice: Tensor, by_token: Tensor, weights: Tensor | None, routes: Routes, out: Tensor
 ) -> None:
-    """`out[expert] = by_choice[run].T @ by_token[the run's tokens]`. Either of the last two axes of `out` is dense.
+    """`out[expert] = by_choice[its rows].T @ by_token[their tokens]`. `out` may be contiguous or transposed.
 
-    The routing `weights` multiply `by_token`, which then has the loss scale. An fp16 activation would underflow.
+    The routing `weights` multiply `by_token`, which is then a gradient under the loss scale. In fp16, an activation
+    times a small weight would underflow.
     """
     left, right = by_choice, _in_sorted_order(by_token, weights, routes)
     if not out.is_contiguous():
@@ -38,7 +39,7 @@ def weight_grad_matmul(
 def lora_grad_matmul(
     low: Tensor, source: Tensor, by_token: bool, weights: Tensor | None, routes: Routes, out: Tensor
 ) -> None:
-    """`out[expert] = low[run].T @ source[run]`, or with `by_token`, of the run's tokens.
+    """`out[expert] = low[its rows].T @ source[its rows]`, or with `by_token`, `source[their tokens]`.
 
     The routing `weights` multiply the operand that has the loss scale: `source` if it is by token, and else `low`.
     """

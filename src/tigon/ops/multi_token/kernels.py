@@ -20,7 +20,7 @@ from tigon.runtime.sizes import ceil_div, power_of_two_above
 from tigon.runtime.tiles import matmul_precision
 from tigon.runtime.triton_utils import span
 
-_HEADS = 16  # of a tile, which is the least that a matmul takes
+_HEADS = 16  # heads per tile: the smallest size that `tl.dot` takes
 _PROGRAMS = 32  # for each processor, in the kernels that sum over rows
 
 
@@ -46,7 +46,7 @@ def backward(
 
 
 def _by_group(weight: Tensor, x: Tensor) -> Tensor:
-    """[groups, o, h, i, j]."""
+    """Views the weight as [groups, o, h, i, j]."""
     return weight.contiguous().unflatten(0, (x.shape[1] // weight.shape[1], -1))
 
 

@@ -32,15 +32,15 @@ def multi_token_attention(
     `padding` only sets the count of rows.
 
     Args:
-        scores: [batch, heads, length, length], queries by keys. What lies above the diagonal is ignored.
-        weight: [out_heads, heads // groups, kernel_queries, kernel_keys].
-        bias: [out_heads].
+        scores: [batch, heads, length, length], floats, queries by keys. What lies above the diagonal is ignored.
+        weight: [out_heads, heads // groups, kernel_queries, kernel_keys], in the dtype of `scores`.
+        bias: [out_heads], in the dtype of `scores`.
         stride, padding, dilation: As in `F.conv2d`: an int, or one for the queries and one for the keys.
         groups: As in `F.conv2d`.
         sparse: Sparsemax takes the place of softmax.
 
     Returns:
-        [batch, out_heads, rows, columns], the shape that `F.conv2d` would give.
+        [batch, out_heads, rows, columns], the shape that `F.conv2d` would give, in the dtype of `scores` or autocast's.
     """
     _check_tensors(scores, weight, bias, groups)
     check_flag("sparse", sparse)

@@ -39,12 +39,12 @@ def pair(value: int | Pair) -> Pair:
 
 
 def reach(weight: Tensor, dilation: Pair) -> Pair:
-    """From the kernel's first tap to its last."""
+    """Returns the distance from the kernel's first tap to its last, along each axis."""
     return dilation[0] * (weight.shape[2] - 1), dilation[1] * (weight.shape[3] - 1)
 
 
 def result_size(length: int, weight: Tensor, stride: Pair, padding: Pair, dilation: Pair) -> Pair:
-    """That of `F.conv2d`, or 0 where the kernel does not fit."""
+    """Returns the rows and columns that `F.conv2d` would give, or 0 where the kernel does not fit."""
     spans = reach(weight, dilation)
     rows, columns = (max((length + 2 * padding[axis] - spans[axis] - 1) // stride[axis] + 1, 0) for axis in (0, 1))
     return rows, columns

@@ -23,15 +23,14 @@ def neighborhood_attention(
     Near either end of a sequence a query sees fewer keys: the window is cut, and not shifted.
 
     Args:
-        q: [batch, heads, length, width].
-        k: The same shape.
-        v: [batch, heads, length, value_width].
+        q, k: [batch, heads, length, width], floats of one dtype.
+        v: [batch, heads, length, value_width], in the same dtype.
         window: A query sees `2 * window - 1` keys, its own among them.
         dilation: The distance between those keys.
         scale: By default `width ** -0.5`.
 
     Returns:
-        [batch, heads, length, value_width]. Its heads and tokens lie in memory in the order of those of `q`.
+        [batch, heads, length, value_width], in that dtype or autocast's. Heads and tokens have the memory order of `q`.
     """
     _check_tensors(q, k, v)
     for name, value in (("window", window), ("dilation", dilation)):
@@ -49,7 +48,7 @@ def neighborhood_attention(
 
 
 def _attend_rows(q: Tensor, k: Tensor, v: Tensor, window: int, dilation: int, scale: float) -> Tensor:
-    """Each is [rows, length, heads, width], and so is the result."""
+    """Attends within each row. `q`, `k`, `v` and the result are [rows, length, heads, width]."""
     rows, length, heads, width = q.shape
     shape, longest = v.shape, (length + dilation - 1) // dilation
     if length % dilation == 0 and dilation * heads * max(width, shape[3]) <= _WIDEST_TOKEN:
@@ -69,12 +68,12 @@ def _attend_rows(q: Tensor, k: Tensor, v: Tensor, window: int, dilation: int, sc
 
 
 def _start(remainder: Tensor, length: int, count: int) -> Tensor:
-    """Of a subsequence. The first `length % count` have one token more."""
+    """Returns where a subsequence starts, once they lie end to end. The first `length % count` have one more token."""
     return remainder * (length // count) + remainder.clamp(max=length % count)
 
 
 def _moved(x: Tensor, place: Tensor) -> Tensor:
-    """Token i goes to `place[i]`. A scatter's backward is a gather, where a gather's would add with atomics."""
+    """Moves token i to `place[i]`. It scatters, since a gather's backward would add with atomics."""
     moved = x.new_empty(x.shape)
     moved[:, place] = x
     return moved

@@ -1,4 +1,4 @@
-"""The kernels of `pointwise.py`. Forward reads both inputs once, and backward the teacher or the packed signs."""
+"""The pointwise divergences' kernels. Forward reads both inputs once, and backward the teacher or the packed signs."""
 
 import torch
 import triton
@@ -14,7 +14,7 @@ from tigon.runtime.triton_utils import exp, load_tile, store_tile, tile_position
 
 
 def settings(classes: int, device: Limits) -> tuple[int, int, int]:
-    """Rows, columns and warps of a tile. Its columns are whole words of signs."""
+    """Returns the rows, columns and warps of a tile. The columns are a multiple of 8, for the packed signs."""
     elements = min(16 * device.max_block, 2048) * device.tile_growth
     return *row_tile(max(classes, 8), elements, min(elements, device.max_block)), warps_for(elements, 8, device)
 

@@ -1,4 +1,4 @@
-"""Divergences whose terms each depend on one class, since their inputs are probabilities or logs of them already."""
+"""Divergences between given probabilities or log-probabilities. With no softmax, each term depends on one class."""
 
 import math
 from typing import Any, Literal, get_args
@@ -59,7 +59,7 @@ def pointwise_divergence(
 def _forward(
     student: Tensor, teacher: Tensor, scored: Tensor | None, form: str, eps: float, by_class: bool, signed: bool
 ) -> tuple[Tensor, Tensor | None]:
-    """The terms or their sums, and if `signed`, the signs of `student - teacher` at 8 to a word."""
+    """Returns the terms or their sums and, if `signed`, the signs of `student - teacher`, packed 8 to an int16."""
     tokens, classes = math.prod(student.shape[:-1]), student.shape[-1]
     signs = student.new_empty((tokens, (classes + 7) // 8), dtype=torch.int16) if signed else None
     return student.new_empty(student.shape if by_class else tokens, dtype=torch.float32), signs
@@ -70,7 +70,7 @@ def _backward(
     upstream: Tensor, kept: Tensor, scored: Tensor | None, form: str, by_class: bool, shape: list[int],
     dtype: torch.dtype,
 ) -> Tensor:  # fmt: skip
-    """`kept` is the signs, or the teacher, since a KL's gradient is -p."""
+    """`kept` is the packed signs for total variation. For a KL it is the teacher, since the gradient is -p."""
     return kept.new_empty(shape, dtype=dtype)
 
 

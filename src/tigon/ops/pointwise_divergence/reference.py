@@ -11,7 +11,7 @@ def pointwise_divergence(
     student: Tensor, teacher: Tensor, *, form: str, mask: Tensor | None = None, eps: float = 0.0,
     reduction: str = "mean",
 ) -> Tensor:  # fmt: skip
-    """It works in place on one fp32 tensor of its own."""
+    """Works in place on one fp32 copy, so that it needs little memory where it runs in place of the kernels."""
     if form == "total_variation":
         gaps = student.to(torch.promote_types(student.dtype, torch.float32), copy=True).sub_(teacher)
         factors = gaps.detach().to(torch.bfloat16).sign_().mul_(0.5)  # backward keeps the signs, in 16 bits

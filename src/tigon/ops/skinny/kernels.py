@@ -1,8 +1,8 @@
-"""The skinny matmul's kernels. Their time is that of reading the weight once, so all else is kept off that path.
+"""The skinny matmul's kernels. They are bound by reading the weight once, so all else is kept off that path.
 
-A program takes a few rows of the weight, as the matrix unit's tall operand, and its warps take turns along K, each with
-a sum of its own. So narrow tiles keep many bytes in flight, and most matmuls fill the device with no sum between
-programs. Where N is too small for that, programs split K too, and a second kernel adds their fp32 sums in order.
+A program takes a few rows of the weight, as the tensor cores' tall operand, and its warps take turns along K, each with
+an accumulator of its own. So narrow tiles keep many bytes in flight, and most matmuls fill the device without split-K.
+Where N is too small for that, programs split K too, and a second kernel adds their fp32 sums in order.
 """
 
 import functools
@@ -51,7 +51,10 @@ _SHAPES = (_Shape(32, 1, 1), _Shape(16, 2, 3), _Shape(32, 1, 2), _Shape(16, 2, 3
 
 @functools.lru_cache(1024)
 def settings(width: int, k_size: int, size: int, x_size: int, alignment: int, device: Limits) -> Settings:
-    """For a `[width, k_size]` weight. Sizes are bytes an element. Rows start at multiples of `alignment` elements."""
+    """Chooses the launch for a [width, k_size] weight whose rows start at multiples of `alignment` elements.
+
+    `size` and `x_size` are the bytes of an element of the weight and of `x`.
+    """
 
     def turn(shape: _Shape) -> int:
         widest = 4 if x_size == 4 else size  # an fp8 weight would be too many registers once it is fp32
@@ -115,7 +118,7 @@ def forward(
 
 
 def _strided(scale: Tensor | None) -> tuple[Tensor | None, int]:
-    """A scale, and the distance from one row's or channel's to the next."""
+    """Returns a scale and its stride, which is 0 if one value serves all rows or channels."""
     if scale is None or scale.numel() == 1:
         return scale, 0
     return scale.contiguous(), 1
@@ -141,7 +144,7 @@ def _by_cublas(
 
 @triton.jit
 def _load_turns(matrix, stride, row, rows, at, length, dtype: tl.constexpr):
-    """`[warps, rows, turn]` of a matrix, in this dtype."""
+    """Loads a [warps, rows, turn] tile of a matrix, and widens fp8 to `dtype`."""
     row, at = row[None, :, None], at[:, None, :]
     tile = tl.load(matrix + row * stride + at, (row < rows) & (at < length), 0.0)
     if tile.dtype.is_fp8():  # widened, since Hopper's own fp8 matmuls keep only 14 bits of a sum
@@ -153,7 +156,7 @@ def _load_turns(matrix, stride, row, rows, at, length, dtype: tl.constexpr):
 
 @triton.jit
 def _add_warps(totals):
-    """Splitting moves the four terms of a sum into one thread, in one exchange. `tl.sum` takes several."""
+    """Sums the four warps' accumulators. `tl.split` does that in one exchange, where `tl.sum` takes several."""
     even, odd = tl.split(tl.reshape(tl.trans(totals, 1, 2, 0), (totals.shape[1], ROWS, 2, 2)))
     first, second = tl.split(even + odd)
     return first + second

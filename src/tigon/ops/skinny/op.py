@@ -1,4 +1,4 @@
-"""The skinny and int2 matmuls, and fp8 quantisation: checks and the public functions. None has a gradient."""
+"""The skinny matmul and fp8 quantisation: checks and the public functions. Neither has a gradient."""
 
 import torch
 from torch import Tensor
@@ -29,12 +29,15 @@ def skinny_linear(
     It is made for the 1 to 16 rows of decoding. More rows take PyTorch's matmul.
 
     Args:
-        x: `[..., K]`. It may be fp8 if the weight is.
-        weight: `[N, K]`, in the dtype of `x` or in fp8.
-        bias: `[N]`, or `[..., N]` as the result is.
-        x_scale: fp32. One number, or one for each row, as `[...]` or `[..., 1]`.
-        weight_scale: fp32. One number, or one for each output channel, as `[N]`, `[N, 1]` or `[1, N]`.
-        out_dtype: By default that of `x`, or bfloat16 if `x` is fp8.
+        x: [..., K], floats. It may be fp8 if the weight is.
+        weight: [N, K], in the dtype of `x` or in fp8.
+        bias: [N] or [..., N], floats.
+        x_scale: fp32: one number, or one for each row, as [...] or [..., 1].
+        weight_scale: fp32: one number, or one for each output channel, as [N], [N, 1] or [1, N].
+        out_dtype: bfloat16, float16 or float32. By default it is the dtype of `x`, or bfloat16 if `x` is fp8.
+
+    Returns:
+        [..., N], in `out_dtype`.
     """
     refuse_dtensors(x=x, weight=weight, bias=bias, x_scale=x_scale, weight_scale=weight_scale)
     x, weight = _operands(x, weight)
@@ -46,15 +49,19 @@ def skinny_linear(
 
 
 def quantize_fp8(x: Tensor, *, dim: int | None = None) -> tuple[Tensor, Tensor]:
-    """`values` in the device's e4m3 type and an fp32 `scale`, such that `values.float() * scale` is close to `x`.
+    """Quantises `x` to fp8, so that `values.float() * scale` is close to `x`.
 
     The largest finite magnitude becomes the type's largest number. NaN and infinity become NaN, since the type has no
-    infinity, and leave the scale alone. The results are detached.
+    infinity, and do not affect the scale.
 
     Args:
         x: Floats of any shape.
-        dim: Elements along this axis share a scale, which keeps the axis with size 1. So -1 gives one scale for each
-            row of activations, or for each output channel of a weight. With None, all share one.
+        dim: Elements along this axis share a scale. So -1 gives one scale for each row of activations, or for each
+            output channel of a weight. With None, all elements share one.
+
+    Returns:
+        `values`, in the shape of `x` and the device's e4m3 type, and an fp32 `scale`. That is a scalar, or has the
+        shape of `x` with size 1 along `dim`. Both are detached.
     """
     refuse_dtensors(x=x)
     check_floats("x", x, min_axes=0 if dim is None else 1)
@@ -69,7 +76,7 @@ def quantize_fp8(x: Tensor, *, dim: int | None = None) -> tuple[Tensor, Tensor]:
 
 
 def _operands(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-    """Both, checked, and cast as autocast asks."""
+    """Checks both operands, and casts them as autocast asks."""
     for name, value in (("x", x), ("weight", weight)):
         if not (isinstance(value, Tensor) and value.itemsize == 1 and value.is_floating_point()):
             check_floats(name, value)

@@ -1,8 +1,8 @@
-"""Quantisation kernels.
+"""The kernels of `quantize_fp8`. A group is the elements that share a scale, and its peak is their largest magnitude.
 
 Each program finds the peak of its whole group by itself, and then converts one piece of it. Reading a row of
-activations a few times from the cache costs less than a second launch would. Only a large tensor with one scale has
-the peaks of its parts found first.
+activations a few times from the cache costs less than a second launch would. Only a large tensor with one scale has the
+peaks of its parts found first.
 """
 
 import torch

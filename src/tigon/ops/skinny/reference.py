@@ -1,4 +1,4 @@
-"""The skinny and int2 matmuls, and fp8 quantisation, in plain PyTorch: the CPU path, and the oracle in float64."""
+"""The skinny matmul and fp8 quantisation in plain PyTorch: the CPU path, and the oracle in float64."""
 
 import torch
 from torch import Tensor
@@ -25,6 +25,7 @@ def skinny_linear(
 
 
 def finish(total: Tensor, bias: Tensor | None, x_scale: Tensor | None, weight_scale: Tensor | None) -> Tensor:
+    """Applies the scales and the bias to the matmul's sums."""
     if x_scale is not None:
         total = total * x_scale.reshape(() if x_scale.numel() == 1 else (*total.shape[:-1], 1))
     if weight_scale is not None:
@@ -33,7 +34,7 @@ def finish(total: Tensor, bias: Tensor | None, x_scale: Tensor | None, weight_sc
 
 
 def as_operand(x: Tensor) -> Tensor:
-    """What autocast makes of it. fp8 stays as it is."""
+    """Casts `x` as autocast would. fp8 stays as it is."""
     return x if x.dtype in FP8 or (dtype := matmul_dtype(x)) == x.dtype else x.to(dtype)
 
 

@@ -1,4 +1,4 @@
-"""The cases, workloads and peers of the skinny and int2 matmuls, and of quantisation."""
+"""The cases, workloads and peers of the skinny matmul and of fp8 quantisation."""
 
 from collections.abc import Callable
 from functools import partial

@@ -1,7 +1,7 @@
-"""Softmax in PyTorch code that keeps its digits where one entry holds nearly all of a row.
+"""Softmax in PyTorch code that stays accurate where one entry holds nearly all of a row's probability.
 
-PyTorch finds that entry's gradient as a difference of nearly equal numbers. Here the others are measured from it, so
-its gradient is minus the sum of theirs.
+PyTorch finds that entry's gradient as a difference of nearly equal numbers. Here the other entries are taken relative
+to it, so its gradient is minus the sum of theirs.
 """
 
 import torch
@@ -24,9 +24,12 @@ def log_softmax(x: Tensor) -> Tensor:
 
 
 def _below_top(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
-    """`x` less its largest entry, and that one's place. In a flat row it is the sum of the others that would cancel."""
+    """Returns `x` minus its maximum, and the argmax.
+
+    The gradient flows through the maximum only if that entry dominates. In a flat row, the others' sum would cancel.
+    """
     top = x.detach().argmax(dim, keepdim=True)
     largest = x.gather(dim, top)
-    below, step = x - largest.detach(), largest - largest.detach()  # 0, with a slope; NaN if it is not finite
+    below, step = x - largest.detach(), largest - largest.detach()  # 0 with a gradient; NaN if it is not finite
     dominant = below.detach().exp().sum(dim, keepdim=True) < 2
     return (below - step.where(dominant, 0)).scatter(dim, top, step.masked_fill(dominant, 0)), top

@@ -1,4 +1,4 @@
-"""Softmax and sparsemax. Each lowers a row by the level at which its results sum to 1:
+"""Softmax and sparsemax. Each subtracts from a row the one `level` that makes its results sum to 1:
 
     y = exp(x - level)        or        y = max(x - level, 0)
 
@@ -6,7 +6,8 @@ With s the slope of that curve, which is y or else 1 where y > 0:
 
     d_x = s * (d_y - sum(s * d_y) / sum(s))
 
-Where one y is nearly 1, the mean is nearly its d_y. So that d_y is first taken from all, which changes no d_x.
+Where one y is nearly 1, the mean is nearly its d_y. To avoid that cancellation, its d_y is first subtracted from
+the whole row's, which leaves d_x unchanged.
 
 A row that fits one block is read once. `FORM` says where the rows are:
 
@@ -30,15 +31,15 @@ from tigon.runtime.sizes import ceil_div, power_of_two_above, row_tile, warps_to
 from tigon.runtime.triton_utils import LOWEST, exp, span
 
 ABSENT = tl.constexpr(-math.inf)
-# Of Newton's method. Each divides the results' excess over 1, times the size of the support, by 4 or more; and that
-# product starts below 2^62. So the bound is never felt. It is there because Intel's compiler rejects a `while` loop.
+# A bound on sparsemax's Newton steps, because Intel's compiler rejects a `while` loop. It is never reached: each step
+# divides (sum(y) - 1) * (the size of the support) by 4 or more, and that product starts below 2^62.
 MOST_STEPS = tl.constexpr(48)
 
 
 def settings(width: int, inner: int, bytes_read: int, device: Limits) -> tuple[int, int, int]:
-    """Rows, columns and warps of a tile.
+    """Returns the rows, columns and warps of a tile.
 
-    `inner` elements follow each one along the axis. `bytes_read` is for one element of every input together.
+    `inner` is the product of the axes after the softmax's. `bytes_read` is the sum of the inputs' element sizes.
     """
     whole = width <= device.bare_block and bytes_read <= 4
     rows, columns = row_tile(width, device.max_block // 8, device.bare_block if whole else device.max_block)
@@ -115,7 +116,7 @@ def _total(values):
 
 @triton.jit
 def _newton_step(x, stride, rows, width, values, peak, level, FORM: tl.constexpr, ONE_BLOCK: tl.constexpr):
-    """The level at which the entries above this one would sum to 1. NaN counts as above, so that it spreads."""
+    """Returns the level at which the entries above `level` would sum to 1. NaN counts as above, so that it spreads."""
     mass, count = tl.zeros(level.shape, tl.float32), tl.zeros(level.shape, tl.float32)
     for start in range(0, 1 if ONE_BLOCK else width, values.shape[1]):
         block = values
@@ -171,10 +172,10 @@ def _load_terms(
     d_y, d_y_stride, y, y_stride, start, rows, width,
     SPARSE: tl.constexpr, FORM: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """The slopes, and the upstream gradient."""
+    """Loads the slopes s and the upstream gradient."""
     slopes = _load(y, y_stride, start, rows, width, 0.0, FORM, ROWS, COLUMNS)
     upstream = _load(d_y, d_y_stride, start, rows, width, 0.0, FORM, ROWS, COLUMNS)
-    if SPARSE:  # outside the support nothing passes, not even the infinity that a logarithm of the zeros sends back
+    if SPARSE:  # outside the support the gradient is 0, even if a later log makes the upstream one infinite
         slopes, upstream = tl.where(slopes > 0, 1.0, slopes), tl.where(slopes == 0, 0.0, upstream)
     return slopes, upstream
 

@@ -14,12 +14,28 @@ from tigon.runtime.sharding import any_dtensor, on_shards
 
 
 def softmax(x: Tensor, dim: int = -1) -> Tensor:
-    """`torch.softmax`, computed in fp32. The result has the dtype of `x`; under autocast on an accelerator, fp32."""
+    """`torch.softmax`, computed in fp32.
+
+    Args:
+        x: Floats of any shape.
+        dim: The axis that sums to 1.
+
+    Returns:
+        The shape and dtype of `x`. Under autocast on an accelerator it is fp32, as PyTorch's is.
+    """
     return _to_simplex(x, dim, sparse=False)
 
 
 def sparsemax(x: Tensor, dim: int = -1) -> Tensor:
-    """The nearest point to `x` whose entries along `dim` are at least 0 and sum to 1, in the dtype of `x`."""
+    """The Euclidean projection of `x` onto the probability simplex: like softmax, but with exact zeros.
+
+    Args:
+        x: Floats of any shape.
+        dim: The axis that sums to 1.
+
+    Returns:
+        The shape and dtype of `x`.
+    """
     return _to_simplex(x, dim, sparse=True)
 
 

@@ -1,4 +1,4 @@
-"""The statistics of a linear head on DTensors. One that is sharded by class stays so."""
+"""The statistics of a linear head on DTensors. A head that is sharded by class stays sharded."""
 
 from collections.abc import Callable
 from typing import Any

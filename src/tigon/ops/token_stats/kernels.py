@@ -1,7 +1,7 @@
 """The two passes over a tile of scores: one read for the sums, and one read and one write for the gradient.
 
-`sums.py` defines what they find. A tile may be wider than its `classes`: rows padded to the alignment keep the accesses
-wide for any number of classes.
+`sums.py` has the formulas. A tile may be wider than its `classes`, since padded rows keep the loads vectorised at any
+number of classes.
 """
 
 import triton.language as tl
@@ -16,11 +16,11 @@ from tigon.runtime.sizes import ceil_div
 from tigon.runtime.triton_utils import exp, load_tile, span, store_tile, tile_positions
 
 FIELDS, VANISHED = tl.constexpr(definition.FIELDS), tl.constexpr(definition.VANISHED)
-_IDS = 64  # a step
+_IDS = 64  # ids gathered at a time
 
 
 def read(request: Request, found: Reduced, scores: Tensor, classes: slice, predicted: Tensor | None = None) -> None:
-    """Adds the tile to `found`. Every schedule cuts at multiples of a step's columns, so the sums have one order."""
+    """Adds the tile to `found`. Every schedule cuts at multiples of `COLUMNS`, so the order of the sums is fixed."""
     rows, extent = scores.shape
     tile_rows, tile_columns, warps = tile_settings(classes.stop, limits(scores.device))
     transform = Softcap.of(request.softcap, request.scale, request.temperature)
@@ -32,13 +32,14 @@ def read(request: Request, found: Reduced, scores: Tensor, classes: slice, predi
 
 
 def write_gradient(request: Request, slopes: Slopes, scores: Tensor, classes: slice, gradient: Tensor) -> None:
-    """`gradient` may be `scores`."""
+    """Writes the gradient of a tile of scores. It may work in place."""
     (rows, extent), listed = scores.shape, slopes.ids.shape[1]
     tile_rows, tile_columns, warps = tile_settings(classes.stop, limits(scores.device))
     transform = Softcap.of(request.softcap, request.scale, request.temperature)
     tigon_token_stats_backward[(ceil_div(rows, tile_rows) * ceil_div(extent, tile_columns),)](
         scores, scores.stride(0), gradient, gradient.stride(0), slopes.dense, slopes.line, rows, extent,
-        slopes.dense.shape[1], *transform, tile_rows, tile_columns, num_warps=warps, enable_fp_fusion=transform.may_fuse,
+        slopes.dense.shape[1], *transform, tile_rows, tile_columns,
+        num_warps=warps, enable_fp_fusion=transform.may_fuse,
     )  # fmt: skip
     tigon_token_stats_backward_ids[(ceil_div(rows * listed, 512),)](
         gradient, gradient.stride(0), slopes.ids, slopes.at_ids, rows, listed, classes.stop - classes.start,

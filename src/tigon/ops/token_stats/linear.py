@@ -1,7 +1,8 @@
-"""The statistics of a linear head: the linear loss's schedules, with a tile consumer on their tiles.
+"""The statistics of a linear head, as a `TileConsumer` on the linear loss's schedules.
 
-The targets' log-probabilities are the engine's own, with the bits of `linear_logprobs`. Both forms take the tensor that
-receives the weight's gradient, whether to predict, a `Request`'s fields and a `Problem`'s.
+The targets' log-probabilities come from the linear loss itself, so they have the bits of `linear_logprobs`. The eager
+and the traced form both take the tensor that receives the weight's gradient, whether to predict, the fields of a
+`Request`, and those of a `Problem`.
 """
 
 from typing import Any
@@ -20,7 +21,7 @@ _REQUEST_FIELDS = len(Request._fields)
 
 
 class _TileConsumer:
-    """The linear loss's `TileConsumer`. With no `slopes`, its gradient is that of the targets' log-probabilities."""
+    """Accumulates the statistics. Without `slopes`, its gradient is that of the targets' log-probabilities alone."""
 
     def __init__(self, request: Request, problem: Problem, found: Reduced, slopes: Slopes | None = None) -> None:
         self.request, self.found, self.slopes = request, found, slopes
@@ -31,7 +32,7 @@ class _TileConsumer:
         passes_for(request).read(request, self.found.rows(rows), tile, self._among_all(classes))
 
     def finish(self, rows: slice | Tensor) -> None:
-        """Once these tokens are wholly read."""
+        """All-reduces these tokens' sums on a sharded head. Call it after all their classes are read."""
         if self.groups:
             join(self.found.rows(rows), self.groups)
 
@@ -45,7 +46,7 @@ class _TileConsumer:
         passes_for(request).write_gradient(request, own, tile, self._among_all(classes), tile)
 
     def _among_all(self, classes: slice) -> slice:
-        """Ids count from the first rank's first class."""
+        """Converts this rank's classes to indices into the whole vocabulary, as the ids are."""
         return slice(classes.start + self.offset, classes.stop + self.offset)
 
     def _padded(self, scores: Tensor) -> Tensor:
@@ -95,7 +96,7 @@ def _by_input(d_hidden: Tensor | None, d_weight: Tensor | None, d_bias: Tensor |
 
 
 class Eager(torch.autograd.Function):
-    """Keeps logits for one backward. With a frozen head it forms the gradient of the log-probabilities at once."""
+    """Keeps logits for one backward. With a frozen head, forward already forms the log-probabilities' gradient."""
 
     @staticmethod
     def forward(ctx: Any, parameter: Tensor, predict: bool, *fields: Any) -> Values:

@@ -1,4 +1,4 @@
-"""The statistics of logits that exist, as one operator each way."""
+"""The statistics of materialised logits, as a forward and a backward operator."""
 
 from typing import Any
 
@@ -59,7 +59,7 @@ def _backward(logits: Tensor, sums: Tensor, picked: Tensor, *upstream_and_fields
 
 
 def _slopes(request: Request, found: Reduced, upstream: Outputs) -> Slopes:
-    """More ids than the targets may repeat, and merging those takes a sort."""
+    """Uses one kernel if the targets are the only ids. Further ids may repeat, and merging them takes a sort."""
     if not (request.kernels and request.normalise and request.ids.shape[1] == 1 and upstream.of_ids is None):
         return slopes(request, found, upstream)
     from tigon.ops.token_stats import token_kernels

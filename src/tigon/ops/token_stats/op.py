@@ -35,10 +35,21 @@ def token_stats(
     softcap: float | None = None,
     temperature: float = 1.0,
 ) -> TokenStats:
-    """The targets' log-probabilities under `softcap(logits) / temperature`, and the `stats` named, from one read.
+    """Each target's log-probability under `softcap(logits) / temperature`, with other statistics from the same pass.
 
-    `token_ids` and `support` are [..., K], padded with -1. The first asks for more log-probabilities. The second
-    normalises all of them over its ids and the target, as a top-k or top-p sampler did; the `stats` stay as they are.
+    Args:
+        logits: [..., classes], floats.
+        target: [...], integers: each token's class, or `ignore_index`.
+        stats: Any of "entropy", "logsumexp", "predicted", "mean_logit" and "log_sum_squared_probs".
+        token_ids: [..., K], integers padded with -1: more classes whose log-probabilities are wanted.
+        support: [..., S], integers padded with -1: the classes that a top-k or top-p sampler kept. Log-probabilities
+            are then normalised over these and the target. The `stats` still cover all classes.
+        ignore_index, softcap: As in `cross_entropy`.
+        temperature: A positive divisor of the logits, applied last.
+
+    Returns:
+        A `TokenStats` of [...] tensors, and `token_logprobs` of [..., K]. They are fp32, or float64 for float64 logits,
+        except that `predicted` is int64. `logprobs`, `token_logprobs`, `entropy` and `logsumexp` are differentiable.
     """
     check_logits(logits)
     _check(logits, target, stats, token_ids, support, ignore_index, softcap, temperature)
@@ -65,10 +76,22 @@ def linear_token_stats(
     temperature: float = 1.0,
     memory_budget: int | None = None,
 ) -> TokenStats:
-    """`token_stats` of `logit_scale * (hidden @ linear_weight.T + linear_bias)`, without holding those logits.
+    """`token_stats` of `logit_scale * (hidden @ linear_weight.T + linear_bias)`, without holding all those logits.
 
-    With no `support`, the log-probabilities have the bits of `linear_logprobs`, whatever else is asked for. The head
-    may be a DTensor that is sharded by class.
+    Without `support`, `logprobs` has the bits of `linear_logprobs`, whatever else is asked for.
+
+    Args:
+        hidden: [..., hidden_size], floats.
+        linear_weight: [classes, hidden_size], in the dtype of `hidden` unless autocast casts both. It may be a DTensor
+            that is sharded by class.
+        target: [...], integers: each token's class, or `ignore_index`.
+        token_ids, support: [..., K] and [..., S], integers padded with -1, as in `token_stats`.
+        linear_bias: [classes], floats.
+        stats, ignore_index, softcap, temperature: As in `token_stats`.
+        logit_scale, memory_budget: As in `linear_cross_entropy`.
+
+    Returns:
+        A `TokenStats` of [...] tensors, and `token_logprobs` of [..., K], as `token_stats` gives.
     """
     check_head(hidden, linear_weight, linear_bias, logit_scale, memory_budget)
     _check(hidden, target, stats, token_ids, support, ignore_index, softcap, temperature)
@@ -103,7 +126,7 @@ def _on_head(
     temperature: float,
     memory_budget: int | None,
 ) -> TokenStats:
-    """On plain tensors. With a `shard`, the head and its bias are this rank's rows."""
+    """Computes the statistics on local tensors. With a `shard`, the head and its bias hold only this rank's classes."""
     classes = linear_weight.shape[0] if shard is None else shard.classes
     traced = is_traced(hidden, linear_weight, linear_bias) or hidden.is_meta
     indices = targets.class_indices(target, classes, ignore_index, runs_kernels(hidden))
@@ -145,7 +168,7 @@ def _check(
 
 
 def _listed(indices: Tensor, token_ids: Tensor | None, support: Tensor | None, classes: int) -> Tensor:
-    """A row a token: its target, its `token_ids`, and its support with each class once and the target left out."""
+    """Returns each token's ids to gather: its target, its `token_ids`, and its support's other classes, once each."""
     first = indices.unsqueeze(1)
     if token_ids is None and support is None:
         return first
@@ -179,6 +202,7 @@ def _request(
 def _stats(
     request: Request, results: Values, stats: Sequence[str], token_ids: Tensor | None, classes: int
 ) -> TokenStats:
+    """Builds the `TokenStats` from an operator's results, and normalises over the support if there is one."""
     logprobs, of_ids, logsumexp, entropy, found_sums, picked, predicted = results
     if request.normalise and token_ids is None and predicted is None and not (request.logit_sum or request.squares):
         return TokenStats(logprobs, entropy, logsumexp if "logsumexp" in stats else None)
@@ -186,7 +210,7 @@ def _stats(
     if not request.normalise:  # these are logits, and the support's follow the others
         members = torch.cat([of_ids[:, :1], of_ids[:, end:].masked_fill(absent[:, end:], -torch.inf)], 1)
         inside, top = log_softmax(members), members.detach().argmax(1, keepdim=True)
-        # Measured from the likeliest member, whose own difference is a constant: its gradient would cancel.
+        # Take logits relative to the likeliest member. Its own difference is set to 0, or its gradient would cancel.
         ids = request.ids
         is_top = ids[:, :end] == torch.cat([ids[:, :1], ids[:, end:]], 1).gather(1, top)
         below = (of_ids[:, :end] - members.gather(1, top)).masked_fill(is_top, 0)
@@ -205,7 +229,7 @@ def _stats(
 
 
 def _shaped(found: TokenStats, shape: torch.Size, kept: Tensor | None) -> TokenStats:
-    """With the tokens that were dropped put back, and all in the caller's `shape`."""
+    """Puts the dropped tokens back, and gives every result the caller's `shape`."""
 
     def shaped(values: Tensor) -> Tensor:
         if kept is not None:

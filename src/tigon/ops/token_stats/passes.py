@@ -1,4 +1,4 @@
-"""What the statistics of logits and of a linear head share: the choice of passes, and their operators' shapes."""
+"""What the operators on logits and on a linear head share: the choice of kernels or PyTorch, and their outputs."""
 
 from types import ModuleType
 
@@ -13,7 +13,7 @@ UPSTREAM = dict.fromkeys([f"d_{name}" for name in Outputs._fields], Tensor | Non
 
 
 def empty_results(request: Request, dtype: torch.dtype, predict: bool) -> Values:
-    """What both operators give: the fields of `Outputs` and of `Reduced`, and the predicted classes."""
+    """Allocates an operator's results: the fields of `Outputs`, those of `Reduced`, and the predicted classes."""
     ids, tokens = request.ids, request.ids.shape[0]
 
     def new(*shape: int) -> Tensor:
@@ -25,7 +25,7 @@ def empty_results(request: Request, dtype: torch.dtype, predict: bool) -> Values
 
 
 def passes_for(request: Request) -> ModuleType:
-    """The module that has its `read` and `write_gradient`."""
+    """Returns the module whose `read` and `write_gradient` serve this request."""
     if not request.kernels:
         return plain
     from tigon.ops.token_stats import kernels

@@ -1,4 +1,4 @@
-"""The two passes over a tile of scores in PyTorch code, for wherever no kernel runs."""
+"""The two passes of `kernels.py` in PyTorch code, for devices on which no kernel runs."""
 
 import torch
 import torch.nn.functional as F
@@ -45,11 +45,11 @@ def _add_to_excess(excess: Tensor, shrink: Tensor, powers: Tensor, rose: Tensor)
 
 
 def _logits(request: Request, scores: Tensor, ids: Tensor, dtype: torch.dtype) -> Tensor:
-    """0 for a token whose first id is negative."""
+    """Turns scores into logits, with 0 for a token whose first id is negative."""
     scores = scores.to(dtype).masked_fill(ids[:, :1] < 0, 0)
     return cap(scores.mul_(request.scale), request.softcap).div_(request.temperature)
 
 
 def _columns(ids: Tensor, classes: slice) -> Tensor:
-    """Each id's column in the tile, or one past its last."""
+    """Returns each id's column in the tile, or the tile's width for an id outside it."""
     return (ids - classes.start).where((ids >= classes.start) & (ids < classes.stop), classes.stop - classes.start)

@@ -1,4 +1,4 @@
-"""Per-token statistics in plain PyTorch, with all logits in memory. With `exact`, sure tokens keep their digits."""
+"""Per-token statistics in plain PyTorch, with all logits in memory. `exact` keeps confident tokens accurate."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -13,12 +13,12 @@ from tigon.runtime.precision import widen
 
 
 class TokenStats(NamedTuple):
-    """One value a token, and None for what was not asked for. An ignored token gives 0, and is predicted as -1."""
+    """What `token_stats` returns: fp32 [...] tensors, and None for what was not asked for. An ignored token gives 0."""
 
     logprobs: Tensor  # of the targets
     entropy: Tensor | None = None
     logsumexp: Tensor | None = None
-    predicted: Tensor | None = None  # the first class with the largest logit
+    predicted: Tensor | None = None  # int64: the argmax, or -1 for an ignored token
     mean_logit: Tensor | None = None  # has no gradient
     log_sum_squared_probs: Tensor | None = None  # has no gradient
     token_logprobs: Tensor | None = None  # [..., K]: of `token_ids`, and 0 at their padding

@@ -1,15 +1,15 @@
-"""The statistics and their gradient as functions of a few numbers a token.
+"""The statistics and their gradient as functions of a few numbers per token.
 
 One pass reduces a token's logits z, with t = z - shift, to a row of `sums`:
 
-    shift     = the largest logit
-    rest      = sum of exp(t), less 1
-    moment    = sum of exp(t) * t
-    squares   = sum of exp(t) ** 2, less 1
-    logit_sum = sum of z
+    shift     = max(z)
+    rest      = sum(exp(t)) - 1
+    moment    = sum(exp(t) * t)
+    squares   = sum(exp(t) ** 2) - 1
+    logit_sum = sum(z)
 
-The largest logit's 1 is never added, so a confident token keeps its small entropy, whichever class it is sure of.
-It also picks the logits of a list of ids, which starts with the target. No sum mixes signs but the last.
+The largest logit's term of 1 is never added, so a confident token keeps its small entropy, whichever class it favours.
+Only `logit_sum` mixes signs. The pass also gathers the logits of a list of ids, whose first is the target.
 """
 
 from typing import NamedTuple
@@ -24,23 +24,27 @@ VANISHED = -1e3  # a floor for t: exp(t) * t is 0 from here on, but would be NaN
 
 
 class Request(NamedTuple):
-    ids: Tensor  # [tokens, 1 or more], dense; -1 is padding, and in the first column an ignored token
-    normalise: bool  # the ids' log-probabilities are wanted, and not their logits
+    """What a call asks for: the ids to gather, the optional sums, and how scores become logits."""
+
+    ids: Tensor  # [tokens, 1 or more], contiguous; -1 is padding, or in the first column an ignored token
+    normalise: bool  # return the ids' log-probabilities, and not their logits
     moment: bool
     squares: bool
     logit_sum: bool
     scale: float
     softcap: float | None
     temperature: float
-    kernels: bool  # Triton kernels serve it, and not PyTorch code
+    kernels: bool  # run Triton kernels, and not PyTorch code
 
     def rows(self, tokens: slice | Tensor) -> "Request":
         return self._replace(ids=self.ids[tokens])
 
 
 class Reduced(NamedTuple):
+    """What the pass over the logits accumulates."""
+
     sums: Tensor  # [tokens, FIELDS]
-    picked: Tensor  # as `ids`
+    picked: Tensor  # the logits of `Request.ids`, in the same shape
 
     @classmethod
     def initial(cls, ids: Tensor, dtype: torch.dtype) -> "Reduced":
@@ -53,20 +57,20 @@ class Reduced(NamedTuple):
 
 
 class Outputs(NamedTuple):
-    """The results that have a gradient, or their upstream gradients."""
+    """The differentiable results, or their upstream gradients."""
 
     logprobs: Tensor | None = None
-    of_ids: Tensor | None = None
+    of_ids: Tensor | None = None  # the log-probabilities or logits of `Request.ids`
     logsumexp: Tensor | None = None
     entropy: Tensor | None = None
 
 
 class Slopes(NamedTuple):
-    """The gradient of a logit is `exp(t) * (constant + linear * t)`, but that of a listed id's score is given whole."""
+    """The gradient in compact form. A logit's is `exp(t) * (constant + linear * t)`, except at the listed `ids`."""
 
     line: Tensor  # [tokens, 3]: shift, constant and linear
     ids: Tensor  # each at most once a row
-    at_ids: Tensor
+    at_ids: Tensor  # the whole gradient of those ids' raw scores
     dense: Tensor  # [tokens, 1 or more]; negative in the first column where only the ids have a gradient
 
     def rows(self, tokens: slice | Tensor) -> "Slopes":
@@ -77,7 +81,7 @@ class Slopes(NamedTuple):
 
 
 def join(found: Reduced, groups: str) -> None:
-    """Turns what was found in this rank's classes into that of all ranks'. They have picked 0 for another's ids."""
+    """Turns this rank's sums into those over all classes, in place. A rank has picked 0 for ids that it lacks."""
     shift, rest, moment, squares, logit_sum = found.sums.double().unbind(1)
     peak = collectives.all_reduce(shift, "max", groups)
     step = (shift - peak).clamp(min=VANISHED)
@@ -109,16 +113,21 @@ def log_sum_squared_probs(found: Reduced) -> Tensor:
 
 
 def slopes(request: Request, found: Reduced, upstream: Outputs) -> Slopes:
-    """With p the softmax: a log-probability gives 1 - p and -p, the log-sum-exp p, and the entropy p * (mean t - t)."""
+    """Derives the logits' gradient from the outputs'. With p the softmax, each output contributes:
+
+    log-probability    1 - p at its own id, and -p elsewhere
+    log-sum-exp        p
+    entropy            p * (sum(p * t) - t)
+    """
     ids, (shift, rest) = request.ids, found.sums[:, :2, None].unbind(1)
     t, total = found.picked - shift, 1 + rest
 
-    direct = torch.zeros_like(t)  # by each id's own logit
+    direct = torch.zeros_like(t)  # the upstream gradient of each id's own value
     if upstream.of_ids is not None:
         direct += upstream.of_ids
     if upstream.logprobs is not None:
         direct[:, 0] += upstream.logprobs
-    direct.masked_fill_(ids < 0, 0)  # a root or a logarithm of the 0 there sends back infinity
+    direct.masked_fill_(ids < 0, 0)  # padding gives 0, so a later sqrt or log may give it an infinite gradient
     constant = linear = torch.zeros_like(shift)
     if upstream.logsumexp is not None:
         constant = upstream.logsumexp[:, None]
@@ -146,7 +155,7 @@ def slopes(request: Request, found: Reduced, upstream: Outputs) -> Slopes:
 
 
 def softcap_slope(request: Request, logits: Tensor) -> Tensor | float:
-    """The derivative of logits by their scores."""
+    """Returns the derivative of the logits with respect to their raw scores."""
     gain = request.scale / request.temperature
     if request.softcap is None:
         return gain
@@ -154,13 +163,13 @@ def softcap_slope(request: Request, logits: Tensor) -> Tensor | float:
 
 
 def sort_with_repeats(ids: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Each row sorted, the places that its ids came from, and which of them an earlier place holds too."""
+    """Sorts each row, and returns the sorted ids, their original columns, and a mask of the repeats."""
     ordered, places = ids.sort(dim=1, stable=True)
     return ordered, places, ordered == torch.nn.functional.pad(ordered, (1, 0), value=-2)[:, :-1]
 
 
 def _merge_repeats(ids: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-    """Moves the values of a repeated id to its first place, and pads the others. A scatter would add in any order."""
+    """Sums a repeated id's values into its first column, and pads the others. `scatter_add` is not deterministic."""
     if ids.shape[1] == 1:
         return ids, values
     ordered, places, repeats = sort_with_repeats(ids)

@@ -1,4 +1,4 @@
-"""The steps of `sums.py` on a few numbers a token, each as one launch. All tensors are dense but the upstream ones."""
+"""The per-token steps of `sums.py`, each as one kernel. All tensors but the upstream gradients are contiguous."""
 
 import torch
 import triton
@@ -15,7 +15,7 @@ from tigon.runtime.triton_utils import LOWEST, exp, load_or, span
 
 
 def start(found: Reduced) -> None:
-    """Makes it `Reduced.initial`."""
+    """Fills `found` with the values of `Reduced.initial`."""
     tokens, listed = found.picked.shape
     entries, warps = token_block(limits(found.sums.device))
     tigon_token_stats_start[(ceil_div(tokens * listed, entries),)](*found, tokens, listed, entries, num_warps=warps)
@@ -30,7 +30,7 @@ def write_outputs(request: Request, found: Reduced, outputs: Outputs) -> None:
 
 
 def target_slopes(request: Request, found: Reduced, upstream: Outputs) -> Slopes:
-    """`sums.slopes`, where the targets are the only ids, and `of_ids` has no gradient."""
+    """Computes `sums.slopes` for the case that the targets are the only ids, and `of_ids` has no gradient."""
     tokens, given = request.ids.shape[0], (upstream.logprobs, upstream.logsumexp, upstream.entropy)
     slopes = Slopes(found.sums.new_empty(tokens, 3), request.ids, torch.empty_like(found.picked), request.ids)
     rows, warps = token_block(limits(found.sums.device))
@@ -43,7 +43,7 @@ def target_slopes(request: Request, found: Reduced, upstream: Outputs) -> Slopes
 
 @triton.jit
 def _load_token(sums, picked, row, listed, scored):
-    """The shift, the target's t, the rest, and the mean t under the softmax."""
+    """Returns the shift, the target's t, `rest`, and the mean of t under the softmax."""
     at = sums + row * FIELDS
     shift, rest, moment = tl.load(at, scored, 0.0), tl.load(at + 1, scored, 0.0), tl.load(at + 2, scored, 0.0)
     return shift, tl.load(picked + row * listed, scored, 0.0) - shift, rest, moment / (1 + rest)
@@ -62,7 +62,7 @@ def tigon_token_stats_outputs(
     ids, sums, picked, logprobs, of_ids, logsumexp, entropy, tokens, listed,
     NORMALISE: tl.constexpr, ENTRIES: tl.constexpr,
 ):  # fmt: skip
-    """A lane for each id. That of a target also writes its token's results."""
+    """Each lane handles one id. A target's lane also writes its token's other results."""
     entry = span(tl.program_id(0), ENTRIES)
     row = entry // listed
     live = row < tokens
@@ -87,7 +87,7 @@ def tigon_token_stats_slopes(
 ):  # fmt: skip
     row = span(tl.program_id(0), ROWS)
     live, zero = row < tokens, tl.zeros((ROWS,), tl.float32)
-    scored = tl.load(ids + row, live, -1) >= 0  # a root or a logarithm of an ignored token's 0 sends back infinity
+    scored = tl.load(ids + row, live, -1) >= 0  # an ignored token's upstream gradient may be infinite
     shift, t, rest, mean_t = _load_token(sums, picked, row, 1, scored)
     direct = load_or(zero, d_logprobs, row * logprobs_stride, scored)
     constant = load_or(zero, d_logsumexp, row * logsumexp_stride, scored)
