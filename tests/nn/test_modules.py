@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.func import functional_call
+from torch.nn.utils import parametrizations, prune
 
 import tigon.nn
 from tigon.ops.spec import Draw
@@ -118,3 +119,19 @@ def test_the_loss_refuses_a_head_that_it_would_pass_by():
     loss.linear = nn.Sequential(loss.linear)
     with pytest.raises(TypeError, match="linear is a Sequential"):
         loss(torch.zeros(2, 4), torch.zeros(2, dtype=torch.long))
+
+
+@pytest.mark.parametrize("add_hook", [nn.utils.spectral_norm, lambda linear: prune.identity(linear, "bias")])
+def test_the_loss_refuses_a_head_whose_hook_computes_a_tensor(add_hook):
+    loss = tigon.nn.LinearCrossEntropyLoss(4, 8, bias=True)
+    add_hook(loss.linear)
+    with pytest.raises(TypeError, match="that a hook computes"):
+        loss(torch.zeros(2, 4), torch.zeros(2, dtype=torch.long))
+
+
+def test_the_loss_trains_a_parametrized_head(pytorch_path):
+    loss = tigon.nn.LinearCrossEntropyLoss(4, 8, dtype=torch.float64)
+    parametrizations.weight_norm(loss.linear)
+    hidden, target, parameters = torch.randn(6, 4, dtype=torch.float64), torch.arange(6), list(loss.parameters())
+    expected = torch.autograd.grad(F.cross_entropy(loss.linear(hidden), target), parameters)
+    torch.testing.assert_close(torch.autograd.grad(loss(hidden, target), parameters), expected)

@@ -55,6 +55,9 @@ class LinearCrossEntropyLoss(nn.Module):
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         if type(self.linear).forward is not nn.Linear.forward:  # an adapter around it would be silently skipped
             raise TypeError(f"linear is a {type(self.linear).__qualname__}; expected a plain torch.nn.Linear")
+        # Pruning and the hook forms of weight_norm and spectral_norm refresh a plain attribute before each call.
+        if self.linear._forward_pre_hooks and ("weight" in self.linear.__dict__ or "bias" in self.linear.__dict__):
+            raise TypeError("linear has a weight or bias that a hook computes; expected torch.nn.utils.parametrize")
         return linear_cross_entropy(
             input, self.linear.weight, target, linear_bias=self.linear.bias, logit_scale=self.logit_scale,
             memory_budget=self.memory_budget, weight=self.weight, ignore_index=self.ignore_index,
