@@ -266,7 +266,7 @@ def top_k_divergence(
 
 
 def _ref_logprobs(target: Tensor, head: dict[str, Any]) -> Any:
-    """From the reference head, or as stored, or None."""
+    """Returns the reference model's log-probabilities: from its head if one is given, else as stored, else None."""
     if "ref_hidden" not in head:
         return head.get("ref_logprobs")
     with torch.no_grad():

@@ -73,7 +73,7 @@ def _advantages(draw: Draw, given: Arguments, logprobs: Tensor) -> Arguments:
 
 
 def _old_policy(draw: Draw, given: Arguments, logprobs: Tensor) -> Arguments:
-    """Ratios of 0.45, 1 and 2.2. The gradient jumps at a bound, so no rounding may carry a ratio across one."""
+    """Builds ratios of 0.45, 1 and 2.2, far from the clip's bounds, where a rounding would make the gradient jump."""
     per_token = given.get("importance_sampling_level") != "sequence"
     steps = draw.integers(*logprobs.shape, below=3) if per_token else draw.integers(len(logprobs), 1, below=3)
     return {"old_logprobs": logprobs - 0.8 * (steps - 1)}
@@ -90,7 +90,7 @@ def _near(name: str, spread: float) -> Extra:
 
 
 def _reference_head(draw: Draw, given: Arguments, logprobs: Tensor) -> Arguments:
-    """The policy has moved a little way from it."""
+    """Builds a reference model's hidden states and head, close to the policy's."""
     names = {"hidden": "ref_hidden", "linear_weight": "ref_weight", "linear_bias": "ref_bias"}
     return {
         names[name]: x.detach() * draw.normal(*x.shape, mean=1.0, scale=0.1, grad=False)
@@ -122,7 +122,7 @@ def _stored_teacher(draw: Draw, given: Arguments, logprobs: Tensor) -> Arguments
 
 
 def _sampler(most: int, padded: bool = True) -> Extra:
-    """The top of a flatter model near the policy. If `padded`, up to two of them are padding."""
+    """Builds a sampler's top k, from a flatter model near the policy. If `padded`, up to two of them are padding."""
 
     def extra(draw: Draw, given: Arguments, logprobs: Tensor) -> Arguments:
         k = min(most, len(given["linear_weight"]) // 2)

@@ -29,7 +29,7 @@ BAD_TARGETS: tuple[tuple[str, Callable[[Arguments], Any]], ...] = (
 
 
 def likely_targets(draw: Draw, logits: Tensor) -> Tensor:
-    """Drawn from the softmax, by adding Gumbel noise."""
+    """Samples a target from each row's softmax, by adding Gumbel noise."""
     return (logits.detach().float() - draw.uniform(*logits.shape).log_().neg_().log_()).argmax(-1)
 
 
@@ -42,7 +42,7 @@ def with_options(
 
 
 def inputs(*shape: int, spread: float = 3.0, mean: float = 0.0, lead: float = 0.0, **options: Any) -> Callable:
-    """`lead` is added to each target's logit."""
+    """Builds logits with a standard deviation of `spread`, and adds `lead` to each target's."""
 
     def build(draw: Draw) -> Arguments:
         logits = draw.normal(*shape, scale=spread, mean=mean, grad=False)

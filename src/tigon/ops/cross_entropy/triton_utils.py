@@ -102,7 +102,7 @@ def logit_slopes(sums, coefficients, row, live):
 
 @triton.jit
 def log_total(own, rest):
-    """`log(exp(own) + rest)`, where either `own` is 0 or `rest` is about 1 or more. A tiny `rest` keeps its digits."""
+    """Returns `log(exp(own) + rest)`, accurate for a tiny `rest`. Either `own` is 0, or `rest` is about 1 or more."""
     excess = exp(own) - 1 + rest
     total = 1 + excess
     return tl.log(total) + (excess - (total - 1)) / tl.maximum(total, 0.5)  # the second term undoes total's rounding

@@ -166,7 +166,7 @@ def _restore(ctx: Any) -> tuple[Task, Tensor, Cache]:
 
 
 class _Eager(torch.autograd.Function):
-    """Backward frees each fp32 sum as soon as it is rounded, and scales it in place if it needs no rounding."""
+    """Autograd in eager mode. Backward frees each fp32 sum once it is rounded, or else scales it in place."""
 
     @staticmethod
     def forward(ctx: Any, parameter: Tensor, *fields: Any) -> Values:

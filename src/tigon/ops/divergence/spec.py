@@ -57,7 +57,7 @@ def logit_inputs(*shape: int, spread: float = 3.0, apart: float = 2 / 3, **optio
 
 
 def extremes(kind: str, masked: bool = True) -> Callable[[Draw], Arguments]:
-    """One hard kind of token a row. The last two have `masked` classes, wherever that leaves the divergence finite."""
+    """Builds a different hard case in each row. The last two have `masked` classes that keep the divergence finite."""
 
     def build(draw: Draw) -> Arguments:
         given = logit_inputs(12, 180, kind=kind, reduction="none")(draw)
@@ -125,7 +125,7 @@ def _disjoint(beta: float) -> Callable[[Draw], Arguments]:
 
 
 def _logprobs(kind: str) -> Callable[[Draw], Arguments]:
-    """They add up to less than 1, as the top few of a teacher's do."""
+    """Builds log-probabilities whose probabilities sum to less than 1, as a teacher's top k do."""
 
     def build(draw: Draw) -> Arguments:
         given = logit_inputs(9, 100, kind=kind, normalize=False, masked=0.2)(draw)

@@ -98,7 +98,7 @@ def _in_fp16(*shape: int) -> Callable[[Draw], Arguments]:
 
 
 def bare_matmuls(given: Arguments) -> Callable[[], object]:
-    """The logits and the wanted gradients, for all tokens, by cuBLAS, on a real gradient's values."""
+    """Returns the benchmark's floor: cuBLAS's matmuls for the logits and the wanted gradients, on realistic values."""
     hidden = given["hidden"].detach()
     weight = given["linear_weight"].detach().to(hidden.dtype)
     logits, d_hidden, d_weight = hidden @ weight.T, torch.empty_like(hidden), torch.empty_like(weight)
@@ -141,7 +141,7 @@ def _cut_cross_entropy() -> Callable[..., Any]:
 
 
 def trl_stats() -> Callable[..., Any]:
-    """With the tile that TRL's trainers use."""
+    """Returns TRL's chunked log-probabilities, with the chunk size that its trainers use."""
     from trl.kernels import ChunkedLogProbFunction
 
     return lambda hidden, linear_weight, target, stats=("entropy",), token_ids=None, softcap=None: (

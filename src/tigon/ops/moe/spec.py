@@ -70,13 +70,13 @@ def inputs(
 
 
 def _one_expert(draw: Draw) -> Arguments:
-    """Every choice of every token."""
+    """Routes every choice of every token to the same expert."""
     given = inputs(40, 16, 4, 16, 2, bias=True)(draw)
     return given | {"expert_ids": torch.full_like(given["expert_ids"], 2)}
 
 
 def _small_shares(draw: Draw, **options: Any) -> Arguments:
-    """As from a softmax over hundreds of experts. Times a small activation, they are below fp16's normal range."""
+    """Builds routing weights as small as with hundreds of experts. Times a small activation, they underflow fp16."""
     given = inputs(20, 32, 3, 32, 2, scale=0.03, **options)(draw)
     given["expert_weights"].detach().mul_(0.01)
     return given
@@ -95,7 +95,7 @@ def _clear_of_the_clamps(draw: Draw) -> Arguments:
 
 
 def _dense_matmuls(given: Arguments) -> Callable[[], object]:
-    """The same arithmetic with one expert, by cuBLAS."""
+    """Returns the benchmark's floor: the same arithmetic with one expert, by cuBLAS."""
     rows = given["x"].detach().repeat(given["expert_ids"].shape[1], 1)
     first, second = given["gate_up"].detach()[0], given["down"].detach()[0]
     packed = rows @ first.T

@@ -17,7 +17,7 @@ def _inputs(*shape: int, scale: float = 2.0, mean: float = 0.0, **options: Any) 
 
 
 def _masked(draw: Draw) -> Arguments:
-    """Whole blocks of -inf come first."""
+    """Builds rows with masked entries, which start with whole blocks of -inf."""
     masked = (draw.uniform(5, 200) < 0.5) | (torch.arange(200, device=draw.device) < 130)
     return {"x": draw.normal(5, 200, grad=False).masked_fill(masked, -torch.inf).requires_grad_()}
 
@@ -29,7 +29,7 @@ def dominant(draw: Draw, rows: int, width: int) -> Tensor:
 
 
 def _untied(*shape: int) -> Callable[[Draw], Arguments]:
-    """A value at sparsemax's threshold has no one gradient. Multiples of 3/16 never sum to 1, so none is there."""
+    """Builds multiples of 3/16. They never sum to 1, so none lies at sparsemax's threshold, where it has a kink."""
     return lambda draw: {"x": (draw.normal(*shape, scale=2 / (3 / 16), grad=False).round() * (3 / 16)).requires_grad_()}
 
 
