@@ -6,11 +6,11 @@ from typing import Literal, get_args
 import torch
 from torch import Tensor
 
-from tigon.losses.common import constant, counts, log1mexp
+from tigon.losses.common import checked_constant, checked_counts, log1mexp
 from tigon.ops.cross_entropy.objective import REDUCTIONS
 from tigon.ops.cross_entropy.op import Reduction
 from tigon.ops.divergence import exact
-from tigon.ops.divergence.reference import plain_kind, reduce
+from tigon.ops.divergence.reference import effective_kind, reduce
 from tigon.ops.softmax.exact import log_softmax
 from tigon.runtime.checks import check_choice, check_flag, check_floats, check_integers, check_number, check_shape
 from tigon.runtime.precision import widen
@@ -19,7 +19,7 @@ TopKKind = Literal["jsd", "forward_kl", "reverse_kl", "total_variation"]
 KINDS = get_args(TopKKind)
 
 _LOG_ZERO = -1e30  # finite, so that 0 * log(0 / 0) is 0
-_LEAST_TAIL = 1e-7  # what a sum of fp32 probabilities can tell from 1
+_LEAST_TAIL = 1e-7  # the smallest gap to 1 that a sum of fp32 probabilities resolves
 
 
 def top_k_divergence(
@@ -33,14 +33,23 @@ def top_k_divergence(
     add_tail: bool = True,
     reduction: Reduction = "mean",
 ) -> Tensor:
-    """A divergence between two models, from their log-probabilities of the same `token_ids`. All three are [..., K].
+    """A divergence between a student and a teacher, from their log-probabilities of the same K classes.
 
-    An id of -1, or a teacher's -inf, is padding. With `add_tail`, all other classes together form one more; without it,
-    both models are renormalised over the K. `beta` is the teacher's share of the mixture in "jsd", which at 0 is the
-    forward KL and at 1 the reverse KL. Tokens count where `mask` [...] is not 0.
+    Args:
+        student_logprobs: [..., K], floats. Only these get a gradient.
+        teacher_logprobs: [..., K], floats. A -inf is padding.
+        token_ids: [..., K], integers: the classes that both belong to. An id of -1 is padding.
+        kind: "jsd", "forward_kl", "reverse_kl" or "total_variation".
+        beta: The teacher's weight in the JSD's mixture. 0 gives the forward KL, and 1 the reverse KL.
+        mask: [...], any dtype. Tokens count where it is not 0.
+        add_tail: If True, all other classes together form one more. If False, both models are renormalised over the K.
+        reduction: "mean" over the tokens that count, "sum" or "none".
+
+    Returns:
+        An fp32 scalar, or [...] with `reduction="none"`.
     """
     check_floats("student_logprobs", student_logprobs, min_axes=1)
-    teacher = constant("teacher_logprobs", teacher_logprobs, student_logprobs, "that of student_logprobs")
+    teacher = checked_constant("teacher_logprobs", teacher_logprobs, student_logprobs, "that of student_logprobs")
     check_integers("token_ids", token_ids, student_logprobs)
     check_shape("token_ids", token_ids, student_logprobs.shape, "that of student_logprobs")
     check_choice("kind", kind, KINDS)
@@ -52,25 +61,22 @@ def top_k_divergence(
 
     given = (token_ids >= 0) & (teacher != -math.inf)
     if mask is not None:
-        mask = counts("mask", mask, token_ids[..., 0], "one number a token").bool()
+        mask = checked_counts("mask", mask, token_ids[..., 0], "one number a token").bool()
         given = given & mask[..., None]
     student, teacher = (x.where(given, _LOG_ZERO).clamp(min=_LOG_ZERO) for x in (widen(student_logprobs), teacher))
     if add_tail:  # the mixture is GKD's, arXiv 2306.13649
-        (student, s_surplus), (teacher, t_surplus), plain = (
-            _with_tail(student),
-            _with_tail(teacher),
-            plain_kind(kind, beta),
-        )
-        losses = exact.terms(student, teacher, student - teacher, plain, beta).sum(-1)
-        if plain.endswith("_kl"):  # those terms sum to a KL between equal masses
-            losses = losses + (t_surplus - s_surplus if plain == "forward_kl" else s_surplus - t_surplus)
+        (student, s_surplus), (teacher, t_surplus) = _with_tail(student), _with_tail(teacher)
+        effective = effective_kind(kind, beta)
+        losses = exact.terms(student, teacher, student - teacher, effective, beta).sum(-1)
+        if effective.endswith("_kl"):  # those terms sum to a KL between equal masses
+            losses = losses + (t_surplus - s_surplus if effective == "forward_kl" else s_surplus - t_surplus)
     else:
         losses = exact.per_token(student, teacher, kind, beta, 1.0)
     return reduce(losses.where(given.any(-1), 0), mask, reduction)
 
 
 def _with_tail(logprobs: Tensor) -> tuple[Tensor, Tensor]:
-    """With one more class for all others, and the mass beyond 1 that its floor leaves."""
+    """Appends one class for all the others. Also returns by how much that class's floor lifts the total above 1."""
     top = logprobs.detach().argmax(-1, keepdim=True)
     log_mass = logprobs.gather(-1, top) - log_softmax(logprobs).gather(-1, top)
     surplus = (log_mass[..., 0].expm1() + _LEAST_TAIL).relu()

@@ -1,4 +1,4 @@
-"""The divergence between two linear heads: checks, and its forms under autograd and under tracers.
+"""The divergence between two linear heads: checks, and autograd in eager mode and under torch.compile.
 
 Both forms take the tensor that receives the weight's gradient, and the fields of a `Task`'s three parts.
 """
@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tigon.ops.cross_entropy.exchange import ClassShard
+from tigon.ops.cross_entropy.collectives import ClassShard
 from tigon.ops.cross_entropy.objective import REDUCTIONS
 from tigon.ops.divergence import schedule
 from tigon.ops.divergence.objective import Objective, check_constant, scored_targets
@@ -24,6 +24,7 @@ from tigon.ops.linear_loss.problem import (
     Problem,
     aligned,
     check_head,
+    check_head_weight,
     make_problem,
     writable,
 )
@@ -45,7 +46,7 @@ def compute(
     reduction: str,
     memory_budget: int | None,
 ) -> tuple[Tensor, Tensor]:
-    """The loss, and `sums` that include each scored token's. Those of any other token are 0."""
+    """Checks the arguments, and returns the loss and the `sums`. Unscored tokens' rows are 0, or are left out."""
     check(student, teacher, reduction, memory_budget)
     for role, (hidden, weight, bias, *_) in (("student", student), ("teacher", teacher)):
         refuse_dtensors(**{f"{role}_hidden": hidden, f"{role}_weight": weight, f"{role}_bias": bias})
@@ -64,7 +65,7 @@ def run(
     memory_budget: int | None,
     shard: ClassShard | None,
 ) -> tuple[Tensor, Tensor]:
-    """On checked, plain tensors and their `scored_targets`. With a `shard`, both heads are this rank's rows."""
+    """`compute` on checked local tensors and their `scored_targets`. With a `shard`, the heads are this rank's."""
     shape = student.hidden.shape[:-1]
     hidden, teacher_hidden = (x.reshape(indices.shape[0], x.shape[-1]) for x in (student.hidden, teacher.hidden))
     traced = is_traced(*student[:_HEAD_TENSORS], *teacher[:_HEAD_TENSORS]) or hidden.is_meta
@@ -77,12 +78,12 @@ def run(
         reduction="none" if reduction == "none" else "sum",
     )  # fmt: skip
     problem = problem._replace(
-        coefficients=problem.coefficients * objective.steepest,  # they only size the gain that fits slopes into fp16
+        coefficients=problem.coefficients * objective.max_slope,  # used only to choose fp16's internal loss scale
         kernels=problem.kernels and teacher_hidden.shape[1] > 0,
         raw=True,
     )
     if shard is not None:
-        problem = vocab_parallel.of(problem, shard)
+        problem = vocab_parallel.for_shard(problem, shard)
     dtype = matmul_dtype(teacher_hidden)
     teacher = Head(
         *aligned(teacher_hidden.to(dtype).contiguous(), teacher.weight.detach().to(dtype)),
@@ -101,9 +102,9 @@ def run(
 def to_probabilities(
     hidden: Tensor, weight: Tensor, probabilities: Tensor, mask: Tensor | None, temperature: float
 ) -> Tensor:
-    """Each token's sum(p * log(p / q)), for given p and the tempered softmax q of a head. A row of p may have any mass.
+    """Returns each token's sum(p * log(p / q)), for given probabilities p and a head's softmax q at `temperature`.
 
-    The schedules see p over its mass m, whose KL is this sum over m, less log(m).
+    A row of p may have any sum m. The kernels normalise it, so the result is m * KL(p / m || q) + m * log(m).
     """
     check_head(hidden, weight, None, 1.0, None)
     check_floats("probabilities", probabilities, hidden)
@@ -128,13 +129,8 @@ def check(student: Head, teacher: Head, reduction: str, memory_budget: int | Non
         check_shape(f"{role}_hidden", hidden, (*student.hidden.shape[:-1], hidden.shape[-1]), "the student's tokens")
         if (hidden.dtype == torch.float64) != (student.hidden.dtype == torch.float64):
             raise TypeError(f"{role}_hidden has dtype {hidden.dtype}; expected float64 in both models or in neither")
-        check_floats(f"{role}_weight", weight, hidden)
-        if weight.ndim != 2 or weight.shape[0] == 0 or weight.shape[1] != hidden.shape[-1]:
-            expected = f"[one or more classes, {hidden.shape[-1]}]"
-            raise ValueError(f"{role}_weight has shape {list(weight.shape)}; expected {expected}")
+        check_head_weight(f"{role}_weight", weight, f"{role}_hidden", hidden)
         check_shape(f"{role}_weight", weight, (student.weight.shape[0], weight.shape[1]), "the student's classes")
-        if matmul_dtype(weight) != matmul_dtype(hidden):
-            raise TypeError(f"{role}_weight has dtype {weight.dtype}; expected {hidden.dtype}, as {role}_hidden has")
         if bias is not None:
             check_floats(f"{role}_bias", bias, hidden)
             check_shape(f"{role}_bias", bias, weight.shape[:1], "one number a class")
@@ -170,12 +166,12 @@ def _restore(ctx: Any) -> tuple[Task, Tensor, Cache]:
 
 
 class _Eager(torch.autograd.Function):
-    """Backward frees each fp32 sum as soon as it is rounded, and scales it in place if it needs no rounding."""
+    """Autograd in eager mode. Backward frees each fp32 sum once it is rounded, or else scales it in place."""
 
     @staticmethod
     def forward(ctx: Any, parameter: Tensor, *fields: Any) -> Values:
         task = _unpack(fields)
-        ctx.plan, ctx.spent = task.eager_plan, False
+        ctx.plan, ctx.cache_used = task.eager_plan, False
         sums, cache = schedule.forward(task, ctx.plan)
         ctx.set_materialize_grads(False)
         _save(ctx, task, sums, cache)
@@ -189,9 +185,9 @@ class _Eager(torch.autograd.Function):
         task, sums, cache = _restore(ctx)
         cache = writable(cache)
         ctx.maybe_clear_saved_tensors()
-        if ctx.spent and task.forms_gradients:  # the first backward wrote over the cache
+        if ctx.cache_used and task.forms_gradients:  # the first backward wrote over the cache
             _, cache = schedule.forward(task, ctx.plan)
-        ctx.spent = True
+        ctx.cache_used = True
         d_hidden, d_weight, d_bias = schedule.backward(task, ctx.plan, sums, cache, upstream, overwrite=True)
         return d_weight, d_hidden, None, d_bias, *[None] * (len(ctx.needs_input_grad) - 4)
 

@@ -1,4 +1,4 @@
-"""The stages of the sums, and the gradient, in PyTorch code: for a linear head wherever no kernel runs."""
+"""The stages of `stages.py` and the gradient in PyTorch code, for linear heads on devices where no kernel runs."""
 
 import torch
 from torch import Tensor
@@ -39,10 +39,8 @@ def terms(pair: Pair, objective: Objective, classes: int, sums: Tensor, only_mas
     log_q, log_p, ratio = _logprobs(pair, s, t, sums, objective.temperature)
     if only_mass:
         return found._replace(mass=exact.difference(log_q, log_p, ratio).sum(1))
-    found, is_top = (
-        found._replace(value=exact.terms(log_q, log_p, ratio, kind, objective.beta).sum(1)),
-        s == sums[:, 2:3],
-    )
+    found = found._replace(value=exact.terms(log_q, log_p, ratio, kind, objective.beta).sum(1))
+    is_top = s == sums[:, 2:3]
     if kind == "forward_kl":  # the likeliest class's q - p is minus that of the others
         return found._replace(of_others=exact.difference(log_q, log_p, ratio).masked_fill_(is_top, 0).sum(1))
     term = _term(ratio, objective)
@@ -82,7 +80,7 @@ def _logits(pair: Pair) -> tuple[Tensor, Tensor]:
 
 
 def _logprobs(pair: Pair, s: Tensor, t: Tensor, sums: Tensor, temperature: float) -> tuple[Tensor, Tensor, Tensor]:
-    """log(q), log(p) and log(q / p), of the pair's logits `s` and `t`."""
+    """Returns log(q), log(p) and log(q / p), for the pair's logits `s` and `t`."""
     (s_shift, s_log_total, t_shift, offset), (scale, softcap) = sums[:, 2:6].split(1, 1), pair.of_student
     if pair.shared_softcap:
         gap = exact.shifted_difference(pair.student, pair.teacher, sums[:, -2:-1], sums[:, -1:], softcap, scale)
@@ -93,7 +91,7 @@ def _logprobs(pair: Pair, s: Tensor, t: Tensor, sums: Tensor, temperature: float
 
 
 def _term(ratio: Tensor, objective: Objective) -> Tensor:
-    """The divergence's derivative by q, up to a constant."""
+    """Returns the divergence's derivative with respect to q, up to a constant."""
     if objective.kind == "jsd":
         return exact.over_mixture(ratio, objective.beta)[0] * (1 - objective.beta)
     return ratio if objective.kind == "reverse_kl" else ratio.nan_to_num(0).sign() / 2

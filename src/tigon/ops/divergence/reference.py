@@ -33,7 +33,7 @@ def divergence(
     normalize: bool = True,
     exact: Callable[..., Tensor] | None = None,
 ) -> Tensor:
-    """`exact` takes the place of `per_token`, and makes the hard loss exact too."""
+    """The reference of `tigon.divergence`. `exact` replaces `per_token`, and makes the hard loss exact too."""
     scored = student_logits.new_ones(student_logits.shape[:-1], dtype=torch.bool) if mask is None else mask != 0
     if target is not None:
         scored = scored & (target.long() != ignore_index)
@@ -75,7 +75,7 @@ def per_token(
     if kind == "cosine":
         return 1 - (student * teacher).sum(-1) / (squared_length(student) * squared_length(teacher)).sqrt()
     log_q, log_p = ((x / temperature).log_softmax(-1) if normalize else x for x in (student, teacher))
-    kind = plain_kind(kind, beta)
+    kind = effective_kind(kind, beta)
     if kind == "forward_kl":
         return weighted(log_p.exp(), log_p - log_q).sum(-1)
     if kind == "reverse_kl":
@@ -86,28 +86,8 @@ def per_token(
     return (beta * log_p.exp() * p_over_m + (1 - beta) * log_q.exp() * q_over_m).sum(-1)
 
 
-def pointwise_divergence(
-    student: Tensor, teacher: Tensor, *, form: str, mask: Tensor | None = None, eps: float = 0.0,
-    reduction: str = "mean",
-) -> Tensor:  # fmt: skip
-    """It works in place on one fp32 tensor of its own."""
-    if form == "total_variation":
-        gaps = student.to(torch.promote_types(student.dtype, torch.float32), copy=True).sub_(teacher)
-        factors = gaps.detach().to(torch.bfloat16).sign_().mul_(0.5)  # backward keeps the signs, in 16 bits
-    else:
-        gaps = widen(teacher).clone() if form == "kl_of_logs" else widen(teacher).clamp(min=eps).log_()
-        factors = gaps.exp() if form == "kl_of_logs" else teacher
-        gaps.sub_(student).masked_fill_(factors == 0, 0)
-    scored = None if mask is None else mask != 0
-    if scored is None:
-        terms = gaps.mul_(factors)
-    else:  # on both sides, since in either pass 0 times a masked NaN would be NaN
-        terms = gaps.masked_fill_(~scored[..., None], 0).mul_(factors).masked_fill_(~scored[..., None], 0)
-    return terms if reduction == "none" else reduce(terms.sum(-1), scored, reduction)
-
-
-def plain_kind(kind: str, beta: float) -> str:
-    """At either end of `beta` the JSD vanishes, and by convention the KL to which it is proportional takes over."""
+def effective_kind(kind: str, beta: float) -> str:
+    """Returns the kind to compute. At a `beta` of 0 or 1 the JSD vanishes, and by convention a KL takes its place."""
     return "forward_kl" if kind == "jsd" and beta == 0 else "reverse_kl" if kind == "jsd" and beta == 1 else kind
 
 
@@ -121,7 +101,7 @@ def over_mixture(log_q: Tensor, log_p: Tensor, beta: float) -> tuple[Tensor, Ten
 
 
 def weighted(probability: Tensor, value: Tensor) -> Tensor:
-    """Their product, in which 0 times anything is 0."""
+    """Returns `probability * value`, or 0 where the probability is 0, even if the value is not finite."""
     return probability * value.where(probability != 0, 0)
 
 
@@ -136,5 +116,8 @@ def reduce(losses: Tensor, scored: Tensor | None, reduction: str) -> Tensor:
 
 
 def mean_divisor(scored: Tensor | None, tokens: int) -> Tensor | int:
-    """None means that all are scored. Triton 3.6 cannot always compile Inductor's sum of a constant."""
+    """Returns the number of scored tokens, but at least 1. None means that all `tokens` are scored.
+
+    That case has no mask of ones, because Triton 3.6 cannot always compile Inductor's sum of a constant.
+    """
     return max(tokens, 1) if scored is None else scored.sum().clamp(min=1)

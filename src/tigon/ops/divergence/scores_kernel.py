@@ -1,10 +1,10 @@
-"""A head's scores, `hidden @ weight.T + bias`, with all the bits of their fp32 sums.
+"""The matmul for a head's scores, `hidden @ weight.T + bias`, with its results kept in fp32.
 
-Near the teacher, a 16-bit score's rounding is larger than the models' difference. So a 16-bit head's scores are stored
-as two tiles, of their high and their low 16 bits. The first can then be overwritten by its gradient, in place.
-A score's bits depend on its own row and class alone.
+Near the teacher, rounding a score to 16 bits loses more than the models' difference. So a 16-bit head's fp32 scores are
+stored as two tiles, of their high and their low 16 bits. The gradient can then overwrite the first in place. A score's
+bits depend only on its own row and class.
 
-The epilogue can also take each tile's part of the softmax, which spares the JSD one of its two sweeps over these tiles.
+The epilogue can also sum each tile's part of the softmax, which saves the JSD one of its two sweeps.
 """
 
 import torch
@@ -30,10 +30,11 @@ def write_scores(
     low: Tensor | None,
     softmax: tuple[float, float] | None,
 ) -> Tensor | None:
-    """Both tiles have the dtype of `hidden`, and include their rows' padding. An fp32 head has no `low`.
+    """Writes the high halves to `scores` and the low ones to `low`. An fp32 head has no `low`.
 
-    `softmax` is a logit scale and a temperature. With it, returns [tokens, blocks of classes, 2]: each block's largest
-    logit, and the sum of its tempered exponentials under that shift, less 1.
+    Both tiles have the dtype of `hidden`, and include their rows' padding. If `softmax` gives a logit scale and a
+    temperature, it returns [tokens, blocks of classes, 2]: each block's largest logit, and its `sum(exp((logit -
+    largest) / temperature)) - 1`.
     """
     totals, (scale, temperature) = None, softmax or (1.0, 1.0)
     if softmax is not None:
@@ -47,7 +48,7 @@ def write_scores(
 @replayed
 def _launch(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, scores: Tensor, low: Tensor | None, totals: Tensor | None,
-    inner: float | None, sharpness: float, precision: str,
+    inner: float | None, inv_temp: float, precision: str,
 ) -> None:  # fmt: skip
     (tokens, hidden_size), width, device = hidden.shape, weight.shape[0], limits(hidden.device)
     tile = matmul_tile(hidden, persistent=True)
@@ -62,7 +63,7 @@ def _launch(
             *[None if x is None else describe(x, [tile.rows, tile.columns // 2]) for x in outputs],
         ]
     tigon_divergence_scores[(min(tiles, device.processors),)](
-        *operands, *weight.stride(), scores.stride(0), bias, totals, inner, sharpness, 0.0,
+        *operands, *weight.stride(), scores.stride(0), bias, totals, inner, inv_temp, 0.0,
         tokens, width, hidden_size, described, precision,
         tile.rows, tile.columns, tile.block_k, tile.group, device.processors,
         num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=False,
@@ -81,12 +82,12 @@ def _store(tile, stride, tokens, first_row, first_column, values, DESCRIBED: tl.
 
 @kernel(do_not_specialize=["tokens", "width"], do_not_specialize_on_alignment=["bias"])
 def tigon_divergence_scores(
-    hidden, weight, high, low, class_stride, k_stride, stride, bias, totals, inner, sharpness, zero,
+    hidden, weight, high, low, class_stride, k_stride, stride, bias, totals, inner, inv_temp, zero,
     tokens, width, hidden_size,
     DESCRIBED: tl.constexpr, PRECISION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, BLOCK_K: tl.constexpr,
     GROUP: tl.constexpr, PROGRAMS: tl.constexpr,
 ):  # fmt: skip
-    """Its loops are flattened as those of `tigon_logits_matmul` are."""
+    """A persistent matmul, whose loops are flattened as those of `tigon_logits_matmul` are."""
     down, across, finished = tl.cdiv(tokens, ROWS), tl.cdiv(stride, COLUMNS), tl.program_id(0) - PROGRAMS
     for tile in tl.range(tl.program_id(0), down * across, PROGRAMS, flatten=DESCRIBED):
         m, n = place_in_groups(tile, down, across, GROUP)
@@ -121,7 +122,7 @@ def tigon_divergence_scores(
                 scores = tl.where(column < width, scores, -float("inf"))
             logits, row = apply_softcap(scores, inner, None)[0], span(m, ROWS)
             largest = tl.maximum(tl.max(logits, 1), LOWEST)
-            powers = tl.exp2((logits - largest[:, None]) * (sharpness * LOG2_E))
+            powers = tl.exp2((logits - largest[:, None]) * (inv_temp * LOG2_E))
             small = tl.sum(tl.where(powers < 1, powers, 0.0), 1)
             at = totals + (row * across + n) * 2
             tl.store(at, largest, row < tokens)

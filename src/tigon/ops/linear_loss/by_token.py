@@ -1,7 +1,8 @@
 """The schedule that forms the gradients in forward, a chunk of tokens at a time.
 
-It never recomputes, and its logits do not grow with the token count. The gradients wait in fp32 for their upstream
-factor, which must be one number if the head is trained, and may be one a token if it is frozen.
+It never recomputes, and its memory for logits does not grow with the token count. The gradients stay in fp32 until
+backward scales them by the upstream gradient. That must be a scalar if the head is trained, and may have one value per
+token if it is frozen.
 """
 
 import torch
@@ -10,10 +11,11 @@ from torch import Tensor
 from tigon.ops.linear_loss import folding, kernels, logits_kernel, vocab_parallel, weight_grad_correction
 from tigon.ops.linear_loss.matmuls import to_hidden_gradient, to_weight_gradient
 from tigon.ops.linear_loss.plan import ByToken
-from tigon.ops.linear_loss.problem import Cache, Gradients, Problem, Running, TileConsumer, new_tile, split, tile_in
+from tigon.ops.linear_loss.problem import Cache, Gradients, Problem, RunningSums
+from tigon.ops.linear_loss.tiles import TileConsumer, new_tile, split, tile_in
 
 
-def forward(problem: Problem, plan: ByToken, running: Running, consumer: TileConsumer | None) -> Cache:
+def forward(problem: Problem, plan: ByToken, running: RunningSums, consumer: TileConsumer | None) -> Cache:
     classes, chunks = slice(0, problem.weight.shape[0]), split(0, problem.hidden.shape[0], plan.chunk)
     buffer = new_tile(problem, chunks[0].stop, classes)
     gain = None if problem.folded else _gain(problem)
@@ -21,9 +23,9 @@ def forward(problem: Problem, plan: ByToken, running: Running, consumer: TileCon
     for rows in chunks:
         part, so_far = problem.rows(rows), running.rows(rows)
         tile = tile_in(buffer, 0, part.hidden.shape[0], classes)
-        parts = logits_kernel.project(part, so_far, classes, tile) if problem.projected else None
+        parts = logits_kernel.compute_logits(part, so_far, classes, tile) if problem.computes_scores else None
         if rows.start == 0:
-            running.settle_bet()
+            running.wait_for_count()
             d_hidden, d_weight, d_bias = problem.new_gradient_sums()
         vocab_parallel.join(part, so_far)
         hidden, factor = part.trained_hidden(), None
@@ -77,9 +79,9 @@ def backward(problem: Problem, sums: Tensor, cache: Cache, upstream: Tensor, ove
 
 
 def _gain(problem: Problem) -> Tensor:
-    """A power of two that lifts the scores' largest possible gradient to near the top of fp16's range.
+    """Returns a power of two that lifts the largest possible gradient of a score to near the top of fp16's range.
 
-    It stands in for a loss scale, which arrives too late to save small gradients from underflow.
+    It is an internal loss scale: the caller's arrives only in backward, too late to prevent underflow.
     """
     a, b, c, _ = problem.coefficients.abs().unbind(1)
     heaviest = 1.0 if problem.class_weight is None else problem.class_weight.abs().max()

@@ -1,4 +1,4 @@
-"""Hands each step of a linear loss to the schedule that its plan names. Those that need Triton load at first use."""
+"""Dispatches each step of a linear loss to the schedule that its plan names. Triton is imported at first use."""
 
 import functools
 from types import SimpleNamespace
@@ -10,7 +10,8 @@ from torch import Tensor
 from tigon.ops.cross_entropy.objective import loss_from
 from tigon.ops.linear_loss import plain, vocab_parallel
 from tigon.ops.linear_loss.plan import ByToken, Plan
-from tigon.ops.linear_loss.problem import Cache, Gradients, HasGradient, Problem, Running, TileConsumer
+from tigon.ops.linear_loss.problem import Cache, Gradients, HasGradient, Problem, RunningSums
+from tigon.ops.linear_loss.tiles import TileConsumer
 from tigon.runtime.operator import on_device_of
 
 
@@ -24,7 +25,8 @@ def _triton_modules() -> Any:
     )
 
 
-def start(problem: Problem, predict: bool) -> Running:
+def start(problem: Problem, predict: bool) -> RunningSums:
+    """Returns the running sums before any class is added. With `predict`, they also track the argmax."""
     if problem.launches_kernels:
         with on_device_of(problem.hidden):
             sums = _triton_modules().logits_kernel.start(vocab_parallel.for_start(problem))
@@ -33,19 +35,19 @@ def start(problem: Problem, predict: bool) -> Running:
     else:
         sums = plain.start(problem)
     if not predict:
-        return Running(sums)
-    return Running(sums, sums.new_full(problem.target.shape, -torch.inf), torch.zeros_like(problem.target))
+        return RunningSums(sums)
+    return RunningSums(sums, sums.new_full(problem.target.shape, -torch.inf), torch.zeros_like(problem.target))
 
 
-def forward(problem: Problem, plan: Plan, running: Running, consumer: TileConsumer | None = None) -> Cache:
-    """Completes `running`, and returns what backward can use."""
+def forward(problem: Problem, plan: Plan, running: RunningSums, consumer: TileConsumer | None = None) -> Cache:
+    """Adds all classes to `running`, and returns the buffers that backward can reuse."""
     problem = vocab_parallel.for_schedule(problem)
     if plan is None:
         plain.forward(problem, running, consumer)
         vocab_parallel.join_plain(problem, running)
         return []
     if not problem.weight.shape[0]:
-        return vocab_parallel.stand_by(problem, plan, running)
+        return vocab_parallel.forward_without_classes(problem, plan, running)
     with on_device_of(problem.hidden):
         if isinstance(plan, ByToken):
             return _triton_modules().by_token.forward(problem, plan, running, consumer)
@@ -53,7 +55,7 @@ def forward(problem: Problem, plan: Plan, running: Running, consumer: TileConsum
 
 
 def loss(problem: Problem, sums: Tensor) -> Tensor:
-    """From complete sums."""
+    """Computes the loss from the sums over all classes."""
     given = sums, problem.coefficients_at(sums), problem.target, problem.summed
     if not problem.launches_kernels:
         return loss_from(*given)
@@ -71,17 +73,21 @@ def backward(
     consumer: TileConsumer | None = None,
     has_gradient: HasGradient | None = None,
 ) -> Gradients:
-    """With `has_gradient`, the host may wait for a count of those tokens, and recompute no other's logits."""
-    # A wrapper or an implicit zero has no memory to read, and the caller's own may not be written to.
+    """Returns the gradients of the hidden states, the weight and the bias.
+
+    With `overwrite`, it may write over the cache. With `has_gradient`, it may wait for a count of the tokens that have
+    a gradient, and recompute logits for those alone.
+    """
+    # Copy `upstream` if a kernel cannot read it (a subclass, a lazy zero or negation), or if it is masked below.
     readable = type(upstream) is Tensor and not (upstream._is_zerotensor() or upstream.is_neg())
     if not (problem.summed and readable and upstream.dtype == sums.dtype and upstream.device == sums.device):
         upstream = sums.new_empty(upstream.shape).copy_(upstream)
-    if not problem.summed:  # an ignored token's loss is 0, where a root or a logarithm sends back infinity
+    if not problem.summed:  # an ignored token's loss is 0, so a later sqrt or log may give it an infinite gradient
         upstream.masked_fill_(problem.target < 0, 0)
     found = _backward(
         vocab_parallel.for_schedule(problem), plan, sums, cache, upstream, overwrite, consumer, has_gradient
     )
-    return vocab_parallel.add_up(problem, *found) if problem.groups else found
+    return vocab_parallel.all_reduce_gradients(problem, *found) if problem.groups else found
 
 
 def _backward(

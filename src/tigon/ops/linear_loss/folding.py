@@ -1,8 +1,31 @@
-"""Folds the softmax's normaliser into the small operands, so that no pass over the logits is needed.
+"""Folding: moves the softmax's denominator out of the [tokens, classes] tile and into the small operands.
 
-A folded tile holds E = exp(logit - shift) * slope, and the scores' gradient is `factor[:, None] * E` once the target's
-entry has been written into it. So `d_hidden = factor * (E @ weight)` and `d_weight = E.T @ (factor * hidden)`.
-The price is one more rounding, of `factor * hidden`. `weight_grad_correction.py` makes up for it where it shows.
+For token i with target y, logits z and upstream gradient g, cross entropy's gradient by the logits is
+
+    G[i, c] = g[i] * (softmax(z[i])[c] - (c == y))
+
+The softmax's denominator is known only after the whole row is computed, so forming G usually takes one more pass over
+the logits. But G is a product of a factor per row and a tile that needs no denominator. With a shift m[i]:
+
+    E[i, c]   = exp(z[i, c] - m[i])            for c != y
+    rest[i]   = sum over c != y of E[i, c]
+    E[i, y]   = -rest[i]
+    factor[i] = g[i] / (exp(z[i, y] - m[i]) + rest[i])
+    G[i, c]   = factor[i] * E[i, c]
+
+The shift is the target's logit, which a small kernel computes first, so the logits matmul can store E from its
+epilogue. `finish_tile` then writes the one entry E[i, y] of each row. A factor per row commutes with the matmuls:
+
+    d_hidden = G @ weight   = factor[:, None] * (E @ weight)
+    d_weight = G.T @ hidden = E.T @ (factor[:, None] * hidden)
+    d_bias   = G.sum(0)     = factor @ E
+
+With a logit scale, softcap or temperature, each stored entry is also multiplied by d(logit) / d(score). Class weights,
+z-loss and the reduction change only `factor` and E[i, y]: see `logit_slopes`.
+
+The price is one more rounding than PyTorch makes, that of `factor * hidden`. `weight_grad_correction.py` corrects for
+it where it matters. For that, each token records its two large entries: the target's, and that of its "competitor", a
+wrong class that has most of the probability.
 """
 
 from typing import NamedTuple
@@ -13,7 +36,8 @@ from torch import Tensor
 
 from tigon.ops.cross_entropy.triton_utils import Softcap, first_largest, load_four, logit_slopes
 from tigon.ops.linear_loss.logits_kernel import TileSums, softcap_of
-from tigon.ops.linear_loss.problem import Problem, rows_of
+from tigon.ops.linear_loss.problem import Problem
+from tigon.ops.linear_loss.tiles import rows_of
 from tigon.runtime.device import limits
 from tigon.runtime.launch import kernel
 from tigon.runtime.replay import replayed
@@ -22,34 +46,39 @@ from tigon.runtime.triton_utils import LOWEST, exp, load_tile, span, store_tile
 
 
 class Folding(NamedTuple):
-    factor: Tensor  # [tokens]; the only field that grows with the upstream gradient
+    """The per-token values that go with folded tiles."""
+
+    factor: Tensor  # [tokens]; the only field that depends on the upstream gradient
     classes: Tensor  # [tokens, 2]: the target and the competitor, or -1
-    entries: Tensor  # [tokens, 2]: what the tile holds for them
-    lacks: Tensor  # [tokens]: the share of the target's entry that its rounding took
+    entries: Tensor  # [tokens, 2]: their entries of E, in the tile's dtype
+    errors: Tensor  # [tokens]: the relative rounding error of the target's entry
 
     def rows(self, tokens: slice) -> "Folding":
         return Folding(*[rows_of(field, tokens) for field in self])
 
 
 def start(problem: Problem, sums: Tensor) -> Folding:
-    """From complete sums, under an upstream gradient of 1. It has no competitors yet."""
+    """Computes the factors and the targets' entries from complete sums, for an upstream gradient of 1."""
     coefficients = problem.coefficients_at(sums)
     return Folding(*_new_fields(sums, coefficients, problem.target, problem.hidden.dtype, softcap_of(problem)))
 
 
 @replayed
 def _new_fields(
-    sums: Tensor, coefficients: Tensor, target: Tensor, dtype: torch.dtype, shaping: Softcap
+    sums: Tensor, coefficients: Tensor, target: Tensor, dtype: torch.dtype, transform: Softcap
 ) -> tuple[Tensor, ...]:
     tokens = sums.shape[0]
     classes, entries = sums.new_empty(tokens, 2, dtype=torch.int32), sums.new_empty(tokens, 2, dtype=dtype)
     found = sums.new_empty(tokens), classes, entries, sums.new_empty(tokens)
-    tigon_fold_start[(ceil_div(tokens, 128),)](sums, coefficients, target, *found, tokens, *shaping, 128)
+    tigon_fold_start[(ceil_div(tokens, 128),)](sums, coefficients, target, *found, tokens, *transform, 128)
     return found
 
 
 def finish_tile(sums: Tensor, folding: Folding, first_class: int, tile: Tensor, parts: TileSums) -> None:
-    """Writes the targets' entries, brings each row to its final shift, and notes the competitors that lie here."""
+    """Completes a tile of E in place: rescales rows whose shift has moved, and writes the targets' entries.
+
+    It also records in `folding` any competitor that lies in this tile.
+    """
     _finish(sums, folding.classes, folding.entries, first_class, tile, *parts)
 
 
@@ -67,21 +96,21 @@ def _finish(
 
 @kernel(do_not_specialize=["tokens"])
 def tigon_fold_start(
-    sums, coefficients, target, factors, classes, entries, lacks, tokens, inner, outer, ROWS: tl.constexpr
+    sums, coefficients, target, factors, classes, entries, errors, tokens, inner, outer, ROWS: tl.constexpr
 ):
     row = span(tl.program_id(0), ROWS)
     live = row < tokens
     _, factor, at_target, _ = logit_slopes(sums, coefficients, row, live)
     if outer is not None:
-        bent = tl.load(sums + row * 4, live, 0.0) / outer
-        at_target *= tl.maximum(1 - bent * bent, 0.0) * (inner * outer)
+        tanh_x = tl.load(sums + row * 4, live, 0.0) / outer
+        at_target *= tl.maximum(1 - tanh_x * tanh_x, 0.0) * (inner * outer)
     elif inner is not None:
         at_target *= inner
-    # A z-loss can cancel the factor. One 2^-90 of the target's slope is as good as none, and can be divided by.
+    # A z-loss can cancel the factor to 0. A floor of 2^-90 of the target's gradient is harmless, and can be divided by.
     factor = tl.where(tl.abs(factor) < tl.abs(at_target) * 2.0**-90, at_target * 2.0**-90, factor)
     exact = tl.where(factor == 0, 0.0, at_target / factor)
     entry = exact.to(entries.dtype.element_ty)
-    tl.store(lacks + row, tl.where(tl.abs(exact) > 2.0**-100, exact / entry.to(tl.float32) - 1, 0.0), live)
+    tl.store(errors + row, tl.where(tl.abs(exact) > 2.0**-100, exact / entry.to(tl.float32) - 1, 0.0), live)
     tl.store(factors + row, factor, live)
     pair = row[:, None] * 2 + tl.arange(0, 2)
     tl.store(classes + pair, tl.where(pair % 2 == 0, tl.load(target + row, live)[:, None], -1), live[:, None])

@@ -1,12 +1,12 @@
-"""The first matmul of a linear loss, `hidden @ weight.T`, with the softmax's sums taken in its epilogue.
+"""The first matmul of a linear loss, `hidden @ weight.T`, with the softmax's sums computed in its epilogue.
 
-It can also keep the logits, as raw scores or, when folded, as `exp(logit - shift)` times the softcap's slope. The shift
-is the target's logit, which is known beforehand, so every tile of a row shares it and nothing is left to normalise
-but a factor a row. A tile in which some logit exceeds it by more than `HEADROOM` takes its own maximum instead, and
-`folding.finish_tile` later brings such a row back to one shift.
+It can also store a tile: the raw scores or, when folded (`folding.py`), `exp(logit - shift) * d(logit) / d(score)`. The
+shift is the target's logit, which is computed first, so all tiles of a row share it. A tile in which some logit exceeds
+it by more than `HEADROOM` uses its own maximum instead, and `folding.finish_tile` later rescales such a row to one
+shift.
 
-A logit's bits depend on its own row and class alone, and tiles are merged in a fixed order. So the sums do not
-depend on how a schedule cuts the problem.
+A logit's bits depend only on its own row and class, and tiles are merged in a fixed order. So the sums do not depend on
+how a schedule cuts the problem.
 """
 
 from typing import NamedTuple
@@ -25,8 +25,9 @@ from tigon.ops.cross_entropy.triton_utils import (
     load_four,
     store_sums,
 )
-from tigon.ops.linear_loss.plan import granule
-from tigon.ops.linear_loss.problem import ALIGNMENT, Problem, Running, rows_of
+from tigon.ops.linear_loss.plan import class_step
+from tigon.ops.linear_loss.problem import ALIGNMENT, Problem, RunningSums
+from tigon.ops.linear_loss.tiles import rows_of
 from tigon.runtime.device import limits
 from tigon.runtime.launch import describe, kernel
 from tigon.runtime.layout import describable
@@ -44,9 +45,9 @@ IGNORED_LOGIT = tl.constexpr(1e30)
 
 
 class TileSums(NamedTuple):
-    """For each token and each run of `columns` classes: the shift under which it was stored, and its `rest`."""
+    """For each block of `columns` classes and each token: the shift that the kernel used, and the block's `rest`."""
 
-    shifts: Tensor  # [runs, tokens or more]
+    shifts: Tensor  # [blocks, tokens or more]
     rests: Tensor
     columns: int
 
@@ -56,7 +57,7 @@ def softcap_of(problem: Problem) -> Softcap:
 
 
 def start(problem: Problem) -> Tensor:
-    """The sums over no class yet, which hold the targets' logits."""
+    """Returns the sums before any class is added, with the targets' logits filled in."""
     return _target_logits(
         problem.hidden, problem.weight, problem.frozen, problem.bias, problem.target, softcap_of(problem),
         not problem.foldable,
@@ -64,7 +65,7 @@ def start(problem: Problem) -> Tensor:
 
 
 def _frozen_layout(weight: Tensor, frozen: Tensor | None) -> tuple[int | None, ...]:
-    """Its strides, and the column of the head at which it starts. That is a whole number of the matmul's steps."""
+    """Returns the strides of `frozen`, and the column of the head at which it starts, a multiple of `BLOCK_K`."""
     return (None, None, None) if frozen is None else (*frozen.stride(), weight.shape[1])
 
 
@@ -75,7 +76,7 @@ def _target_logits(
     frozen: Tensor | None,
     bias: Tensor | None,
     target: Tensor,
-    shaping: Softcap,
+    transform: Softcap,
     rounded: bool,
 ) -> Tensor:
     (tokens, hidden_size), device = hidden.shape, limits(hidden.device)
@@ -84,17 +85,19 @@ def _target_logits(
     rows, columns = row_tile(hidden_size, min(16 * device.max_block, 2048), max(device.max_block // 8, 64))
     tigon_target_logits[(ceil_div(tokens, rows),)](
         hidden, weight, *weight.stride(), frozen, *_frozen_layout(weight, frozen), bias, target, sums, tokens,
-        hidden_size, *shaping, rounded, rows, columns,
+        hidden_size, *transform, rounded, rows, columns,
     )  # fmt: skip
     return sums
 
 
-def project(problem: Problem, running: Running, classes: slice, kept: Tensor | None, merge: bool = True) -> TileSums:
+def compute_logits(
+    problem: Problem, running: RunningSums, classes: slice, kept: Tensor | None, merge: bool = True
+) -> TileSums:
     """Computes the logits of `classes`, stores them in `kept` if there is one, and merges them into `running`."""
-    hidden, bet = problem.hidden, running.bet
-    scored, least = (None, 0) if bet is None else (bet.count, bet.least)
+    hidden, counter = problem.hidden, running.counter
+    scored, least = (None, 0) if counter is None else (counter.count, counter.least)
     frozen = None if problem.frozen is None else rows_of(problem.frozen, classes)
-    found = _project(
+    found = _launch_matmul(
         hidden, rows_of(problem.weight, classes), frozen, kept, problem.bias, problem.target,
         running.sums, running.best, running.predicted, problem.class_weight if problem.smoothed else None,
         scored, least, classes.start, softcap_of(problem), problem.smoothed, not problem.foldable, problem.folded,
@@ -104,10 +107,10 @@ def project(problem: Problem, running: Running, classes: slice, kept: Tensor | N
 
 
 @replayed
-def _project(
+def _launch_matmul(
     hidden: Tensor, weight: Tensor, frozen: Tensor | None, kept: Tensor | None, bias: Tensor | None, target: Tensor,
     sums: Tensor, best: Tensor | None, predicted: Tensor | None, class_weight: Tensor | None,
-    scored: Tensor | None, least_scored: int, first_class: int, shaping: Softcap,
+    scored: Tensor | None, least_scored: int, first_class: int, transform: Softcap,
     smoothed: bool, rounded: bool, folded: bool, classes: int, precision: str, merge: bool,
 ) -> tuple[Tensor, Tensor, int]:  # fmt: skip
     (tokens, hidden_size), width, device = hidden.shape, weight.shape[0], limits(hidden.device)
@@ -135,15 +138,15 @@ def _project(
     tigon_logits_matmul[(min(down * across, device.processors),)](
         *operands, *weight.stride(), *_frozen_layout(weight, frozen), kept.shape[0], kept.stride(0),
         bias, class_weight, target, sums,
-        *parts, target if scored is None else scored, least_scored, tokens, width, hidden_size, first_class, *shaping,
+        *parts, target if scored is None else scored, least_scored, tokens, width, hidden_size, first_class, *transform,
         0.0, TRITON_DTYPES[hidden.dtype], rounded, folded, classes % (tile.columns // 2) != 0, described, precision,
         tile.rows, tile.columns, tile.block_k, tile.group, device.processors,
-        num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=shaping.may_fuse,
+        num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=transform.may_fuse,
     )  # fmt: skip
     if merge:
         rows = 16 * device.tile_growth
         tigon_merge_softmax_sums[(ceil_div(tokens, rows),)](
-            *parts, sums, best, predicted, tokens, across, rows, granule(device) // tile.columns, num_warps=1
+            *parts, sums, best, predicted, tokens, across, rows, class_step(device) // tile.columns, num_warps=1
         )
     return shifts, rests, tile.columns
 
@@ -196,10 +199,10 @@ def _sum_without(values, column):
 
 @triton.jit
 def _first_column_of(values, wanted):
-    """Where each row first holds its `wanted` value.
+    """Returns the first column at which each row holds its `wanted` value.
 
-    A thread holds the same places in every 8 columns of a matmul's tile. So it compares with the groups' numbers, which
-    are constants in its instructions, where the columns' would take as many registers as the values.
+    In a matmul's output layout, a thread holds the same positions in every group of 8 columns. Group numbers are
+    therefore immediates in its instructions, whereas column numbers would take as many registers as the values.
     """
     GROUPS: tl.constexpr = values.shape[1] // 8
     groups = tl.reshape(values, (values.shape[0], GROUPS, 8))
@@ -217,10 +220,11 @@ def tigon_logits_matmul(
     PRECISION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, BLOCK_K: tl.constexpr,
     GROUP: tl.constexpr, PROGRAMS: tl.constexpr,
 ):  # fmt: skip
-    """The matrix units rest during the epilogue, so each instruction a logit there shows in the total.
+    """A persistent matmul. The tensor cores idle during its epilogue, so every instruction per logit there counts.
 
     It stores a tile as two strips, which halves the staging memory and leaves room for a fourth stage of operands.
-    `RAGGED` says that the classes end inside a strip. If they do not, a strip is valid or not as a whole.
+    `RAGGED` says that the classes end inside a strip; otherwise each strip is wholly valid or wholly padding. `ROUNDED`
+    rounds the scores to `DTYPE` before they are summed. `DESCRIBED` says that operands are TMA descriptors.
     """
     STRIP: tl.constexpr = COLUMNS // 2
     down, across = tl.cdiv(tokens, ROWS), tl.cdiv(width, COLUMNS)
@@ -262,7 +266,7 @@ def tigon_logits_matmul(
             scores += tl.load(bias + first_class + column, column < width, 0.0)
         elif RAGGED or ROUNDED:
             # If a branch or a cast to fp16 is the first to read the sums, ptxas makes each of the loop's wgmma
-            # instructions wait for the last, which costs a third more time. It cannot know this number.
+            # instructions wait for the last, which costs a third more time. `zero` is opaque to it.
             scores += zero
         if ROUNDED:  # backward will see the rounded score, and must find the same exponential
             scores = scores.to(DTYPE).to(tl.float32)
@@ -304,7 +308,7 @@ def tigon_logits_matmul(
             else:
                 store_tile(kept, kept_stride, row, lane, stored, (row < kept_rows)[:, None] & (lane < kept_stride))
 
-        # A shift that no other class comes near was moved by the target: a huge logit, summed here in another order.
+        # If no other class is near the shift, the target moved it (a huge logit, summed in another order). Undo that.
         tl.store(shifts + at, tl.where(rest < 0.5, floor, shift))
         tl.store(rests + at, rest)
         if logit_sums is not None:
@@ -316,7 +320,7 @@ def tigon_merge_softmax_sums(
     shifts, rests, logit_sums, bests, best_classes, pitch, sums, best_so_far, predicted, tokens, tiles,
     ROWS: tl.constexpr, TILES: tl.constexpr,
 ):  # fmt: skip
-    """Adds the tiles to the running sums, one granule at a time."""
+    """Adds the tiles' partial sums to the running sums, `plan.class_step` classes at a time."""
     row = span(tl.program_id(0), ROWS)
     live = row < tokens
     target_logit, shift, rest, logit_sum = load_four(sums, row, live)

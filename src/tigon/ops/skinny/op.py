@@ -1,4 +1,4 @@
-"""The skinny and int2 matmuls, and fp8 quantisation: checks and the public functions. None has a gradient."""
+"""The skinny matmul and fp8 quantisation: checks and the public functions. Neither has a gradient."""
 
 import torch
 from torch import Tensor
@@ -6,14 +6,13 @@ from torch.autograd import forward_ad
 
 from tigon.ops.skinny import reference
 from tigon.ops.skinny.reference import FP8
-from tigon.runtime.checks import MissingDtype, check_axis, check_device_has, check_dtype, check_floats, check_integers
+from tigon.runtime.checks import MissingDtype, check_axis, check_device_has, check_dtype, check_floats
 from tigon.runtime.device import limits
 from tigon.runtime.dispatch import runs_kernels
 from tigon.runtime.operator import kernel_operator
 from tigon.runtime.sharding import refuse_dtensors
 
 _RESULTS = (torch.bfloat16, torch.float16, torch.float32)
-_LONGEST_K = 2**23  # a term is at least -256, so this many cannot leave int32
 
 
 def skinny_linear(
@@ -30,12 +29,15 @@ def skinny_linear(
     It is made for the 1 to 16 rows of decoding. More rows take PyTorch's matmul.
 
     Args:
-        x: `[..., K]`. It may be fp8 if the weight is.
-        weight: `[N, K]`, in the dtype of `x` or in fp8.
-        bias: `[N]`, or `[..., N]` as the result is.
-        x_scale: fp32. One number, or one for each row, as `[...]` or `[..., 1]`.
-        weight_scale: fp32. One number, or one for each output channel, as `[N]`, `[N, 1]` or `[1, N]`.
-        out_dtype: By default that of `x`, or bfloat16 if `x` is fp8.
+        x: [..., K], floats. It may be fp8 if the weight is.
+        weight: [N, K], in the dtype of `x` or in fp8.
+        bias: [N] or [..., N], floats.
+        x_scale: fp32: one number, or one for each row, as [...] or [..., 1].
+        weight_scale: fp32: one number, or one for each output channel, as [N], [N, 1] or [1, N].
+        out_dtype: bfloat16, float16 or float32. By default it is the dtype of `x`, or bfloat16 if `x` is fp8.
+
+    Returns:
+        [..., N], in `out_dtype`.
     """
     refuse_dtensors(x=x, weight=weight, bias=bias, x_scale=x_scale, weight_scale=weight_scale)
     x, weight = _operands(x, weight)
@@ -47,15 +49,19 @@ def skinny_linear(
 
 
 def quantize_fp8(x: Tensor, *, dim: int | None = None) -> tuple[Tensor, Tensor]:
-    """`values` in the device's e4m3 type and an fp32 `scale`, such that `values.float() * scale` is close to `x`.
+    """Quantises `x` to fp8, so that `values.float() * scale` is close to `x`.
 
     The largest finite magnitude becomes the type's largest number. NaN and infinity become NaN, since the type has no
-    infinity, and leave the scale alone. The results are detached.
+    infinity, and do not affect the scale.
 
     Args:
         x: Floats of any shape.
-        dim: Elements along this axis share a scale, which keeps the axis with size 1. So -1 gives one scale for each
-            row of activations, or for each output channel of a weight. With None, all share one.
+        dim: Elements along this axis share a scale. So -1 gives one scale for each row of activations, or for each
+            output channel of a weight. With None, all elements share one.
+
+    Returns:
+        `values`, in the shape of `x` and the device's e4m3 type, and an fp32 `scale`. That is a scalar, or has the
+        shape of `x` with size 1 along `dim`. Both are detached.
     """
     refuse_dtensors(x=x)
     check_floats("x", x, min_axes=0 if dim is None else 1)
@@ -69,26 +75,8 @@ def quantize_fp8(x: Tensor, *, dim: int | None = None) -> tuple[Tensor, Tensor]:
     return values.movedim(-1, dim), scale.movedim(-1, dim)
 
 
-def int2_matmul(x: Tensor, packed: Tensor) -> Tensor:
-    """`x @ unpack_int2(packed)`, exactly, as int32 `[..., N]`. The weight is unpacked only in registers.
-
-    Args:
-        x: int8 `[..., K]`, for K up to 2^23.
-        packed: uint8 `[ceil(K / 4), N]`, which `pack_int2` gives for a weight of `[K, N]`.
-    """
-    refuse_dtensors(x=x, packed=packed)
-    for name, value, dtype in (("x", x, torch.int8), ("packed", packed, torch.uint8)):
-        check_integers(name, value, x)
-        check_dtype(name, value, dtype, "for the int8 x int2 matmul")
-    if x.ndim == 0 or x.shape[-1] > _LONGEST_K:
-        raise ValueError(f"x has shape {list(x.shape)}; expected [..., K], with K up to {_LONGEST_K}")
-    if packed.ndim != 2 or packed.shape[0] != (x.shape[-1] + 3) // 4:
-        raise ValueError(f"packed has shape {list(packed.shape)}; expected [{(x.shape[-1] + 3) // 4}, N], to match x")
-    return _int2_matmul(x, packed) if runs_kernels(x) else reference.int2_matmul(x, packed)
-
-
 def _operands(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-    """Both, checked, and cast as autocast asks."""
+    """Checks both operands, and casts them as autocast asks."""
     for name, value in (("x", x), ("weight", weight)):
         if not (isinstance(value, Tensor) and value.itemsize == 1 and value.is_floating_point()):
             check_floats(name, value)
@@ -159,13 +147,8 @@ def _matmul(
     return x.new_empty((*x.shape[:-1], weight.shape[0]), dtype=out_dtype)
 
 
-@kernel_operator("quantize_fp8", "tigon.ops.skinny.quantizing:forward")
+@kernel_operator("quantize_fp8", "tigon.ops.skinny.quantize_kernels:forward")
 def _quantize(x: Tensor, by_row: bool) -> tuple[Tensor, Tensor]:
     if (fp8 := limits(x.device).fp8) is None:
         raise MissingDtype(f"x is on {x.device}, which has no 8-bit float; expected a device that has one")
     return x.new_empty(x.shape, dtype=fp8), x.new_empty((*x.shape[:-1], 1) if by_row else (), dtype=torch.float32)
-
-
-@kernel_operator("int2_matmul", "tigon.ops.skinny.int2_kernels:forward")
-def _int2_matmul(x: Tensor, packed: Tensor) -> Tensor:
-    return x.new_empty((*x.shape[:-1], packed.shape[1]), dtype=torch.int32)

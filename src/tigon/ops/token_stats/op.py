@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tigon.ops.cross_entropy import objective, targets
-from tigon.ops.cross_entropy.exchange import ClassShard
+from tigon.ops.cross_entropy.collectives import ClassShard
 from tigon.ops.cross_entropy.op import check_logits
 from tigon.ops.linear_loss import op as linear_loss
 from tigon.ops.linear_loss import vocab_parallel
@@ -16,7 +16,7 @@ from tigon.ops.softmax.exact import log_softmax
 from tigon.ops.token_stats import linear, sums
 from tigon.ops.token_stats.logits import on_logits
 from tigon.ops.token_stats.reference import STATS, TokenStats
-from tigon.ops.token_stats.sums import Found, Question
+from tigon.ops.token_stats.sums import Reduced, Request
 from tigon.runtime.checks import check_integers, check_positive
 from tigon.runtime.dispatch import runs_kernels
 from tigon.runtime.indices import safe_indices
@@ -35,19 +35,30 @@ def token_stats(
     softcap: float | None = None,
     temperature: float = 1.0,
 ) -> TokenStats:
-    """The targets' log-probabilities under `softcap(logits) / temperature`, and the `stats` named, from one read.
+    """Each target's log-probability under `softcap(logits) / temperature`, with other statistics from the same pass.
 
-    `token_ids` and `support` are [..., K], padded with -1. The first asks for more log-probabilities. The second
-    normalises all of them over its ids and the target, as a top-k or top-p sampler did; the `stats` stay as they are.
+    Args:
+        logits: [..., classes], floats.
+        target: [...], integers: each token's class, or `ignore_index`.
+        stats: Any of "entropy", "logsumexp", "predicted", "mean_logit" and "log_sum_squared_probs".
+        token_ids: [..., K], integers padded with -1: more classes whose log-probabilities are wanted.
+        support: [..., S], integers padded with -1: the classes that a top-k or top-p sampler kept. Log-probabilities
+            are then normalised over these and the target. The `stats` still cover all classes.
+        ignore_index, softcap: As in `cross_entropy`.
+        temperature: A positive divisor of the logits, applied last.
+
+    Returns:
+        A `TokenStats` of [...] tensors, and `token_logprobs` of [..., K]. They are fp32, or float64 for float64 logits,
+        except that `predicted` is int64. `logprobs`, `token_logprobs`, `entropy` and `logsumexp` are differentiable.
     """
     check_logits(logits)
     _check(logits, target, stats, token_ids, support, ignore_index, softcap, temperature)
     refuse_dtensors(logits=logits, target=target, token_ids=token_ids, support=support)
     classes, kernels = logits.shape[-1], runs_kernels(logits)
     ids = _listed(targets.class_indices(target, classes, ignore_index, kernels), token_ids, support, classes)
-    question = _question(ids, stats, support, 1.0, softcap, temperature, kernels)
-    results = on_logits(logits, "predicted" in stats, *question)
-    return _shaped(_stats(question, results, stats, token_ids, classes), target.shape, None)
+    request = _request(ids, stats, support, 1.0, softcap, temperature, kernels)
+    results = on_logits(logits, "predicted" in stats, *request)
+    return _shaped(_stats(request, results, stats, token_ids, classes), target.shape, None)
 
 
 def linear_token_stats(
@@ -65,10 +76,22 @@ def linear_token_stats(
     temperature: float = 1.0,
     memory_budget: int | None = None,
 ) -> TokenStats:
-    """`token_stats` of `logit_scale * (hidden @ linear_weight.T + linear_bias)`, without holding those logits.
+    """`token_stats` of `logit_scale * (hidden @ linear_weight.T + linear_bias)`, without holding all those logits.
 
-    With no `support`, the log-probabilities have the bits of `linear_logprobs`, whatever else is asked for. The head
-    may be a DTensor that is sharded by class.
+    Without `support`, `logprobs` has the bits of `linear_logprobs`, whatever else is asked for.
+
+    Args:
+        hidden: [..., hidden_size], floats.
+        linear_weight: [classes, hidden_size], in the dtype of `hidden` unless autocast casts both. It may be a DTensor
+            that is sharded by class.
+        target: [...], integers: each token's class, or `ignore_index`.
+        token_ids, support: [..., K] and [..., S], integers padded with -1, as in `token_stats`.
+        linear_bias: [classes], floats.
+        stats, ignore_index, softcap, temperature: As in `token_stats`.
+        logit_scale, memory_budget: As in `linear_cross_entropy`.
+
+    Returns:
+        A `TokenStats` of [...] tensors, and `token_logprobs` of [..., K], as `token_stats` gives.
     """
     check_head(hidden, linear_weight, linear_bias, logit_scale, memory_budget)
     _check(hidden, target, stats, token_ids, support, ignore_index, softcap, temperature)
@@ -103,7 +126,7 @@ def _on_head(
     temperature: float,
     memory_budget: int | None,
 ) -> TokenStats:
-    """On plain tensors. With a `shard`, the head and its bias are this rank's rows."""
+    """Computes the statistics on local tensors. With a `shard`, the head and its bias hold only this rank's classes."""
     classes = linear_weight.shape[0] if shard is None else shard.classes
     traced = is_traced(hidden, linear_weight, linear_bias) or hidden.is_meta
     indices = targets.class_indices(target, classes, ignore_index, runs_kernels(hidden))
@@ -116,10 +139,10 @@ def _on_head(
     )
     problem = problem._replace(coefficients=-problem.coefficients, raw=True)  # its loss is the log-probability
     if shard is not None:
-        problem = vocab_parallel.of(problem, shard)
-    question = _question(ids, stats, support, logit_scale, softcap, temperature, problem.kernels)
-    results = (linear.traced if traced else linear.Eager.apply)(parameter, "predicted" in stats, *question, *problem)
-    return _shaped(_stats(question, results, stats, token_ids, classes), target.shape, kept)
+        problem = vocab_parallel.for_shard(problem, shard)
+    request = _request(ids, stats, support, logit_scale, softcap, temperature, problem.kernels)
+    results = (linear.traced if traced else linear.Eager.apply)(parameter, "predicted" in stats, *request, *problem)
+    return _shaped(_stats(request, results, stats, token_ids, classes), target.shape, kept)
 
 
 def _check(
@@ -145,7 +168,7 @@ def _check(
 
 
 def _listed(indices: Tensor, token_ids: Tensor | None, support: Tensor | None, classes: int) -> Tensor:
-    """A row a token: its target, its `token_ids`, and its support with each class once and the target left out."""
+    """Returns each token's ids to gather: its target, its `token_ids`, and its support's other classes, once each."""
     first = indices.unsqueeze(1)
     if token_ids is None and support is None:
         return first
@@ -161,7 +184,7 @@ def _listed(indices: Tensor, token_ids: Tensor | None, support: Tensor | None, c
     return torch.cat(parts, 1)
 
 
-def _question(
+def _request(
     ids: Tensor,
     stats: Sequence[str],
     support: Tensor | None,
@@ -169,43 +192,44 @@ def _question(
     softcap: float | None,
     temperature: float,
     kernels: bool,
-) -> Question:
-    return Question(
+) -> Request:
+    return Request(
         ids, support is None, "entropy" in stats, "log_sum_squared_probs" in stats, "mean_logit" in stats,
         float(scale), None if softcap is None else float(softcap), float(temperature), kernels,
     )  # fmt: skip
 
 
 def _stats(
-    question: Question, results: Values, stats: Sequence[str], token_ids: Tensor | None, classes: int
+    request: Request, results: Values, stats: Sequence[str], token_ids: Tensor | None, classes: int
 ) -> TokenStats:
+    """Builds the `TokenStats` from an operator's results, and normalises over the support if there is one."""
     logprobs, of_ids, logsumexp, entropy, found_sums, picked, predicted = results
-    if question.normalise and token_ids is None and predicted is None and not (question.logit_sum or question.squares):
+    if request.normalise and token_ids is None and predicted is None and not (request.logit_sum or request.squares):
         return TokenStats(logprobs, entropy, logsumexp if "logsumexp" in stats else None)
-    absent, end = question.ids < 0, 1 + (0 if token_ids is None else token_ids.shape[-1])
-    if not question.normalise:  # these are logits, and the support's follow the others
+    absent, end = request.ids < 0, 1 + (0 if token_ids is None else token_ids.shape[-1])
+    if not request.normalise:  # these are logits, and the support's follow the others
         members = torch.cat([of_ids[:, :1], of_ids[:, end:].masked_fill(absent[:, end:], -torch.inf)], 1)
         inside, top = log_softmax(members), members.detach().argmax(1, keepdim=True)
-        # Measured from the likeliest member, whose own difference is a constant: its gradient would cancel.
-        ids = question.ids
+        # Take logits relative to the likeliest member. Its own difference is set to 0, or its gradient would cancel.
+        ids = request.ids
         is_top = ids[:, :end] == torch.cat([ids[:, :1], ids[:, end:]], 1).gather(1, top)
         below = (of_ids[:, :end] - members.gather(1, top)).masked_fill(is_top, 0)
         of_ids = (below + inside.gather(1, top)).masked_fill(absent[:, :end], 0)
         logprobs = of_ids[:, 0]
-    squared = sums.log_sum_squared_probs(Found(found_sums, picked)) if question.squares else None
+    squared = sums.log_sum_squared_probs(Reduced(found_sums, picked)) if request.squares else None
     return TokenStats(
         logprobs,
         entropy,
         logsumexp if "logsumexp" in stats else None,
         None if predicted is None else predicted.masked_fill(absent[:, 0], -1),
-        (found_sums[:, 4] / classes).masked_fill(absent[:, 0], 0) if question.logit_sum else None,
+        (found_sums[:, 4] / classes).masked_fill(absent[:, 0], 0) if request.logit_sum else None,
         None if squared is None else squared.masked_fill(absent[:, 0], 0),
         None if token_ids is None else of_ids[:, 1:end],
     )
 
 
 def _shaped(found: TokenStats, shape: torch.Size, kept: Tensor | None) -> TokenStats:
-    """With the tokens that were dropped put back, and all in the caller's `shape`."""
+    """Puts the dropped tokens back, and gives every result the caller's `shape`."""
 
     def shaped(values: Tensor) -> Tensor:
         if kept is not None:
