@@ -4,6 +4,7 @@ import functools
 import gc
 import pickle
 import weakref
+from unittest import mock
 
 import peft
 import pytest
@@ -163,6 +164,38 @@ def test_a_checkpoint_within_a_layer_shares_no_input_with_what_is_outside(monkey
     monkeypatch.setattr(type(plain.transformer.h[0]), "forward", forward)
     assert_steps_alike(patched := patched_copy(plain), plain, padded())
     assert is_unpadded(patched)
+
+
+@pytest.mark.parametrize("inner", ["attn", "mlp"])
+def test_nested_checkpoints_free_a_graph_that_was_retained(inner, monkeypatch):
+    def forward(self, x, cache, mask, *_, **__):
+        branches = {"attn": lambda y: self.attn(y, attention_mask=mask)[0], "mlp": self.mlp}
+        for (name, branch), norm in zip(branches.items(), (self.ln_1, self.ln_2), strict=True):
+            x = x + (checkpoint(branch, norm(x), use_reentrant=False) if name == inner else branch(norm(x)))
+        return x
+
+    def noted(*args):
+        rows.append(weakref.ref(row := drop(*args)))
+        return row
+
+    def retained(model):
+        torch.manual_seed(0)
+        model(**padded()).loss.backward(retain_graph=True)
+        return gradients(model)
+
+    plain, drop, rows = checkpointed(tiny_model("gpt2", attn_pdrop=0.5, resid_pdrop=0.0), False), Padding.drop, []
+    monkeypatch.setattr(type(plain.transformer.h[0]), "forward", forward)
+    monkeypatch.setattr(Padding, "drop", noted)
+    torch.testing.assert_close(retained(patched := patched_copy(plain)), retained(plain))
+    gc.collect()
+    assert is_unpadded(patched) and rows and not any(row() is not None for row in rows)
+
+
+def test_projections_of_one_input_share_its_real_tokens():
+    with mock.patch.object(Padding, "drop", autospec=True, side_effect=Padding.drop) as drop:
+        patched_copy(tiny_model(attention_dropout=0.5))(**padded())
+    inputs = [id(call.args[1]) for call in drop.call_args_list]
+    assert len(inputs) > 2 and len(set(inputs)) == len(inputs)
 
 
 def test_a_pad_that_sees_no_key_makes_no_nan_in_fp16():

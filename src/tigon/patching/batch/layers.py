@@ -4,7 +4,6 @@ This is done around the layer's `__call__`. So hooks that place weights, and che
 checkpoint's second pass finds all that it needs in its arguments.
 """
 
-import contextlib
 import functools
 import inspect
 import weakref
@@ -112,9 +111,8 @@ def _call_by_parts(
     source: Pass, layer: nn.Module, run: Callable[..., Any], kind: Any, found: padded_layers.Finding, given: Any
 ) -> Any:
     args, values = map_arguments(functools.partial(_held, source), given, kind[::2])
-    drops = source.mode is Mode.PARTS and found.parts
-    with padded_layers.twin_of(layer, found, source.padding) if drops else contextlib.nullcontext(layer) as twin:
-        leaves, structure = tree_flatten(run(twin, *args, **dict(zip(kind[1], values, strict=True))))
+    twin = padded_layers.twin_of(layer, found, source.padding) if source.mode is Mode.PARTS and found.parts else layer
+    leaves, structure = tree_flatten(run(twin, *args, **dict(zip(kind[1], values, strict=True))))
     source.is_through |= layer is source.last_layer
     for at, (x, place) in enumerate(zip(leaves, found.results, strict=True)):
         if place is not None:

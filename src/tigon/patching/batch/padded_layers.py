@@ -7,8 +7,9 @@ results each pad is a copy of a real token, which is as finite as that. `masked_
 import contextlib
 import functools
 import sys
+import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -177,39 +178,53 @@ def _is_part(sizes: list[int], forward: Callable[..., Any], args: Any, names: An
     return False
 
 
-@contextlib.contextmanager
-def twin_of(layer: nn.Module, found: Finding, padding: Padding) -> Iterator[nn.Module]:
-    """A shallow copy for one batch. A checkpoint holds on to it, so its second pass drops the same tokens."""
-    twin = _twin(layer, "", found, caller := _PartCaller(padding))
+def twin_of(layer: nn.Module, found: Finding, padding: Padding) -> nn.Module:
+    """A shallow copy of the layer whose parts drop this batch's padding.
 
-    def after(twin: nn.Module, *_: Any) -> None:
-        caller.last = None
+    A checkpoint holds on to the copy, so its second pass drops the same tokens.
+    """
+
+    def copy_back(twin: nn.Module, *_: Any) -> None:
         vars(layer).update({name: x for name, x in vars(twin).items() if name.startswith("_tigon_")})
 
-    twin.register_forward_hook(after)
-    try:
-        yield twin
-    finally:  # after an error too: through a checkpoint's graph, this is a cycle that no collector can see
-        caller.last = None
+    twin = _twin(layer, "", found, _PartCaller(padding))
+    twin.register_forward_hook(copy_back)
+    return twin
 
 
 class _PartCaller:
+    """Calls a part on the real tokens, and spreads its result over the batch.
+
+    Parts that read one input, as the projections of q, k and v do, share its real tokens and so save one tensor. That
+    tensor is held only while the module around them runs: a checkpoint's graph refers to this object, so any longer
+    reference would be a cycle that Python's collector cannot see.
+    """
+
     def __init__(self, padding: Padding) -> None:
         self.padding = padding
-        # An input, its state and its real tokens, so that the projections of q, k and v save one tensor.
-        self.last: tuple[Tensor, tuple[Any, ...], Tensor] | None = None
+        self.modes: object = None  # the `autograd_modes` in which the running outer module was entered
+        self.last: tuple[Tensor, int, Tensor] | None = None  # an input, its version and its real tokens
 
-    def __call__(self, part: nn.Module, /, *args: Any, **kwargs: Any) -> Tensor:
+    def call_outer(self, reference: weakref.ref[Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Calls the twin of a module that holds parts."""
+        twin: Any = reference()
+        before, self.modes, self.last = (self.modes, self.last), autograd_modes(), None
+        try:
+            return type(twin)._call_impl(twin, *args, **kwargs)
+        finally:  # a checkpoint ends its second pass with an exception
+            self.modes, self.last = before
+
+    def call_part(self, part: nn.Module, /, *args: Any, **kwargs: Any) -> Tensor:
         return self.padding.spread(part(*map(self._real, args), **{key: self._real(x) for key, x in kwargs.items()}))
 
     def _real(self, x: Any) -> Any:
         if not isinstance(x, Tensor):
             return x
-        if x.is_inference():  # it has no version
+        # An inference tensor has no version. In other modes, a checkpoint may repeat this call without the outer one.
+        if x.is_inference() or autograd_modes() != self.modes:
             return self.padding.drop(x)
-        state = x._version, autograd_modes()  # a checkpoint's second pass would not find what was dropped outside it
-        if self.last is None or self.last[0] is not x or self.last[1] != state:
-            self.last = x, state, self.padding.drop(x)
+        if self.last is None or self.last[0] is not x or self.last[1] != x._version:
+            self.last = x, x._version, self.padding.drop(x)
         return self.last[2]
 
 
@@ -219,8 +234,9 @@ def _twin(module: Any, name: str, found: Finding, caller: _PartCaller) -> Any:
     own = vars(twin := object.__new__(type(module)))
     own.update(vars(module))
     if name in found.parts:
-        own["_call_impl"] = functools.partial(caller, module)
+        own["_call_impl"] = functools.partial(caller.call_part, module)
         return twin
+    own["_call_impl"] = functools.partial(caller.call_outer, weakref.ref(twin))
     children = module._modules.items()
     own["_modules"] = {key: _twin(child, f"{name}.{key}".lstrip("."), found, caller) for key, child in children}
     note_call(module, "layer", _NO_PLAN)  # it would not call the parts
