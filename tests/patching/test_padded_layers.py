@@ -307,6 +307,15 @@ def test_little_padding_is_kept():
     assert why_not(patched) == "it is too little to pay for the copies around each projection"
 
 
+def test_attention_dropout_is_not_blamed_for_what_else_keeps_the_padding():
+    patched = patched_copy(tiny_model("gpt2", attn_pdrop=0.5))
+    step(patched, **padded(lengths=(13, 12, 11)))
+    assert why_not(patched).startswith("it is too little to pay for the copies around each projection")
+    patched.transformer.h[1].register_forward_hook(lambda *_: None)
+    step(patched, **padded())
+    assert why_not(patched).startswith("h.1 has a hook")
+
+
 def test_a_length_past_a_branch_keeps_the_padding():
     patched = patched_copy(plain := tiny_model("doge", keep_window_size=20))
     for lengths in ((20, 5), (21, 5)):

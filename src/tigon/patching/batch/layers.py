@@ -184,7 +184,10 @@ def _begin(call: Call, layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> P
     # If the first layer cannot take one row, its parts may.
     if reason is not None and len(source.checked) == 1 and not source.by_parts and scope.fusion.unpad is not False:
         source = Pass(padding, stack[-1], source.gives_zeros, by_parts=True)
-        reason = _obstacle(call, source, stack, mask, args, kwargs) and reason
+        if (other := _obstacle(call, source, stack, mask, args, kwargs)) is None:
+            reason = None
+        elif len(source.checked) != 1:  # else the first layer has refused this too, and its first reason says more
+            reason = f"{other} (the layers cannot run on one unpadded row, since {reason})"
     if reason is not None:
         call.keep(padding, reason)
         return None
