@@ -27,6 +27,17 @@ REAL, ALL = sum(LENGTHS), len(LENGTHS) * max(LENGTHS)
 MLP = 48  # the width of a tiny model's
 
 
+class Calling(nn.Module):
+    """Code before the layers that is the model's own, and no hook."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
 def is_unpadded(model):
     return bool(tigon.explain(model).fused["unpad"])
 
@@ -162,7 +173,7 @@ def test_router_logits_keep_their_shape_and_the_auxiliary_loss_its_value():
 @pytest.mark.parametrize("with_grad", [False, True])
 def test_an_auxiliary_loss_needs_no_second_attempt(with_grad):
     patched, calls = patched_copy(plain := tiny_model("qwen3_moe")), []
-    patched.model.embed_tokens.register_forward_hook(lambda *_: calls.append(1))
+    patched.model.embed_tokens = nn.Sequential(patched.model.embed_tokens, Calling(lambda x: calls.append(1) or x))
     with torch.set_grad_enabled(with_grad):
         torch.testing.assert_close(*[model(**padded(), return_dict=False)[:2] for model in (patched, plain)])
     assert len(calls) == 1 and is_unpadded(patched) == with_grad
@@ -302,9 +313,29 @@ def test_code_after_the_layers(name):
         torch.testing.assert_close(patched.kept + 0, plain.kept)
 
 
+def test_a_hook_before_the_layers_runs_once():
+    def with_penalty(model):
+        kept = []
+        with model.model.embed_tokens.register_forward_hook(lambda _, args, x: kept.append(x)):
+            (model(**padded()).loss + sum(x.square().sum() for x in kept)).backward()
+        return gradients(model)
+
+    patched = patched_copy(plain := custom(READING["a mean"]))
+    torch.testing.assert_close(with_penalty(patched), with_penalty(plain))
+
+
+def test_a_hook_before_the_layers_keeps_the_padding_of_one_call():
+    patched = patched_copy(tiny_model())
+    patched.model.embed_tokens.register_forward_hook(lambda *_: None)
+    for call in range(2):
+        patched(**padded())
+        assert is_unpadded(patched) == (call > 0)
+
+
 def test_a_second_attempt_draws_what_the_plain_model_draws_and_later_calls_need_none():
     plain, calls = custom(READING["a mean"]), []
-    plain.model.embed_tokens.register_forward_hook(lambda _, args, x: calls.append(1) or nn.functional.dropout(x))
+    dropout = Calling(lambda x: calls.append(1) or nn.functional.dropout(x))
+    plain.model.embed_tokens = nn.Sequential(plain.model.embed_tokens, dropout)
     patched = patched_copy(plain)
     for attempts in (2, 1):
         calls.clear()
@@ -317,16 +348,15 @@ def test_a_second_attempt_draws_what_the_plain_model_draws_and_later_calls_need_
 
 def test_a_model_that_writes_to_its_inputs_does_so_once():
     plain = custom(READING["a mean"])
-    plain.model.embed_tokens.register_forward_pre_hook(lambda _, args: args[0].floor_divide_(2))
+    plain.model.embed_tokens = nn.Sequential(Calling(lambda ids: ids.floor_divide_(2)), plain.model.embed_tokens)
     torch.testing.assert_close(step(patched_copy(plain), **padded()), step(plain, **padded()))
 
 
 def test_running_statistics_move_once():
     plain = custom(READING["a mean"])
-    plain.model.statistics = nn.BatchNorm1d(max(LENGTHS))
+    plain.model.embed_tokens = nn.Sequential(plain.model.embed_tokens, nn.BatchNorm1d(max(LENGTHS)))
     patched = patched_copy(plain)
     for model in (plain, patched):
-        model.model.embed_tokens.register_forward_hook(lambda _, args, x, norm=model.model.statistics: norm(x))
         model(**padded())
     torch.testing.assert_close(patched.state_dict(), plain.state_dict())
 

@@ -3,7 +3,8 @@
 import pytest
 from patching.compare import patched_copy
 from patching.ragged import assert_steps_alike, padded
-from patching.test_unpadding import BY_TOKEN, READING, custom, is_unpadded
+from patching.test_unpadding import BY_TOKEN, READING, Calling, custom, is_unpadded
+from torch import nn
 
 from tigon.patching.batch import calls
 
@@ -18,8 +19,9 @@ def sharded(monkeypatch):
 @pytest.mark.parametrize("name", BY_TOKEN | READING)
 def test_the_first_call_shows_whether_later_ones_may_drop_their_padding(name):
     plain, attempts = custom((BY_TOKEN | READING)[name]), []
+    plain.model.embed_tokens = nn.Sequential(plain.model.embed_tokens, nn.Identity())
     patched = patched_copy(plain)
-    patched.model.embed_tokens.register_forward_hook(lambda *_: attempts.append(1))
+    patched.model.embed_tokens[1] = Calling(lambda x: attempts.append(1) or x)
     for call in range(2):
         plain.kept = None
         assert_steps_alike(patched, plain, padded())
