@@ -76,9 +76,9 @@ class Pass:
 
     def fail(self, reason: str, lasts: bool = True) -> None:
         """Returns only if the padding's results exist."""
-        self.reason = self.reason or reason
-        if lasts:
+        if lasts and self.reason is None:  # a later read may only follow from the first failure
             self.history.refusal = self.history.refusal or reason
+        self.reason = self.reason or reason
         if self.mode is Mode.WATCH:
             return
         if self.is_over:
