@@ -11,7 +11,7 @@ from tigon.patching.adapters import sizes_of
 from tigon.patching.batch.attention import Attention, obstacle
 from tigon.patching.batch.stacks import patch_stacks
 from tigon.patching.guards import CONVERTED, awaits_conversion, runs_class_forward
-from tigon.patching.layer.fp8 import default_reasons, may_serve
+from tigon.patching.layer.fp8 import default_reasons, is_eligible
 from tigon.patching.layer.plan import Layer
 from tigon.patching.layer.record import AHEAD
 from tigon.patching.loss import owner as fused_loss
@@ -174,7 +174,7 @@ def _patch_modules(
         variant = current(module, state_of(module, fusion.name))
         if isinstance(fusion, Attention) and variant.run is not None:
             findings.add(name, fusion.name, obstacle(module))
-        elif variant.run is not None or variant.is_passing:
+        elif variant.run is not None or variant.is_temporary:
             findings.add_variant(name, fusion.name, variant)
         else:
             _undo(module, earlier)
@@ -210,7 +210,7 @@ def _patch_layers(model: nn.Module, fusion: Layer, findings: Findings) -> None:
     """Each gets a plan of its own, for when it is called by other code than its parent's plan."""
     layers = {name: module for name, module in model.named_modules() if _may_have_plan(module)}
     for name, module in layers.items():
-        fuse(module, fusion if may_serve(name) else dataclasses.replace(fusion, fp8=False))
+        fuse(module, fusion if is_eligible(name) else dataclasses.replace(fusion, fp8=False))
     bypassed: set[str] = set()
     for name, module in layers.items():
         if name not in bypassed:

@@ -6,7 +6,6 @@ A fused module checks two things at each call: that nothing in the process wants
 
 import functools
 import inspect
-import sys
 from collections.abc import Callable
 from types import MethodType
 from typing import Any
@@ -19,7 +18,7 @@ from torch.utils._device import DeviceContext
 
 from tigon.patching import hub_kernels
 from tigon.runtime.codegen import Constants
-from tigon.runtime.operator import inside_autograd_function, run_while_compiling
+from tigon.runtime.operator import run_while_compiling
 
 HOOKED = "has a hook or a wrapper, as under a device map, tensor parallelism or ZeRO-3"
 CONVERTED = "it has a qconfig, and torch.ao converts only the classes that it knows"
@@ -128,20 +127,6 @@ def is_plain_linear(cls: Any) -> bool:
     """Whether this class's `forward` is PyTorch's own `F.linear` of its weight."""
     is_linear = is_original(cls.forward, "torch.nn.modules.linear.Linear.forward")
     return is_linear and is_original(torch.nn.functional.linear, "torch._C._nn.linear")
-
-
-def reentrant_passes() -> tuple[Any, list[Any]]:
-    """The autograd node in whose backward this call is, and those in whose forward it is.
-
-    Reentrant checkpoints are such nodes, be they PyTorch's, DeepSpeed's or a trainer's own.
-    """
-    firsts, frame = [], sys._getframe(1) if inside_autograd_function() else None
-    while frame is not None:
-        if (code := frame.f_code).co_name == "forward" and code.co_argcount and code.co_varnames[0] != "self":
-            node = frame.f_locals.get(code.co_varnames[0])
-            firsts += [node] if isinstance(node, torch.autograd.function.FunctionCtx) else []
-        frame = frame.f_back
-    return torch._C._current_autograd_node(), firsts  # type: ignore[attr-defined]
 
 
 class Guards:

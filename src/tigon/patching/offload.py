@@ -16,7 +16,7 @@ from tigon.patching.batch.lazy import Lazy
 from tigon.patching.guards import interference
 from tigon.patching.report import Findings
 from tigon.patching.swap import Fusion, fuse
-from tigon.patching.variants import attach_state, note_call
+from tigon.patching.variants import attach_state, note_first_pass
 from tigon.runtime.device import is_capturing
 from tigon.runtime.host_copies import DEVICES, pool_for
 from tigon.runtime.operator import saving_hooks
@@ -78,8 +78,7 @@ def _can_checkpoint(module: nn.Module) -> bool:
 
 
 def _note(layer: nn.Module, reason: str | None) -> None:
-    if torch.compiler.is_compiling() or torch._C._current_graph_task_id() == -1:  # else it is a second pass
-        note_call(layer, Offload.name, reason and _NOT_OFFLOADED + reason)
+    note_first_pass(layer, Offload.name, reason and _NOT_OFFLOADED + reason)
 
 
 def _obstacle(x: object) -> str | None:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import logging
+import sys
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
@@ -14,13 +15,13 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import BaseTorchDispatchMode, _disable_current_modes
 
-from tigon.patching.guards import Guards, Unrecognised, class_of, interference, reentrant_passes
+from tigon.patching.guards import Guards, Unrecognised, class_of, interference
 from tigon.patching.swap import Fusion, fusions_of, is_overridden
 from tigon.runtime.checkpoints import checkpoint_pass
-from tigon.runtime.operator import is_traced, run_while_compiling
+from tigon.runtime.operator import inside_autograd_function, is_traced, run_while_compiling
 
 UNSUITED = "the call's arguments, dtypes or shapes do not suit the kernel"
-_KEPT = 8  # variants of one module for one kind of call
+_MOST_VARIANTS = 8  # variants of one module for one kind of call
 _clock = itertools.count(1)
 _Found = TypeVar("_Found")
 
@@ -35,7 +36,7 @@ class Variant:
     run: Callable[..., Any] | None = None
     reason: str | None = None  # why there is no `run`
     found: Any = None  # what the module was recognised as
-    is_passing: bool = False  # the reason is an `Obstacle`
+    is_temporary: bool = False  # the reason is an `Obstacle`
     # For the report, by names within the module: each feature with the part of `run` that has it, and what is left.
     fused: list[tuple[str, str, int | None]] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)
@@ -82,6 +83,12 @@ def note_call(module: nn.Module, name: str, reason: str | None, inner: str = "",
         _note_for_dynamo(type(module), name, reason, inner, is_end)
     elif (state := state_of(module, name)) is not None:
         (state.finish if is_end else state.begin)(_outcome(name, reason, inner))
+
+
+def note_first_pass(module: nn.Module, name: str, reason: str | None) -> None:
+    """`note_call`, unless this runs within backward, as a checkpoint's second pass does."""
+    if torch.compiler.is_compiling() or torch._C._current_graph_task_id() == -1:
+        note_call(module, name, reason)
 
 
 @run_while_compiling
@@ -179,7 +186,7 @@ def choose(module: Any, name: str, call: Hashable, begins: bool = True) -> Varia
 
 def _with_the_same_masks(variant: Variant, key: Hashable) -> Variant:
     """A reentrant checkpoint's second pass may take another path than its first, but must drop the same inputs."""
-    node, firsts = reentrant_passes()
+    node, firsts = _reentrant_passes()
     if (known := getattr(node, "_tigon_first_pass", {}).get(key)) is not None:
         taken, was_traced = known
         variant = variant if any(each.draws == variant.draws for each in taken) else taken[0]
@@ -187,6 +194,20 @@ def _with_the_same_masks(variant: Variant, key: Hashable) -> Variant:
     for first in firsts:
         vars(first).setdefault("_tigon_first_pass", {}).setdefault(key, ([], is_traced()))[0].append(variant)
     return variant
+
+
+def _reentrant_passes() -> tuple[Any, list[Any]]:
+    """The autograd node in whose backward this call is, and those in whose forward it is.
+
+    Reentrant checkpoints are such nodes, be they PyTorch's, DeepSpeed's or a trainer's own.
+    """
+    firsts, frame = [], sys._getframe(1) if inside_autograd_function() else None
+    while frame is not None:
+        if (code := frame.f_code).co_name == "forward" and code.co_argcount and code.co_varnames[0] != "self":
+            node = frame.f_locals.get(code.co_varnames[0])
+            firsts += [node] if isinstance(node, torch.autograd.function.FunctionCtx) else []
+        frame = frame.f_back
+    return torch._C._current_autograd_node(), firsts  # type: ignore[attr-defined]
 
 
 def _as_traced(variant: Variant, was_traced: bool) -> Variant:
@@ -241,14 +262,14 @@ def _current(module: nn.Module, state: Any, call: Hashable) -> Variant:
     assert isinstance(fusion, Guarded)
     key = fusion, call, fusion.fingerprint(module)
     if (found := next((each for each in list(known) if each.key == key and each.holds(module)), None)) is None:
-        found = apart(_recognise, module, fusion, call, torch.is_grad_enabled())
+        found = in_own_thread(_recognise, module, fusion, call, torch.is_grad_enabled())
         found.key, state.recordings = key, state.recordings + 1
         known.add(found)
-    state.variants[call] = [found, *variants[: _KEPT - 1]]
+    state.variants[call] = [found, *variants[: _MOST_VARIANTS - 1]]
     return found
 
 
-def apart(probe: Callable[..., _Found], *args: Any) -> _Found:
+def in_own_thread(probe: Callable[..., _Found], *args: Any) -> _Found:
     """In a thread of its own, where no autocast, mode, compiler or checkpoint of the caller's sees it."""
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(probe, *args).result()
@@ -265,7 +286,7 @@ def _recognise(module: nn.Module, fusion: Guarded, call: Hashable, with_grad: bo
             raise Obstacle("its class has been given another forward")
         variant = fusion.recognise(module, own.__bases__[0], guards, call)
     except Unrecognised as reason:
-        variant = Variant(reason=str(reason), is_passing=isinstance(reason, Obstacle))
+        variant = Variant(reason=str(reason), is_temporary=isinstance(reason, Obstacle))
     except Exception:  # this runs foreign code on made-up input, so anything can go wrong
         logging.getLogger("tigon").debug("%s was not recognised", type(module).__name__, exc_info=True)
         variant = Variant(reason="it does not run on test inputs, so Tigon cannot tell what it computes")

@@ -25,7 +25,7 @@ from tigon.patching.guards import Guards, Unrecognised, interference
 from tigon.patching.modules.probe import FLOATS
 from tigon.patching.modules.rebind import globals_read, rebuilt
 from tigon.patching.swap import plain_class
-from tigon.patching.variants import Guarded, Variant, choose, current, note_call, state_of
+from tigon.patching.variants import Guarded, Variant, choose, current, note_first_pass, state_of
 from tigon.runtime.dispatch import runs_kernels
 from tigon.runtime.precision import matmul_dtype
 
@@ -107,8 +107,7 @@ def attend(function: Any, module: Any, /, *args: Any, **options: Any) -> Any:
         own = {name: x for name, x in options.items() if name != "attention_mask"} if len(args) == 3 else options
         q, k, v = given
         found = getattr(mask, "attend", _by_bounds)(function, module, q, k, v, mask, own)
-    if torch._C._current_graph_task_id() == -1:  # else it is a checkpoint's second pass
-        note_call(module, "attention", found if type(found) is str else None)
+    note_first_pass(module, "attention", found if type(found) is str else None)
     return function(module, *args, **options) if type(found) is str else found
 
 

@@ -13,8 +13,7 @@ from tigon.ops.attention import reference
 from tigon.patching.batch.bounds import Bounds
 from tigon.patching.batch.masks import as_dtype
 from tigon.patching.guards import Guards, Unrecognised, is_original
-from tigon.patching.modules.norm_probe import parameter_shapes
-from tigon.patching.modules.probe import OnlyOps, agree, sample, stand_in, unchanged
+from tigon.patching.modules.probe import OnlyOps, agree, parameter_shapes, sample, stand_in, unchanged
 from tigon.patching.recording import bytecode
 from tigon.patching.recording.paths import Paths
 from tigon.patching.recording.stand_ins import Proxy

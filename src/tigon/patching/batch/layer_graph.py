@@ -16,9 +16,9 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 from torch.utils.checkpoint import checkpoint
 
 from tigon.patching.batch import cache
+from tigon.patching.batch.argument_kinds import Other, RealTokens, Shared, map_arguments
 from tigon.patching.batch.graph_memory import Input, Row, SharedMemory
 from tigon.patching.batch.graph_weights import Weights, set_until
-from tigon.patching.batch.layer_probe import Other, RealTokens, Shared, map_arguments
 from tigon.patching.batch.masks import LazyMask, Sequences
 from tigon.patching.batch.tokenwise import Tokens
 from tigon.patching.guards import Unrecognised

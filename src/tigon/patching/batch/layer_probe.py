@@ -1,16 +1,16 @@
 """Finds out whether a layer mixes tokens only through code that can go by bounds, and guards that finding."""
 
-import enum
 import functools
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable
 from types import MethodType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from tigon.patching.adapters import sizes_of
 from tigon.patching.batch import attention, cache
+from tigon.patching.batch.argument_kinds import Constant, Other, RealTokens, Shared, leaf_kinds
 from tigon.patching.batch.lazy import Lazy
 from tigon.patching.batch.masked_scores import OWN_MASK
 from tigon.patching.batch.masks import LazyMask, Sequences
@@ -38,40 +38,6 @@ _QUANTISED = "bitsandbytes.", "torchao."
 _LINEAR = "torch.nn.", "peft.tuners.lora.", *_QUANTISED  # their layers take zeros to their bias
 
 
-class Other(enum.Enum):
-    """The kinds of argument beside `Tokens`, constants and tuples."""
-
-    BOOL_MASK = enum.auto()
-    FLOAT_MASK = enum.auto()
-    CACHE = enum.auto()
-    TENSOR = enum.auto()  # one with no axis of tokens
-    OBJECT = enum.auto()
-
-
-class Constant(NamedTuple):
-    value: Hashable
-
-
-class RealTokens(NamedTuple):
-    """The batch's own [rows, length] padding mask, as convolutions and recurrences are given it."""
-
-    is_one_row: bool
-    has_padding: bool = True
-
-
-class Shared(NamedTuple):
-    """A dict in which layers leave keys and values of [rows, heads, length, width] for later ones."""
-
-    items: tuple[tuple[Hashable, tuple[tuple[int, int], ...]], ...]  # each key, with its tensors' heads and widths
-
-
-def map_arguments(function: Callable[[Any, Any], Any], x: Any, kind: Any) -> Any:
-    """`x`, with `function(argument, kind)` for each argument within its tuples."""
-    if type(kind) is not tuple:
-        return function(x, kind)
-    return tuple([map_arguments(function, *pair) for pair in zip(x, kind, strict=True)])
-
-
 def is_watched(module: nn.Module) -> bool:
     """Whether other code sees its inputs or outputs. transformers' own hooks only collect what a call asks for."""
     collecting = tuple(hook for hook in hooks_of(module) if is_original(hook, "transformers.utils.output_capturing"))
@@ -96,7 +62,7 @@ def require_unwatched(module: nn.Module, guards: Guards) -> list[tuple[str, nn.M
     return parts
 
 
-def doubled(
+def meta_stand_in(
     module: nn.Module, guards: Guards, fusions: tuple[str, ...]
 ) -> tuple[list[tuple[str, nn.Module, str]], Any, dict[nn.Module, nn.Module]]:
     """Its parts, a stand-in on the meta device with stubs for those `fusions`, and each module's original."""
@@ -111,12 +77,12 @@ def doubled(
 def sizes_in(originals: dict[nn.Module, nn.Module], kinds: Any) -> list[int]:
     sizes = [size for each in originals for x in each.parameters(recurse=False) for size in x.shape]
     sizes += [x for each in originals for x in vars(each).values() if type(x) is int and 0 < x < 2**20]
-    return sizes + [size for kind in leaves(kinds) if type(kind) is Tokens for size in (*kind.before, *kind.after)]
+    return sizes + [size for kind in leaf_kinds(kinds) if type(kind) is Tokens for size in (*kind.before, *kind.after)]
 
 
 def find_results(module: nn.Module, guards: Guards, call: Any) -> list[Tokens | None]:
     """Where the tokens are in each leaf of its result."""
-    parts, double, originals = doubled(module, guards, ("attention", "experts", "experts_lora"))
+    parts, double, originals = meta_stand_in(module, guards, ("attention", "experts", "experts_lora"))
     for name, part, at in parts:
         if (state := state_of(part, mixers.NAME)) is not None:
             guards.require(f"{guards.constant((variant := current(part, state)).holds)}({at})")
@@ -128,7 +94,7 @@ def find_results(module: nn.Module, guards: Guards, call: Any) -> list[Tokens | 
     args, names, kwargs = call
 
     def run(rows: int, length: int) -> Any:
-        make = functools.partial(made, rows=rows, length=length, originals=originals)
+        make = functools.partial(make_argument, rows=rows, length=length, originals=originals)
         given = make(args), dict(zip(names, make(kwargs), strict=True))
         hidden = given[0][0] if args else given[1].get("hidden_states")
         if not (type(hidden) is Tensor and hidden.is_floating_point()):
@@ -144,14 +110,6 @@ def find_results(module: nn.Module, guards: Guards, call: Any) -> list[Tokens | 
             return results_of(run, sizes)
     finally:  # a refusal holds as long, too
         require_unchanged(guards, parts, code)
-
-
-def leaves(kind: Any) -> Iterator[Any]:
-    if type(kind) is tuple:
-        for each in kind:
-            yield from leaves(each)
-    else:
-        yield kind
 
 
 def _prepare(double: Any, part: Any, at: str, reader: Objects, fusions: tuple[str, ...]) -> None:
@@ -215,9 +173,9 @@ class _ProbeSequences(Sequences):
         return self
 
 
-def made(kind: Any, rows: int, length: int, originals: dict[nn.Module, nn.Module]) -> Any:
+def make_argument(kind: Any, rows: int, length: int, originals: dict[nn.Module, nn.Module]) -> Any:
     if type(kind) is tuple:
-        return tuple(made(each, rows, length, originals) for each in kind)
+        return tuple(make_argument(each, rows, length, originals) for each in kind)
     if type(kind) is Constant:
         return kind.value
     if type(kind) is Tokens:

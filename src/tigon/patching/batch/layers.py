@@ -17,15 +17,14 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from tigon.patching.batch import cache, layer_probe, padded_layers
+from tigon.patching.batch.argument_kinds import Constant, Other, RealTokens, Shared, Table, map_arguments
 from tigon.patching.batch.bounds import has_holes
 from tigon.patching.batch.calls import CHECKPOINTS, Call, current_call
 from tigon.patching.batch.layer_graph import LayerCall
-from tigon.patching.batch.layer_probe import Constant, Other, RealTokens, Shared, map_arguments
 from tigon.patching.batch.lazy import computed
 from tigon.patching.batch.masked_scores import Role
 from tigon.patching.batch.masks import InvertedMask, LazyMask, Sequences
 from tigon.patching.batch.outputs import UNSHOWN
-from tigon.patching.batch.padded_layers import Table
 from tigon.patching.batch.passes import History, Mode, Pass, autograd_modes
 from tigon.patching.batch.tokenwise import Tokens
 from tigon.patching.batch.unpadded import Unpadded
@@ -35,8 +34,8 @@ from tigon.patching.swap import plain_class
 from tigon.patching.variants import Guarded, Variant, current, state_of
 from tigon.runtime.operator import saving_hooks
 
-_KINDS = 64  # of call, remembered for one model
-_KINDS_BY_PARTS = 8  # that are probed. An encoder's states make a new one with each of their lengths.
+_MOST_KINDS = 64  # of call, remembered for one model
+_MOST_KINDS_BY_PARTS = 8  # that are probed. An encoder's states make a new one with each of their lengths.
 _MASK = "attention_mask"  # how the name of a layer's argument for one ends
 _AHEAD = "hooks alone"  # a kind of call, for a layer that has had none
 _BY_PARTS = "by parts"  # ends the kind of a call that keeps the batch's layout
@@ -203,10 +202,10 @@ def _begin(call: Call, layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> P
 def _obstacle(call: Call, source: Pass, stack: Any, mask: LazyMask, args: Any, kwargs: dict[str, Any]) -> str | None:
     """Given the first layer's arguments. It gives the pass its history, and the layers' findings."""
     layer, padding, given = stack[0], source.padding, (*args, *kwargs.values())
-    if source.by_parts and not padded_layers.pays(layer, padding, mask.device):
+    if source.by_parts and not padded_layers.is_worth_dropping(layer, padding, mask.device):
         return "it is too little to pay for the copies around each projection"
     kind, known = _kind_of_call(source, layer, args, kwargs), call.scopes[-1].model._tigon_history
-    if len(known) >= _KINDS:
+    if len(known) >= _MOST_KINDS:
         known.clear()
     source.history = history = known.setdefault((call.kind, padding.is_full, weakref.ref(layer), kind), History())
     history.calls[layer] = kind
@@ -239,7 +238,7 @@ def _variant(source: Pass, layer: nn.Module, kind: Hashable) -> Variant:
     if not source.by_parts or kind is _AHEAD:
         return current(layer, state, kind)
     probed = [each for each in state.variants if type(each) is tuple and each[-1] is _BY_PARTS]
-    if kind not in state.variants and len(probed) >= _KINDS_BY_PARTS:
+    if kind not in state.variants and len(probed) >= _MOST_KINDS_BY_PARTS:
         return Variant(reason="it takes arguments whose sizes change too often")
     variant, (rows, length) = current(layer, state, kind), source.padding.shape
     if variant.found is not None and (rows < variant.found.fewest_rows or length > variant.found.longest):

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from tigon.patching.batch.tokenwise import MIXES, Watch, meta
+from tigon.patching.batch.tokenwise import MIXES, TokenAxes, meta
 from tigon.patching.guards import Unrecognised
 
 OWN_MASK = "it reads its mask in code of its own"
@@ -36,7 +36,7 @@ class Role(enum.Enum):
 _MASKS = Role.ADDS, Role.SEES, Role.HIDES
 
 
-class Flow(Watch):
+class Flow(TokenAxes):
     """Lists the operators that take hidden states or a mask. Unless it `proves`, it only follows them."""
 
     def __init__(self, rows: int, length: int, proves: bool) -> None:

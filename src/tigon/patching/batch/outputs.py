@@ -41,7 +41,7 @@ class HeadWatch:
         self.source.misses.append(read_later(((target != ignore_index) & is_padding).sum()))
 
 
-def for_loss(hidden: Any, deferral: Any) -> Any:
+def padded_for_head(hidden: Any, deferral: Any) -> Any:
     """The head's input in its padded shape."""
     if type(hidden) is not Unpadded:
         return hidden

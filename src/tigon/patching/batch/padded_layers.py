@@ -17,8 +17,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from tigon.patching.batch import cache, layer_probe
+from tigon.patching.batch.argument_kinds import Constant, Other, Table, leaf_kinds, map_arguments
 from tigon.patching.batch.bounds import Padding
-from tigon.patching.batch.layer_probe import Constant, Other, map_arguments
 from tigon.patching.batch.masked_scores import Flow, Role
 from tigon.patching.batch.masks import IMPLEMENTATIONS
 from tigon.patching.batch.passes import autograd_modes
@@ -34,23 +34,6 @@ _MANY_ROWS = 1009  # with `LONG` tokens each, the scores of 1024 heads still hav
 _NO_PLAN = "its calls are not fused with each other, because only its projections and MLP drop the padding"
 
 
-class Table(NamedTuple):
-    """An argument that is not made of the layers' results, such as a bias. None stands for the batch's length."""
-
-    shape: tuple[int | None, ...]
-    dtype: torch.dtype
-
-    @staticmethod
-    def of(x: Tensor, rows: int, length: int) -> "Table":
-        """A first axis that may hold the rows is 1, so that all batches have one kind of call."""
-        shape: list[int | None] = [*x.shape]
-        if x.ndim > 1 and len(x) % rows == 0:
-            shape[0] = 1
-        with contextlib.suppress(ValueError):
-            shape[shape.index(length, x.ndim > 2)] = None
-        return Table(tuple(shape), x.dtype)
-
-
 class Finding(NamedTuple):
     results: list[Tokens | Role | None]  # for each leaf. One with a role is of scores.
     parts: frozenset[str]  # the outermost modules that go token by token, and hold a matrix
@@ -59,7 +42,7 @@ class Finding(NamedTuple):
     fewest_rows: int  # and from this many rows on
 
 
-def pays(layer: nn.Module, padding: Padding, device: torch.device) -> bool:
+def is_worth_dropping(layer: nn.Module, padding: Padding, device: torch.device) -> bool:
     if (dropped := padding.is_real.size - padding.kept) < _LEAST_PADDING * padding.is_real.size:
         return False
     return dropped * sum(x.numel() for x in layer.parameters()) >= limits(device).worth_unpadding
@@ -68,14 +51,14 @@ def pays(layer: nn.Module, padding: Padding, device: torch.device) -> bool:
 def find_parts(module: nn.Module, guards: Guards, call: Any) -> Finding:
     if (plan := state_of(module, "layer")) is not None and getattr(plan.fusion, "fp8", False):
         raise Unrecognised("it would lose its FP8 projections")
-    parts, double, originals = layer_probe.doubled(module, guards, fusions=("experts", "experts_lora"))
+    parts, double, originals = layer_probe.meta_stand_in(module, guards, fusions=("experts", "experts_lora"))
     functions = sys.modules["transformers.modeling_utils"].ALL_ATTENTION_FUNCTIONS
     for name in IMPLEMENTATIONS:
         guards.require(f"{guards.constant(functions)}.get({name!r}) is {guards.constant(functions.get(name))}")
     args, names, kwargs, _ = call
     sizes = layer_probe.sizes_in(originals, (args, kwargs))
     sizes += [size for x in double.buffers() for size in x.shape]
-    sizes += [size for x in layer_probe.leaves((args, kwargs)) if type(x) is Table for size in x.shape if size]
+    sizes += [size for x in leaf_kinds((args, kwargs)) if type(x) is Table for size in x.shape if size]
     rows, length = primes_beside(sizes)
     flow, calls = Flow(rows, length, proves=True), dict[str, set[Any]]()
 
@@ -85,14 +68,14 @@ def find_parts(module: nn.Module, guards: Guards, call: Any) -> Finding:
         return forward(*args, **kwargs)
 
     def run(flow: Flow) -> Any:
-        given = map_arguments(lambda kind, _: _made(flow, kind), (args, kwargs), (args, kwargs))
+        given = map_arguments(lambda kind, _: _make_argument(flow, kind), (args, kwargs), (args, kwargs))
         with unchanged(list(originals)), torch.enable_grad(), flow:
             return double.forward(*given[0], **dict(zip(names, given[1], strict=True)))
 
     def goes_alike(rows: int, length: int) -> bool:
         with contextlib.suppress(Unrecognised, Exception):  # as past the end of a table
             run(other := Flow(rows, length, proves=False))
-            return other.calls == flow.calls if rows > 1 else _but_layout(other) == _but_layout(flow)
+            return other.calls == flow.calls if rows > 1 else _without_layout_ops(other) == _without_layout_ops(flow)
         return False
 
     for name, inner in double.named_modules():
@@ -121,7 +104,7 @@ def find_parts(module: nn.Module, guards: Guards, call: Any) -> Finding:
     return Finding(results, frozenset(chosen), around, longest, fewest_rows)
 
 
-def _but_layout(flow: Flow) -> list[tuple[Any, ...]]:
+def _without_layout_ops(flow: Flow) -> list[tuple[Any, ...]]:
     """One row needs fewer copies than several."""
     return [call for call in flow.calls if call[0] not in LAYOUT]
 
@@ -130,7 +113,7 @@ def _has_matrix(double: nn.Module) -> bool:
     return any(x.ndim > 1 for x in double.parameters())
 
 
-def _made(flow: Flow, kind: Any) -> Any:
+def _make_argument(flow: Flow, kind: Any) -> Any:
     rows, length = flow.primes
     if type(kind) is Tokens:
         return flow.given(kind.made(rows, length), Role.TOKENS)
@@ -147,7 +130,7 @@ def _made(flow: Flow, kind: Any) -> Any:
 
         # Its length is 0 or the batch's, as other layers have run or not. The code must take one path for both.
         return cache.collector(note, layer_probe.refuse_argument, lambda layer_idx=0: 0 if flow.proves else length)
-    return layer_probe.made(kind, rows, length, {})
+    return layer_probe.make_argument(kind, rows, length, {})
 
 
 def _kind_in(flow: Flow, x: Any) -> Any:
@@ -164,7 +147,7 @@ def _place(flow: Flow, x: Any) -> Tokens | Role | None:
 
 def _is_part(sizes: list[int], forward: Callable[..., Any], args: Any, names: Any, kwargs: Any) -> bool:
     def run(rows: int, length: int) -> Any:
-        given = layer_probe.made((args, kwargs), rows, length, {})
+        given = layer_probe.make_argument((args, kwargs), rows, length, {})
         result = forward(*given[0], **dict(zip(names, given[1], strict=True)))
         if type(result) is not Tensor or any(x._version for x in tree_leaves(given) if type(x) is Tensor):
             raise Unrecognised("it returns more than a tensor, or writes to one that would be a copy")

@@ -71,16 +71,16 @@ def primes_beside(sizes: Iterable[int]) -> tuple[int, int]:
 def results_of(run: Callable[[int, int], Any], sizes: Iterable[int]) -> list[Tokens | None]:
     """For each leaf of `run(rows, length)`, where its tokens are. Raises `Unrecognised`."""
     rows, length = primes_beside(sizes)
-    with Watch(rows, length) as padded:
+    with TokenAxes(rows, length) as padded:
         results = tree_leaves(run(rows, length))
-    with Watch(LONG) as unpadded:
+    with TokenAxes(LONG) as unpadded:
         run(1, LONG)
     if padded.calls != unpadded.calls:
         raise Unrecognised(COUNTS)
     return [padded.tokens_of(x) for x in results]
 
 
-class Watch(TorchDispatchMode):
+class TokenAxes(TorchDispatchMode):
     def __init__(self, *primes: int) -> None:
         super().__init__()
         self.primes = primes

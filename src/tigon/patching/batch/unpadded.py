@@ -17,7 +17,7 @@ from tigon.patching.batch.lazy import Lazy
 from tigon.patching.batch.tokenwise import Tokens, meta, results_of
 from tigon.patching.guards import Unrecognised
 from tigon.patching.recording.objects import is_constant
-from tigon.patching.variants import apart
+from tigon.patching.variants import in_own_thread
 from tigon.runtime.operator import inside_autograd_function
 
 if TYPE_CHECKING:
@@ -125,7 +125,7 @@ def _results(func: Any, structure: Any, kinds: tuple[Any, ...], may_write: bool)
 
     sizes = [size for kind in kinds for part in kind if isinstance(part, tuple) for size in part if type(size) is int]
     try:
-        results = apart(results_of, run, sizes)
+        results = in_own_thread(results_of, run, sizes)
     except (Unrecognised, Exception):  # any function of PyTorch's, on made-up input
         return None
     return results if results and None not in results else None

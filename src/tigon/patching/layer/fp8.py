@@ -22,7 +22,7 @@ def least_width() -> int:
     return limits(torch.device("cpu")).fp8_width
 
 
-def may_serve(name: str) -> bool:
+def is_eligible(name: str) -> bool:
     """For a module's name in its model. FP8 is for a stack's layers, and no head or router."""
     return any(map(str.isdigit, name.split("."))) and not _ROUTER.search(name)
 
@@ -34,7 +34,7 @@ def default_reasons(module: nn.Module, name: str = "") -> Iterator[tuple[nn.Modu
             yield from default_reasons(child, f"{name}.{own}")
     elif _ROUTER.search(name):
         yield module, _IS_ROUTER
-    elif may_serve(name):
+    elif is_eligible(name):
         yield module, _CALLED if sizes_of(module) else f"{_STAYS}it is not an nn.Linear"
 
 

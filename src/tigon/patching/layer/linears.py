@@ -15,7 +15,7 @@ from tigon.patching.layer.leaves import DropoutLeaf, LinearLeaf
 from tigon.patching.recording.graph import Value
 from tigon.patching.recording.stand_ins import Proxy, held, value_of
 
-_NOT_PLAIN = "is not a plain nn.Linear"
+NOT_PLAIN = "is not a plain nn.Linear"
 _VARIANT = "has a variant of LoRA other than DoRA"
 _QUANTISERS = "bitsandbytes", "torchao"
 
@@ -39,7 +39,7 @@ def require_plain(module: Any) -> None:
     is_dense = not type(base).__module__.startswith(_QUANTISERS) and adapters.is_dense(getattr(base, "weight", None))
     if not (is_dense or four_bit.is_four_bit(base)):
         raise Unrecognised(four_bit.QUANTISED)
-    raise Unrecognised(_NOT_PLAIN if base is module else "has an adapter other than PEFT's own LoRA")
+    raise Unrecognised(NOT_PLAIN if base is module else "has an adapter other than PEFT's own LoRA")
 
 
 def _four_bit(recorder: Any, layer: Any) -> LinearLeaf:
@@ -91,14 +91,14 @@ def _magnitude(recorder: Any, layer: Any, name: str) -> Value:
 
 def _parameter(x: Any) -> Value:
     if type(x) is not Proxy or value_of(x).weight is None:  # parametrized
-        raise Unrecognised(_NOT_PLAIN)
+        raise Unrecognised(NOT_PLAIN)
     return value_of(x)
 
 
 def _linear(recorder: Any, module: Any, x: Proxy, may_be_packed: bool = False) -> LinearLeaf:
-    leaf = _only_call(recorder, module, x, LinearLeaf, _NOT_PLAIN)
+    leaf = _only_call(recorder, module, x, LinearLeaf, NOT_PLAIN)
     if leaf is None or leaf.parts.dropouts or (leaf.parts.packed and not may_be_packed):
-        raise Unrecognised(_NOT_PLAIN)
+        raise Unrecognised(NOT_PLAIN)
     return leaf
 
 
@@ -121,4 +121,4 @@ def _only_call(recorder: Any, module: Any, x: Proxy, kind: type, otherwise: str)
         if node.inputs[0] is value_of(x) and node.results == [value_of(y)]:
             return node.leaf
     reason = recorder.reasons.get(held(module).source.name or "")
-    raise Unrecognised(otherwise if reason in (None, _NOT_PLAIN) else reason)
+    raise Unrecognised(otherwise if reason in (None, NOT_PLAIN) else reason)

@@ -19,7 +19,7 @@ from tigon.ops.linear.projections import Projections
 from tigon.patching.guards import Unrecognised
 from tigon.patching.layer import fp8
 from tigon.patching.layer.leaves import ConnectionLeaf, GatingLeaf, LinearLeaf, NormLeaf, RopeLeaf, draws
-from tigon.patching.layer.streams import UNMIXED, filled, find_mixing
+from tigon.patching.layer.streams import UNMIXED, find_mixing, substitute
 from tigon.patching.recording.graph import Effect, Node, Value, Varies, values_in
 
 _VIEWS = "view", "reshape", "transpose", "permute"
@@ -44,7 +44,7 @@ class Match:
 Item = Node | Match
 
 
-def same(x: Any) -> Any:
+def identity(x: Any) -> Any:
     return x
 
 
@@ -82,7 +82,7 @@ class Matcher:
         inside = [item for item in self.items for each in item.inputs if each is value]
         return inside + [None] * self.returned.count(value)
 
-    def _maker(self, value: Any) -> Any:
+    def _producer(self, value: Any) -> Any:
         """The item that gives this value, if only one call reads it."""
         if type(value) is not Value or len(self.users(value)) != 1:
             return None
@@ -104,15 +104,15 @@ class Matcher:
             self.unmixed[call.caller] = f"{UNMIXED}, because {why}"
         else:
             for node in nodes:
-                node.args, node.kwargs = filled((node.args, node.kwargs), {x: again})
-                node.inputs = filled(node.inputs, {x: again})
+                node.args, node.kwargs = substitute((node.args, node.kwargs), {x: again})
+                node.inputs = substitute(node.inputs, {x: again})
             own = [("hyper_connections", call.caller)]
             self._replace(nodes, Match(mix, [again, *tensors[1:]], dtypes, nodes[-1].results, nodes, own), nodes[-1])
-        nodes = [call, Node(same, (x,), {}, [again], Effect.NONE, call.caller)]
+        nodes = [call, Node(identity, (x,), {}, [again], Effect.NONE, call.caller)]
         self._replace([call], Match(step, [x, *weights], [], [*call.results, again], nodes, list(fused)), call)
 
     def _mlp(self, gating: Node) -> None:
-        ins = [self._maker(half) for half in gating.args if half is not None]
+        ins = [self._producer(half) for half in gating.args if half is not None]
         down = self.users(gating.results[0])
         if (
             len(down) != 1
@@ -176,9 +176,9 @@ class Matcher:
 
     def _head_norm(self, heads: Value) -> list[Node]:
         """The RMS norm that gives them, and any transpose after it."""
-        last = self._maker(heads)
+        last = self._producer(heads)
         is_transpose = type(last) is Node and last.callee == "transpose" and last.args[1:] in ((1, 2), (2, 1))
-        chain = [self._maker(last.args[0]), last] if is_transpose else [last]
+        chain = [self._producer(last.args[0]), last] if is_transpose else [last]
         return chain if _is(chain[0], NormLeaf) and isinstance(chain[0].leaf.step.cast, str) else []
 
     def _norm(self, norm: Node) -> None:
@@ -199,7 +199,7 @@ class Matcher:
         for add in branches if self.options.residuals else ():
             add.args = tuple(total if term is x else term for term in add.args)
             add.inputs = list(add.args)
-        nodes = [norm, Node(same, (x,), {}, [total], Effect.NONE, norm.caller)]
+        nodes = [norm, Node(identity, (x,), {}, [total], Effect.NONE, norm.caller)]
         fused = fused[: 2 if branches and self.options.residuals else 1]
         self._replace([norm], Match(step, [x, *weights], [], [*norm.results, total], nodes, fused), norm)
 
@@ -207,7 +207,7 @@ class Matcher:
         if not _is_add(add):
             return
         for y, residual in (add.args[::-1], add.args):
-            if type(mlp := self._maker(y)) is Match and type(mlp.step) is GatedMLP and not mlp.step.has_residual:
+            if type(mlp := self._producer(y)) is Match and type(mlp.step) is GatedMLP and not mlp.step.has_residual:
                 tensors = [mlp.tensors[0], residual, *mlp.tensors[1:]]
                 step = dataclasses.replace(mlp.step, has_residual=True)
                 self._replace(
@@ -220,13 +220,17 @@ class Matcher:
         sizes = list(view.args[1] if len(view.args) == 2 and type(view.args[1]) is tuple else view.args[1:])
         if view.callee not in _VIEWS or view.kwargs or not all(getattr(x, "known", type(x)) is int for x in sizes):
             return
-        if type(maker := self._maker(view.args[0])) is not Match:
+        if type(producer := self._producer(view.args[0])) is not Match:
             return
         method = (view.callee, len(sizes))
-        if type(maker.step) is View:
-            step, nodes = View((*maker.step.methods, method)), [*maker.nodes, view]
-            self._replace([maker, view], Match(step, maker.tensors, maker.numbers + sizes, view.results, nodes), view)
-        elif type(maker.step) is Projections or (type(maker.step) is Norm and maker.results[0] is view.args[0]):
+        if type(producer.step) is View:
+            step, nodes = View((*producer.step.methods, method)), [*producer.nodes, view]
+            self._replace(
+                [producer, view], Match(step, producer.tensors, producer.numbers + sizes, view.results, nodes), view
+            )
+        elif type(producer.step) is Projections or (
+            type(producer.step) is Norm and producer.results[0] is view.args[0]
+        ):
             self._replace([view], Match(View((method,)), [view.args[0]], sizes, view.results, [view]), view)
 
     def _gather(self) -> Iterator[Node | list[Match]]:

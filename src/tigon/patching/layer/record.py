@@ -17,6 +17,7 @@ from tigon.patching import hub_kernels
 from tigon.patching.adapters import is_dense, is_lora, sizes_of
 from tigon.patching.batch.attention import attend, is_interface
 from tigon.patching.batch.masks import Sequences
+from tigon.patching.four_bit import QUANTISED
 from tigon.patching.guards import HOOKED, Guards, Unrecognised, class_of, runs_users_code
 from tigon.patching.layer import linears
 from tigon.patching.layer.leaves import ConnectionLeaf, DropoutLeaf, GatingLeaf, LinearLeaf, NormLeaf, RopeLeaf
@@ -110,7 +111,7 @@ class LayerRecorder(Recorder):
                 self.check()
                 if _is_worth_entering(self.nodes[nodes:]):
                     return result
-                reason = "is not a plain nn.Linear"
+                reason = linears.NOT_PLAIN
             except Unrecognised as why:
                 reason = str(why)
             except Exception:  # foreign code on stand-ins
@@ -155,7 +156,7 @@ class LayerRecorder(Recorder):
             if state_of(module, "linear_attention") is not None:
                 return self._linear_attention(stand_in, args, kwargs)
             rope = self._variant(stand_in, "rope") if state_of(module, "rope") is not None else None
-            self._ropes = rope.found.serving if rope is not None and rope.run is not None else {}
+            self._ropes = rope.found.replaced if rope is not None and rope.run is not None else {}
             return self.bound(cls, "forward", stand_in)(*args, **kwargs)
         finally:
             self.caller, self._ropes = before
@@ -188,10 +189,7 @@ class LayerRecorder(Recorder):
         call = self.guards.constant(found.in_order)
         fused = tuple((feature, f"{name}.{inner}".rstrip(".")) for feature, inner, _ in variant.fused)
         self._leaf(Source(call, call), (stand_in, x), ConnectionLeaf(found.step, weights, fused), None)
-        results, node = [self.tensor(rank) for rank in (3, 3, 4)[: len(found.order)]], self.nodes[-1]
-        node.results = [value_of(each) for each in results]
-        for value in node.results:
-            value.node = node
+        results = self._results_of_last_node(*(3, 3, 4)[: len(found.order)])
         self.entered += [f"{name}.{inner}" for inner in variant.bypassed]
         return found.as_returned(results)
 
@@ -235,6 +233,14 @@ class LayerRecorder(Recorder):
         value.axes = [*axes[:-1], (value, -1)] if axes and widens else axes
         return y
 
+    def _results_of_last_node(self, *ranks: int) -> tuple[Proxy, ...]:
+        """Declares that the last call returns a tuple of tensors with these ranks."""
+        results, node = tuple(map(self.tensor, ranks)), self.nodes[-1]
+        node.results = [value_of(each) for each in results]
+        for value in node.results:
+            value.node = node
+        return results
+
     def call(self, stand_in: StandIn, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if held(stand_in).real is torch.is_grad_enabled:  # the frame between is the stand-in's
             self.reads_grad_mode |= sys._getframe(2).f_code.co_name != _OPENS_CHECKPOINTS
@@ -243,15 +249,8 @@ class LayerRecorder(Recorder):
         name, rotations = self.guards.constant(rope[0]), dict(rope[1].rotations)
         result = self.emit(Source(name, name), args, kwargs, Effect.PURE if rotations else Effect.UNKNOWN)
         rotation = rotations.get((4, 4, 3, 3)) if [type(x) for x in args] == [Proxy] * 4 and not kwargs else None
-        node = self.nodes[-1]
-        node.leaf = RopeLeaf(rotation is not None and rotation.is_half_split() and not rotation.partial)
-        if rotation is None or not rotation.is_half_split():
-            return result
-        heads = self.tensor(4), self.tensor(4)
-        node.results = [value_of(x) for x in heads]
-        for value in node.results:
-            value.node = node
-        return heads
+        self.nodes[-1].leaf = RopeLeaf(rotation is not None and rotation.is_half_split() and not rotation.partial)
+        return self._results_of_last_node(4, 4) if rotation is not None and rotation.is_half_split() else result
 
     def call_torch(self, stand_in: StandIn, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if held(stand_in).real is F.dropout and any(is_lora(held(each).real) for each in self._stack):
@@ -268,7 +267,7 @@ class LayerRecorder(Recorder):
             self.guards.require(f"type({value.expression}) is {self.guards.constant(type(value.weight))}")
             # FSDP will have gathered the weights of a call to come.
             if not is_dense(value.weight._local_tensor if self.ahead and any_dtensor(value.weight) else value.weight):
-                raise Unrecognised("is sharded" if any_dtensor(value.weight) else "is quantised")
+                raise Unrecognised("is sharded" if any_dtensor(value.weight) else QUANTISED)
         leaf = LinearLeaf(Parts(bias=len(tensors) == 2), tuple(map(value_of, tensors)))
         return self._leaf(torch._C._nn.linear, (given["input"], *tensors), leaf, value_of(given["input"]).axes, True)
 
@@ -306,6 +305,5 @@ class LayerRecorder(Recorder):
 def _is_worth_entering(nodes: list[Node]) -> bool:
     working = [node for node in nodes if node.effect is not Effect.NONE]
     count = sum(type(node.leaf) is LinearLeaf for node in working)
-    return count in (len(working), *range(2, count + 1)) or any(
-        node.leaf for node in working if type(node.leaf) is not LinearLeaf
-    )
+    has_other_leaf = any(node.leaf for node in working if type(node.leaf) is not LinearLeaf)
+    return has_other_leaf or count > 1 or count == len(working)

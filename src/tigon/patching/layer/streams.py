@@ -37,10 +37,16 @@ def find_mixing(matcher: "Matcher", connection: Node) -> Mixing:
     nodes = _up_to_the_sum(matcher, coefficients)
     for node in nodes:  # and what gives their other operands an axis or a dtype, which this loop then visits too
         for value in node.inputs:
-            maker: Any = value.node
+            producer: Any = value.node
             is_private = all(user in nodes for user in matcher.users(value))
-            if value is not x and is_private and maker in matcher.items and maker not in nodes and _prepares(maker):
-                nodes.append(maker)
+            if (
+                value is not x
+                and is_private
+                and producer in matcher.items
+                and producer not in nodes
+                and _prepares(producer)
+            ):
+                nodes.append(producer)
     nodes.sort(key=matcher.items.index)
     made = [value for node in nodes for value in node.results]
     others = [value for node in nodes for value in node.inputs if value not in (*made, x, *coefficients)]
@@ -99,7 +105,7 @@ def _probe(nodes: list[Node], tensors: list[Value], dtypes: list[Value], n: int,
     def run(given: Sequence[Tensor], types: Sequence[torch.dtype]) -> Tensor:
         known: dict[Value, Any] = dict(zip((*tensors, *dtypes), (*given, *types), strict=True))
         for node in nodes:
-            args, kwargs = filled((node.args, node.kwargs), known)
+            args, kwargs = substitute((node.args, node.kwargs), known)
             function = getattr(Tensor, node.callee) if type(node.callee) is str else node.callee
             known[node.results[0]] = function(*args, **kwargs)
         return known[nodes[-1].results[0]]
@@ -118,10 +124,10 @@ def _probe(nodes: list[Node], tensors: list[Value], dtypes: list[Value], n: int,
     return Mix(tuple(shapes), found[0], table)
 
 
-def filled(tree: Any, known: dict[Value, Any]) -> Any:
+def substitute(tree: Any, known: dict[Value, Any]) -> Any:
     """With what is known in place of its values."""
     if type(tree) is dict:
-        return {key: filled(item, known) for key, item in tree.items()}
+        return {key: substitute(item, known) for key, item in tree.items()}
     if type(tree) in (tuple, list):
-        return type(tree)(filled(item, known) for item in tree)
+        return type(tree)(substitute(item, known) for item in tree)
     return known.get(tree, tree) if type(tree) is Value else tree

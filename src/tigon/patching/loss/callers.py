@@ -1,11 +1,9 @@
 """What the code that calls a model wants of its logits, and how to tell it that they were built after all."""
 
 import sys
-import warnings
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -13,9 +11,6 @@ from torch import Tensor, nn
 CPT = "PEFT's CPT computes its loss from the logits"
 # These hand a model's output on without reading its logits, CPT aside.
 _WRAPPER_PACKAGES = frozenset({"tigon", "torch", "accelerate", "peft", "deepspeed"})
-_ACCEPT = "To accept this, pass skip_logits=False or patch with loss=False."
-
-_warned: WeakKeyDictionary[nn.Module, set[str]] = WeakKeyDictionary()
 
 
 def trainer_wants_only_loss() -> bool:
@@ -90,23 +85,6 @@ def nearest_caller() -> FrameType | None:
 
 def is_called_from(module_name: str) -> bool:
     return any(module == module_name for module, _ in _frames())
-
-
-def is_training_step(module: nn.Module) -> bool:
-    """Whether a warning about logits is due. Compiled code cannot give one."""
-    return module.training and torch.is_grad_enabled() and not torch.compiler.is_compiling()
-
-
-def warn_of_logits(module: nn.Module, reason: str, remedy: str = _ACCEPT) -> None:
-    if not torch.compiler.is_compiling():
-        warn_once(module, f"Tigon builds the full logits, because {reason}. {remedy}")
-
-
-def warn_once(module: nn.Module, message: str) -> None:
-    """Once for each module. Python's own record of warnings is cleared by every `catch_warnings`."""
-    if message not in (given := _warned.setdefault(module, set())):
-        given.add(message)
-        warnings.warn(message, stacklevel=3)
 
 
 def _frames() -> Iterator[tuple[str, FrameType]]:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from tigon.ops.linear_loss.op import linear_cross_entropy, linear_logprobs
 from tigon.patching.adapters import applied_adapters, is_dense, is_lora, saved_copy
-from tigon.patching.batch.outputs import for_loss
+from tigon.patching.batch.outputs import padded_for_head
 from tigon.patching.guards import (
     CONVERTED,
     awaits_conversion,
@@ -21,9 +21,10 @@ from tigon.patching.guards import (
     is_plain_linear,
     is_wrapped,
 )
-from tigon.patching.loss.callers import is_called_from, is_training_step, warn_of_logits
+from tigon.patching.loss.callers import is_called_from
 from tigon.patching.loss.lazy import LazyLogits, call_for_loss
 from tigon.patching.loss.parallel import column_style, lazy_logits
+from tigon.patching.loss.warn import is_training_step, warn_of_logits
 from tigon.patching.modules.embedding import passed_on
 from tigon.patching.swap import Fusion, fuse, fusion_of, is_overridden
 from tigon.runtime.sharding import any_dtensor
@@ -170,7 +171,7 @@ def _with_logprobs(
 def _with_padding(head: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
     if torch.compiler.is_compiling() or len(args) != 1 or kwargs or not head._tigon_defers:
         return args
-    return (for_loss(args[0], head._tigon_defers),) if head._tigon_defers.is_open() else args
+    return (padded_for_head(args[0], head._tigon_defers),) if head._tigon_defers.is_open() else args
 
 
 def _defers(head: Any, args: tuple[Any, ...], kwargs: dict[str, Any], is_parallel: bool = False) -> bool:

@@ -18,8 +18,9 @@ from tigon.ops.cross_entropy.op import cross_entropy
 from tigon.patching.guards import interference
 from tigon.patching.loss.alignment import align, by_label
 from tigon.patching.loss.callers import labels_given_to_peft
-from tigon.patching.loss.lazy import Deferral, LazyLogits, materialised, unwrapped
+from tigon.patching.loss.lazy import LazyLogits, materialised, unwrapped
 from tigon.patching.loss.outputs import with_logprobs
+from tigon.patching.loss.tape import Deferral
 from tigon.patching.modules.rebind import forwards_of, names_read
 from tigon.patching.swap import Fusion
 from tigon.runtime.device import is_capturing, read_later

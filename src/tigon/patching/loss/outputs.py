@@ -27,22 +27,22 @@ def with_shifted_loss(owner: Any, output: Any, kwargs: dict[str, Any]) -> Any:
     return _rebuilt(output, {"loss": loss, **output})
 
 
-def settled(output: Any) -> Any:
+def without_lazy_logits(output: Any) -> Any:
     """The output without lazy logits, which would go stale at the next update: None if only the loss used them."""
     if isinstance(output, LazyLogits):
         return None if output.tape.fused and output.tape.tensors is None else output.materialise()
     if type(output) in (tuple, list):
-        return type(output)([settled(item) for item in output])
+        return type(output)([without_lazy_logits(item) for item in output])
     if isinstance(output, tuple) and hasattr(output, "_fields"):
-        return type(output)(*[settled(item) for item in output])
+        return type(output)(*[without_lazy_logits(item) for item in output])
     if type(output) in (dict, OrderedDict):
-        return type(output)({key: settled(item) for key, item in output.items()})
+        return type(output)({key: without_lazy_logits(item) for key, item in output.items()})
     if isinstance(output, dict) and hasattr(output, "to_tuple"):
-        return _rebuilt(output, {key: settled(item) for key, item in output.items()})
+        return _rebuilt(output, {key: without_lazy_logits(item) for key, item in output.items()})
     if hasattr(type(output), "__dataclass_fields__"):
         for field in fields(output):
             if isinstance(item := getattr(output, field.name, None), LazyLogits):
-                object.__setattr__(output, field.name, settled(item))  # it may be frozen
+                object.__setattr__(output, field.name, without_lazy_logits(item))  # it may be frozen
     return output
 
 
@@ -72,7 +72,7 @@ def _rebuilt(output: Any, items: dict[str, Any], cls: Any = None) -> Any:
     if not torch.compiler.is_compiling():  # Dynamo in torch 2.11 cannot list an object's attributes
         for name, value in vars(output).items():
             if name not in declared and name not in items:
-                setattr(rebuilt, name, settled(value))
+                setattr(rebuilt, name, without_lazy_logits(value))
     return rebuilt
 
 

@@ -26,18 +26,13 @@ from tigon.patching.guards import (
     runs_class_forward,
 )
 from tigon.patching.loss import trl_hint
-from tigon.patching.loss.callers import (
-    CPT,
-    is_training_step,
-    peft_reads_logits,
-    trainer_wants_only_loss,
-    warn_of_logits,
-)
+from tigon.patching.loss.callers import CPT, peft_reads_logits, trainer_wants_only_loss
 from tigon.patching.loss.head import HOOKED, fuse_head, is_fused, linear_of, obstacle
-from tigon.patching.loss.lazy import Deferral
 from tigon.patching.loss.logprobs import KEYWORD, LogprobsOnly, Request, is_keyword_free, names_loss_module
-from tigon.patching.loss.outputs import settled, with_shifted_loss
+from tigon.patching.loss.outputs import with_shifted_loss, without_lazy_logits
 from tigon.patching.loss.smoothing import Smoothing
+from tigon.patching.loss.tape import Deferral
+from tigon.patching.loss.warn import is_training_step, warn_of_logits
 from tigon.patching.modules.embedding import with_tied_weights
 from tigon.patching.modules.rebind import forwards_of, globals_read, names_read
 from tigon.patching.swap import Fusion, fuse, fusion_of, unfuse
@@ -221,11 +216,11 @@ def _owner_forward(
         if isinstance(head, str):
             output, reason = run() if request is None else request.run_on_logits(run, cls), head
         elif torch.compiler.is_compiling():
-            output, reason = _deferred(run, head, None, request)
+            output, reason = _run_deferring(run, head, None, request)
         else:
             scored = Scored.of(labels, kwargs if smoothing is None else smoothing.options())
             counted = None if "shift_labels" in kwargs else labels
-            output, reason = with_loss(lambda: _deferred(run, head, counted, request), scored, args, kwargs)
+            output, reason = with_loss(lambda: _run_deferring(run, head, counted, request), scored, args, kwargs)
         if smoothing is not None:
             smoothing.hand_over()
         if head_name is not None:
@@ -242,7 +237,7 @@ def _owner_forward(
     return outermost
 
 
-def _deferred(run: Callable[[], Any], head: Any, labels: Any, request: Request | None) -> tuple[Any, str | None]:
+def _run_deferring(run: Callable[[], Any], head: Any, labels: Any, request: Request | None) -> tuple[Any, str | None]:
     """One attempt's output, and why it had to build its logits, if it did."""
     outer = head._tigon_defers  # a wrapper from before the last `patch` makes a call within the call
     head._tigon_defers = deferral = Deferral(outer.request if request is None and outer else request)
@@ -260,7 +255,7 @@ def _deferred(run: Callable[[], Any], head: Any, labels: Any, request: Request |
             request.stop()
     if request is not None:
         request.score_output(output)
-    return settled(output), deferral.why_real
+    return without_lazy_logits(output), deferral.why_real
 
 
 def _smoothing(owner: nn.Module, skip_logits: bool | None, kwargs: Any) -> tuple[Smoothing | None, str | None]:

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from tigon.patching.loss.lazy import LazyLogits, Tape
+from tigon.patching.loss.lazy import LazyLogits
+from tigon.patching.loss.tape import Tape
 
 
 class ColumnStyle(NamedTuple):
@@ -49,7 +50,7 @@ class _ParallelTape(Tape):
 
         if not loss_arguments:
             return super().call_head(*args)
-        with _lifted(self.head, self.style):
+        with _without_parallel_style(self.head, self.style):
             loss = super().call_head(*args, parallel=True, **loss_arguments)
         if loss is None or self.style.local_output:
             return loss
@@ -59,7 +60,7 @@ class _ParallelTape(Tape):
 
 
 @contextlib.contextmanager
-def _lifted(head: nn.Module, style: ColumnStyle) -> Iterator[None]:
+def _without_parallel_style(head: nn.Module, style: ColumnStyle) -> Iterator[None]:
     attributes = vars(head)
     before = {name: attributes[name] for name in ("_forward_pre_hooks", "_forward_hooks")}
     for name, table in before.items():

@@ -9,7 +9,8 @@ from typing import Any
 
 from torch import nn
 
-from tigon.patching.loss.callers import nearest_caller, warn_once
+from tigon.patching.loss.callers import nearest_caller
+from tigon.patching.loss.warn import warn_once
 
 OWN_HEAD = "fused_lm_head"  # the keyword that selects that route
 

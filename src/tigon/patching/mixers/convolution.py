@@ -23,7 +23,7 @@ from tigon.patching.modules.rebind import globals_read, rebuilt, require_globals
 _PARAMETERS = ["weight", "bias", "activation"]  # after the input
 
 
-def around_the_op(caller: Any, guards: Guards) -> FunctionType | None:
+def with_fused_convolution(caller: Any, guards: Guards) -> FunctionType | None:
     """None if it reaches no function that is this convolution."""
     require_globals(guards, caller)
     served: dict[str, Any] = {}
@@ -31,7 +31,9 @@ def around_the_op(caller: Any, guards: Guards) -> FunctionType | None:
         if "conv1d" in name:
             function = pytorch_function(original)
             inner = (
-                functools.partial(_serve, original) if _is_convolution(function) else around_the_op(function, guards)
+                functools.partial(_serve, original)
+                if _is_convolution(function)
+                else with_fused_convolution(function, guards)
             )
             served |= {} if inner is None else {name: inner}
     return rebuilt(guards, caller, served) if served else None

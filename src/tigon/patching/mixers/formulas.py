@@ -18,7 +18,7 @@ from tigon.ops.mixer.op import mix
 from tigon.ops.mixer.reference import Form, recur
 from tigon.patching.batch.masks import Sequences
 from tigon.patching.mixers import states
-from tigon.patching.variants import note_call
+from tigon.patching.variants import note_first_pass
 
 NAME = "linear_attention"
 Weights = dict[str, Any]
@@ -80,7 +80,7 @@ class Formula:
         return x if self.scale == 1 else x * self.scale
 
     def _between(self, module: Any, projected: Sequence[Tensor], mask: Any, cache: Any) -> tuple[Any, ...]:
-        note_outcome(module, None)
+        note_first_pass(module, NAME, None)
         weights = self.weights(module)
         bounds = mask.bounds.cu_seqlens.to(projected[0].device) if type(mask) is Sequences else None
         mixed = self.mix(weights, projected, self._applied(mask), bounds)
@@ -198,12 +198,6 @@ class Mamba2(Recurrence):
             convolved = _masked(convolve(xBC, weight, bias, "silu", bounds), mask)
             y, state = recur(scan, convolved, dt, None, A_log, dt_bias, D, bounds, self.form)
         return Mixed(y.flatten(2) if self.norm else y.flatten(2) * silu(gate), gate, xBC, state.mT)
-
-
-def note_outcome(module: Any, reason: str | None) -> None:
-    """For the report, to which a checkpoint's second pass is no call."""
-    if torch.compiler.is_compiling() or torch._C._current_graph_task_id() == -1:
-        note_call(module, NAME, reason)
 
 
 def _sized(x: Tensor, *shape: int) -> Tensor:

@@ -14,12 +14,12 @@ from tigon.patching.adapters import sizes_of
 from tigon.patching.batch.masks import Sequences
 from tigon.patching.guards import Guards, Unrecognised, class_of
 from tigon.patching.mixers import convolution, probe, states
-from tigon.patching.mixers.formulas import NAME, Formula, note_outcome
+from tigon.patching.mixers.formulas import NAME, Formula
 from tigon.patching.mixers.guess import guess
 from tigon.patching.modules.probe import FLOATS, settings
 from tigon.patching.recording.objects import is_constant
 from tigon.patching.swap import plain_class
-from tigon.patching.variants import UNSUITED, Guarded, Obstacle, Variant, choose, current, state_of
+from tigon.patching.variants import UNSUITED, Guarded, Obstacle, Variant, choose, current, note_first_pass, state_of
 
 _BOUNDS = frozenset({"cu_seq_lens_q", "cu_seqlens", "seq_idx"})  # keywords for the kernels of other packages
 _CACHED = "the cache holds tokens, or is of another kind than a plain call's"
@@ -44,7 +44,7 @@ class LinearAttention(Guarded):
             y = variant.reason or "" if variant.run is None else variant.run(self, args, kwargs)
             if type(y) is not str:
                 return y
-            note_outcome(self, y)
+            note_first_pass(self, NAME, y)
             return base.forward(self, *args, **kwargs)
 
         return {"forward": forward}
@@ -63,7 +63,7 @@ class LinearAttention(Guarded):
             try:
                 if len(convolutions) > 1 or (guessed := guess(module, convolutions[0], self.recompute)) is None:
                     raise Unrecognised(probe.DIFFERS)
-                formula, keywords = probe.confirmed(module, guessed, names[1:], probed)
+                formula, keywords = probe.check_formula(module, guessed, names[1:], probed)
             except Unrecognised as why:
                 return _convolution_alone(module, forward, guards, Arguments(names, order, _CACHES), str(why))
             finally:
@@ -89,7 +89,7 @@ def _convolution_alone(module: Any, forward: Any, guards: Guards, arguments: "Ar
     if packages := sorted(set(convolution.packages(forward))):
         reason += f"; {' or '.join(packages)} speeds up its recurrence"
     is_served = getattr(module, "activation", None) in (None, "silu")
-    if not is_served or (own := convolution.around_the_op(forward, guards)) is None:
+    if not is_served or (own := convolution.with_fused_convolution(forward, guards)) is None:
         raise Unrecognised(reason)
 
     def run(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

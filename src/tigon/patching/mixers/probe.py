@@ -73,7 +73,9 @@ class _Stub(nn.Module):
         return x * (gate + x.sigmoid()).sigmoid() if self.matrix is None else x @ self.matrix + self.matrix[0]
 
 
-def confirmed(module: nn.Module, formula: Formula, names: tuple[str, str], guards: Guards) -> tuple[Formula, set[str]]:
+def check_formula(
+    module: nn.Module, formula: Formula, names: tuple[str, str], guards: Guards
+) -> tuple[Formula, set[str]]:
     """The formula with what only a run shows, and the keywords that the code may read. Raises `Unrecognised`.
 
     `names` are those of the arguments for the mask and the cache.
@@ -85,7 +87,7 @@ def confirmed(module: nn.Module, formula: Formula, names: tuple[str, str], guard
 
     def outcome(run: Callable[..., Tensor], x: Tensor, mask: Tensor | None) -> tuple[list[Any], list[Any]]:
         calls.clear()
-        cache = None if mask is None else states.for_one_layer()
+        cache = None if mask is None else states.cache_of_one_layer()
         y = run(x, mask, cache)
         gradients = torch.autograd.grad(y, [x, *weights], sample(*y.shape, seed=9), materialize_grads=True)
         return [y, *gradients, *tree_leaves(() if cache is None else vars(cache.layers[0]))], list(calls)

@@ -43,7 +43,7 @@ def cache_cuts() -> bool:
     return "conv_kernel_size" in inspect.signature(_home().LinearAttentionLayer.update_conv_state).parameters
 
 
-def for_one_layer() -> Any:
+def cache_of_one_layer() -> Any:
     cache = _home().DynamicCache()
     cache.layers = [_home().LinearAttentionLayer()]
     return cache

@@ -103,8 +103,8 @@ class Recording(TorchFunctionMode):
 
     def chain_to(self, y: Tensor) -> list[Link]:
         """The steps that lead to `y`, in order."""
-        maker = next((link for link in self.links if link.result is y), None)
-        return [] if maker is None else [*self.chain_to(maker.given), maker]
+        producer = next((link for link in self.links if link.result is y), None)
+        return [] if producer is None else [*self.chain_to(producer.given), producer]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.dropout:

@@ -87,7 +87,7 @@ class Experts(Guarded):
             with torch.enable_grad():
                 run = _routed(_runner(routed_layer(module)))
         elif takes_one_input(module) and all(isinstance(getattr(module, x, None), Tensor) for x in GATED_WEIGHTS):
-            paths.explore(lambda: paths.bound(base, "forward", paths.root)(paths.tensor(2)))
+            paths.explore_forward(base, 2)
             with torch.enable_grad():
                 layer = stacked_layer(module, hidden=getattr(module.down_proj, "ds_shape", module.down_proj.shape)[-1])
             if layer.activation.up_offset:
@@ -138,9 +138,7 @@ def _runner(layer: Layer) -> Callable[..., Tensor | None]:
         elif not hasattr(gate_up, "ds_id"):  # as in PyTorch, backward reads the storage that forward used
             gate_up, down = gate_up.view_as(gate_up), down.view_as(down)
         adapters = [[] if pending is None else pending.on(name, transposed) for name in names]
-        if not all(_suits(each, gate_up) for each in adapters[0]) or not all(
-            _suits(each, down) for each in adapters[1]
-        ):
+        if not all(_suits(each, weight) for own, weight in zip(adapters, (gate_up, down), strict=True) for each in own):
             return None
         gate_up_bias, down_bias = biases or (None, None)
         x = x.to(matmul_dtype(gate_up))

@@ -18,8 +18,7 @@ from tigon.ops.layer.streams import Connect, setting_of
 from tigon.patching.adapters import is_dense
 from tigon.patching.batch.tokenwise import meta, results_of
 from tigon.patching.guards import Guards, Unrecognised
-from tigon.patching.modules.norm_probe import parameter_shapes
-from tigon.patching.modules.probe import agree, describe, run_forward, stand_in, takes_one_input
+from tigon.patching.modules.probe import agree, describe, parameter_shapes, run_forward, stand_in, takes_one_input
 from tigon.patching.modules.stream_probe import TOKENS, InFloat64, leaves, result_dtypes
 from tigon.patching.recording.paths import Paths
 from tigon.patching.variants import Guarded, Obstacle, Variant, state_of
@@ -42,7 +41,7 @@ class HyperConnections(Guarded):
     def recognise(self, module: Any, base: Any, guards: Guards, call: None) -> Variant:
         guards.require(f"list(self._parameters) == {list(module._parameters)}")
         paths = Paths(module, guards, autocast=True)
-        paths.explore(lambda: paths.bound(base, "forward", paths.root)(paths.tensor(4)))
+        paths.explore_forward(base, 4)
         paths.require_bypassed(list(module._modules))
         if (layout := _layout(module)) is None:
             raise Obstacle("it has other parameters than a projection, its bias and its scales")

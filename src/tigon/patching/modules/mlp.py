@@ -49,7 +49,7 @@ class MLP(Guarded):
 
     def recognise(self, module: Any, base: Any, guards: Guards, call: None) -> Variant:
         paths = Paths(module, guards)
-        paths.explore(lambda: paths.bound(base, "forward", paths.root)(paths.tensor(3)))
+        paths.explore_forward(base, 3)
         with torch.enable_grad():
             found, tile = _probe(module), self.mlp_tile
         paths.require_bypassed(found.bypassed)

@@ -7,18 +7,17 @@ import math
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
 
 from tigon.ops.norm import reference
 from tigon.ops.norm.reference import Form
 from tigon.patching.guards import Unrecognised
+from tigon.patching.modules.dtype_probe import accelerator_autocast
 from tigon.patching.modules.memory_order import reversed_in_memory
-from tigon.patching.modules.probe import OnlyOps, agree, run_forward, sample, settings, stand_in
+from tigon.patching.modules.probe import OnlyOps, agree, parameter_shapes, run_forward, sample, settings, stand_in
 
 _OPS = (
     "add", "add_", "div", "mean", "mul", "pow", "reciprocal", "rsqrt", "sigmoid", "silu", "sqrt", "sub", "var",
@@ -98,12 +97,6 @@ class Trial(NamedTuple):
 
 def eps_names(module: nn.Module) -> list[str]:
     return [name for name, value in settings(module).items() if "eps" in name and type(value) is float]
-
-
-def parameter_shapes(module: nn.Module) -> dict[str, tuple[int, ...]]:
-    """ZeRO-3 empties a parameter between its uses, and notes its shape."""
-    present = {name: value for name, value in module._parameters.items() if value is not None}
-    return {name: tuple(getattr(value, "ds_shape", value.shape)) for name, value in present.items()}
 
 
 def find_formula(module: nn.Module) -> Formula:
@@ -224,30 +217,3 @@ def _run(
     if not isinstance(y, Tensor) or y.shape != shape:
         raise Unrecognised("its result is not a tensor of its input's shape")
     return Trial(dtypes, x, gate, parameters, y.reshape(x.shape), leaves, y.is_contiguous())
-
-
-@contextlib.contextmanager
-def accelerator_autocast() -> Iterator[None]:
-    """What autocast to bf16 does on an accelerator, for CPU tensors."""
-    before = torch.is_autocast_enabled("cuda")
-    torch.set_autocast_enabled("cuda", True)  # for a module that asks without naming a device
-    try:
-        with torch.autocast("cpu", torch.bfloat16), _Widening():
-            yield
-    finally:
-        torch.set_autocast_enabled("cuda", before)
-
-
-class _Widening(TorchFunctionMode):
-    """Gives fp32 arguments to those of the probed functions that an accelerator's autocast runs in fp32."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.names = {"layer_norm", "pow", "__pow__", "square", "rsqrt", "reciprocal", "__rdiv__", "sum", "softmax"}
-        if torch._C._dispatch_has_kernel_for_dispatch_key("aten::rms_norm", "AutocastCUDA"):  # not in every release
-            self.names.add("rms_norm")
-
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func.__name__ in self.names and torch.is_autocast_enabled("cpu"):
-            args, kwargs = tree_map_only(Tensor, Tensor.float, (args, kwargs))
-        return func(*args, **(kwargs or {}))

@@ -14,9 +14,10 @@ from tigon.ops.norm.reference import cast_dtypes
 from tigon.patching.adapters import is_dense
 from tigon.patching.guards import Guards
 from tigon.patching.modules import norm_probe
+from tigon.patching.modules.dtype_probe import in_fp16
 from tigon.patching.modules.memory_order import in_order, order_of
-from tigon.patching.modules.norm_probe import Formula, Trial, eps_names, parameter_shapes
-from tigon.patching.modules.probe import FLOATS, describe
+from tigon.patching.modules.norm_probe import Formula, Trial, eps_names
+from tigon.patching.modules.probe import FLOATS, describe, parameter_shapes
 from tigon.patching.recording.paths import Paths
 from tigon.patching.variants import Guarded, Variant, current, state_of
 from tigon.runtime.precision import autocast_widens
@@ -35,13 +36,13 @@ class Norms(Guarded):
 
     def recognise(self, module: Any, base: Any, guards: Guards, call: None) -> Variant:
         paths, inputs = Paths(module, guards, autocast=True), 1 + norm_probe.is_gated(module)
-        paths.explore(lambda: paths.bound(base, "forward", paths.root)(*[paths.tensor(3) for _ in range(inputs)]))
+        paths.explore_forward(base, *[3] * inputs)
         with torch.enable_grad():
             formula, trials = norm_probe.find_formula(module), norm_probe.run_in_all_dtypes(module)
             keeps = norm_probe.keeps_order(module)
         eps = float(getattr(paths.root, formula.eps) if isinstance(formula.eps, str) else formula.eps)
         rows: list[tuple[Any, ...]] = [(*trial.dtypes, trial.y.dtype, trial.rounding(formula)) for trial in trials]
-        rows += [tuple(torch.float16 if dtype == torch.bfloat16 else dtype for dtype in row) for row in rows]
+        rows += [in_fp16(row) for row in rows]
         is_rms = (
             formula.is_simple and not formula.centred and formula.bias_name is None and isinstance(formula.eps, str)
         )

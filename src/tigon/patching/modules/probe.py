@@ -121,6 +121,12 @@ def settings(module: nn.Module) -> dict[str, Any]:
     }
 
 
+def parameter_shapes(module: nn.Module) -> dict[str, tuple[int, ...]]:
+    """ZeRO-3 empties a parameter between its uses, and notes its shape."""
+    present = {name: value for name, value in module._parameters.items() if value is not None}
+    return {name: tuple(getattr(value, "ds_shape", value.shape)) for name, value in present.items()}
+
+
 def describe(module: nn.Module) -> object:
     """All that a stand-in is made from, as a hashable value."""
     return (

@@ -86,7 +86,7 @@ class _Attention:
 
     def __init__(self, module: nn.Module, base: Any, guards: Guards) -> None:
         self._module, self._guards, cls = module, guards, plain_class(base)
-        self.serving: dict[int, tuple[Callable[..., Any], Replacement]] = {}  # by the id of the function replaced
+        self.replaced: dict[int, tuple[Callable[..., Any], Replacement]] = {}  # by the id of the function replaced
         forward = guards.require_member(cls, "forward")
         replacements = [_replacement(name, each, forward) for name, each in _rotary_functions(forward).items()]
         self.forward, self.methods = self._rebuilt(forward, replacements) if replacements else base.forward, {}
@@ -95,17 +95,19 @@ class _Attention:
             replacement = _replacement(name, method, forward) if _is_static(cls, name) else _around(name, method)
             self.methods[name] = self._build(method, replacement)
             if not _is_static(cls, name):
-                del self.serving[id(method)]  # a layer plan follows it to the functions inside
+                del self.replaced[id(method)]  # a layer plan follows it to the functions inside
         del self._module, self._guards
-        if not self.serving:
+        if not self.replaced:
             raise Unrecognised("its code no longer calls a rotary function")
 
     def _build(self, original: Callable[..., Any], replacement: Replacement) -> Callable[..., Any]:
         for kind, _ in replacement.rotations:
             self._explore(pytorch_function(original), kind)
         rotations = dict(replacement.rotations)
-        built = rotation.serving(original, rotations) if rotations else self._rebuilt(original, replacement.inner)
-        self.serving[id(original)] = built, replacement
+        built = (
+            rotation.fused_function(original, rotations) if rotations else self._rebuilt(original, replacement.inner)
+        )
+        self.replaced[id(original)] = built, replacement
         return built
 
     def _rebuilt(self, function: Callable[..., Any], replacements: Sequence[Replacement]) -> Callable[..., Any]:
@@ -119,15 +121,14 @@ class _Attention:
         paths = Paths(self._module, self._guards, probed=(Varies.DTYPE, Varies.WIDTH), autocast=True)
         keywords = [part for part in kind if type(part) is str]
 
+        def argument(part: Any) -> Any:
+            """From a tensor's rank, a constant in a tuple, or a class: see `rotation.kind_of_call`."""
+            if type(part) is int:
+                return paths.tensor(part)
+            return part[0] if type(part) is tuple else Proxy(paths, Value(part, Varies.WIDTH))
+
         def run() -> None:
-            values = [
-                paths.tensor(part)
-                if type(part) is int
-                else part[0]
-                if type(part) is tuple
-                else Proxy(paths, Value(part, Varies.WIDTH))
-                for part in kind[len(keywords) :]
-            ]
+            values = [argument(part) for part in kind[len(keywords) :]]
             count = len(values) - len(keywords)
             paths.inline(function, tuple(values[:count]), dict(zip(keywords, values[count:], strict=True)))
 

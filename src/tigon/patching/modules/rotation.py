@@ -115,7 +115,7 @@ def kind_of_call(values: Iterable[Any], keywords: Iterable[str]) -> tuple[Any, .
     return *keywords, *[x.ndim if type(x) is Tensor else (x,) if type(x) in CONSTANTS else type(x) for x in values]
 
 
-def serving(original: Callable[..., Any], rotations: Mapping[Hashable, Rotation]) -> Callable[..., Any]:
+def fused_function(original: Callable[..., Any], rotations: Mapping[Hashable, Rotation]) -> Callable[..., Any]:
     """A function that gives the kernel the kinds of call that were probed, and `original` all others."""
 
     def apply_rotary(*args: Any, **kwargs: Any) -> Any:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from tigon.ops.layer.streams import DtypeTable
-from tigon.patching.modules.norm_probe import accelerator_autocast
+from tigon.patching.modules.dtype_probe import accelerator_autocast, in_fp16
 from tigon.patching.modules.probe import OnlyOps, sample
 
 TOKENS = 2, 3
@@ -54,8 +54,4 @@ def result_dtypes(run: Callable[..., Sequence[Tensor]], count: int) -> DtypeTabl
         with torch.no_grad(), contextlib.suppress(RuntimeError), mode():
             if (results := run(*dtypes))[0].dtype == dtypes[0]:
                 table[(*dtypes, *autocast)] = tuple(y.dtype for y in results)
-    return table | {_in_fp16(key): _in_fp16(found) for key, found in table.items()}
-
-
-def _in_fp16(dtypes: tuple[Any, ...]) -> tuple[Any, ...]:
-    return tuple(torch.float16 if dtype == torch.bfloat16 else dtype for dtype in dtypes)
+    return table | {in_fp16(key): in_fp16(found) for key, found in table.items()}

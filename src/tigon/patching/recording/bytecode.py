@@ -52,7 +52,7 @@ def identity_tests(code: CodeType) -> tuple[IdentityTest, ...]:
     return tuple(tests)
 
 
-def running(frame: FrameType, offset: int | None = None) -> dis.Instruction:
+def current_instruction(frame: FrameType, offset: int | None = None) -> dis.Instruction:
     """The instruction that the frame is at."""
     offset = frame.f_lasti if offset is None else offset
     return [each for each in dis.get_instructions(frame.f_code) if each.offset <= offset][-1]

@@ -54,7 +54,7 @@ class Paths(Recorder):
             with self.watching(), _unless_raised():
                 run()
                 complete.append(self._taken)
-                if calls.setdefault(tuple(self._free), made := _calls_but_casts(self.nodes)) != made:
+                if calls.setdefault(tuple(self._free), made := _calls_without_casts(self.nodes)) != made:
                     raise Unrecognised("it computes something else in 16 bits, on some device or without gradients")
             choices = [choice for choice, _ in self._taken]
             pending += [[*choices[:at], True] for at in range(given, len(choices))]
@@ -68,12 +68,14 @@ class Paths(Recorder):
         if pending or not complete:
             raise Unrecognised("it has too many branches" if pending else "it raises an error on test inputs")
 
+    def explore_forward(self, cls: type, *ranks: int) -> None:
+        """Explores the `forward` of this class, given one tensor of each rank."""
+        self.explore(lambda: self.bound(cls, "forward", self.root)(*map(self.tensor, ranks)))
+
     def require_bypassed(self, names: Collection[str]) -> None:
         for name, reason in self.called.items():
             if name.partition(".")[0] in names:
-                raise (Unrecognised if reason.startswith("it") else Obstacle)(
-                    reason if reason.startswith("it") else f"{name} {reason}"
-                )
+                raise Unrecognised(reason) if reason.startswith("it") else Obstacle(f"{name} {reason}")
 
     def attribute(self, stand_in: StandIn, name: str) -> Any:
         found = super().attribute(stand_in, name)
@@ -146,7 +148,7 @@ class Paths(Recorder):
         raise Unrecognised(f"it calls {getattr(real, '__qualname__', 'code')}, which the kernel does not")
 
 
-def _calls_but_casts(nodes: list[Node]) -> object:
+def _calls_without_casts(nodes: list[Node]) -> object:
     def constants(x: Any) -> Any:
         if type(x) in (dict, slice):
             return constants(list(x.items()) if type(x) is dict else [x.start, x.stop, x.step])
@@ -167,5 +169,5 @@ def _unless_raised() -> Iterator[None]:
         while last is not None and last.tb_next is not None:
             last = last.tb_next
         is_models = last is not None and type(last.tb_frame.f_globals) is Scope
-        if not (is_models and bytecode.running(last.tb_frame, last.tb_lasti).opname == "RAISE_VARARGS"):  # type: ignore[union-attr]
+        if not (is_models and bytecode.current_instruction(last.tb_frame, last.tb_lasti).opname == "RAISE_VARARGS"):  # type: ignore[union-attr]
             raise

@@ -172,7 +172,7 @@ class Recorder(Objects):
         return self.emit(len, (proxy,), {}, Effect.NONE, int, varies)
 
     def unpack(self, proxy: Proxy) -> Iterator[Any]:
-        instruction = bytecode.running(next(_recorded_frames()))
+        instruction = bytecode.current_instruction(next(_recorded_frames()))
         if instruction.opname != "UNPACK_SEQUENCE":
             raise Unrecognised("it loops over a result, or over a shape whose length is not known")
         value = value_of(proxy)
