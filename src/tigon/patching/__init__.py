@@ -1,6 +1,7 @@
-"""Puts Tigon's kernels into an existing model, by what its modules do. The only package that knows transformers.
+"""Puts Tigon's kernels into an existing model. Modules are recognised by what they compute, and not by their names.
 
-`docs/architecture.md` follows a call through it. `__all__` is public; the other names here are for other packages.
+`docs/architecture.md` follows a call through this package. `__all__` is public; the other names imported here are for
+Tigon's other packages.
 """
 
 from tigon.patching import migration

@@ -17,7 +17,7 @@ DORA_METHODS = "forward", "get_weight_norm", "get_lora_weight"
 
 
 def sizes_of(layer: Any) -> tuple[int, int] | None:
-    """A linear layer's inputs and outputs, also under an adapter or quantised. None for any other layer."""
+    """A linear layer's `(in_features, out_features)`, even if it has an adapter or is quantised. Else None."""
     while (inner := layer._modules.get("base_layer", saved_copy(layer))) is not None:
         layer = inner
     # Tying and pruning replace the weight, and leave the attributes behind. But ZeRO-3 empties a weight between its
@@ -61,7 +61,7 @@ def saved_copy(wrapper: Any) -> nn.Module | None:
 
 
 def is_dense(weight: object) -> bool:
-    """Quantised and sharded weights are subclasses."""
+    """Whether it is a plain tensor or parameter. Quantised and sharded weights are subclasses."""
     return type(weight) is nn.Parameter or type(weight) is Tensor
 
 
@@ -71,7 +71,7 @@ def is_parameter_wrapper(module: object) -> bool:
 
 
 def runs_pefts_code(wrapper: Any, cls: Any) -> bool:
-    """Whether a parameter's wrapper, with this class, adds to it just what `weight_factors` says."""
+    """Whether a `ParamWrapper` of this class runs PEFT's own methods, so that `weight_factors` describes it."""
     if any(name in wrapper.__dict__ for name in _WRAPPER_METHODS):
         return False
     own = f"{_LORA_HOME}.ParamWrapper."
@@ -81,7 +81,7 @@ def runs_pefts_code(wrapper: Any, cls: Any) -> bool:
 
 
 def wrapped_parameter(wrapper: Any) -> tuple[str, int]:
-    """Its name, and how many matrices it stacks."""
+    """The name of the parameter that a `ParamWrapper` adapts, and the number of experts stacked in it."""
     return wrapper.parameter_name, wrapper.num_experts
 
 
@@ -93,10 +93,10 @@ def adapts_parameter(wrapper: Any) -> bool:
 
 
 def weight_factors(wrapper: Any) -> list[tuple[Tensor, Tensor, float]]:
-    """A call adds `scale * left @ right` to the parameter as it is stored, for each of these."""
+    """`(left, right, scale)` for each active adapter, which adds `scale * left @ right` to the stored parameter."""
     return [wrapper.get_delta_factors(name) for name in wrapper.active_adapters if name in wrapper.lora_A]
 
 
 def added_to_parameter(wrapper: Any) -> AbstractContextManager[None]:
-    """Within it the parameter reads as the sum, which is how PEFT applies the adapters."""
+    """A context in which the parameter has the adapters added to it, which is how PEFT applies them."""
     return wrapper._activate_lora(wrapper.active_adapters)

@@ -56,37 +56,53 @@ def patch(
     fp8: bool = False,
     graphs: bool = False,
 ) -> PatchReport:
-    """Make this one model run on Tigon's kernels, in place, with the same parameters, loss and gradients.
+    """Make a model run on Tigon's kernels, in place. Its parameters and state dict do not change.
 
-    A call replaces any earlier patch. What is not recognised is left alone, and the report says why.
+    The patched model gives the plain model's loss and gradients, up to rounding, and runs its own code wherever a
+    kernel does not apply. There are two exceptions: fused dropout draws other masks from the same distribution, and a
+    convolution or recurrence starts afresh at each packed sample. Each call replaces the previous patch.
 
     Args:
-        model: A transformers model, a wrapper around one, or any other module.
-        loss: Fuse the language-model head with its cross entropy. A training call with `labels` then returns
-            `logits=None`, unless it passes `skip_logits=False`.
+        model: A transformers model, a wrapper around one such as PEFT's or DDP, or any other `nn.Module`. Other
+            models, and the model's class, are not affected.
+        loss: Fuse the language-model head with its cross entropy, so that the [tokens, vocabulary] logits are never
+            built. A training call with `labels` then returns `logits=None`, unless it passes `skip_logits=False`.
         norms: Fuse RMS norms, layer norms and gated norms.
-        mlp: Fuse the activation of gated MLPs.
+        mlp: Fuse the activation of gated MLPs, such as SwiGLU and GeGLU.
         rope: Fuse rotary position embeddings.
-        experts: Run mixture-of-experts layers on `moe`. The router stays the model's own.
-        embedding: Fuse embeddings, and add a tied one's gradient to the head's in place.
-        residuals: Fuse a fused norm with the residual add before it, and with the branch around it.
-        qk_norms: Fuse the fused RMS norms of q and k with the fused rotation after them.
-        projections: Run linear layers that share an input, and their LoRA adapters, as one operation.
-        attention: Run `sdpa` and `eager` attention by the sequences' bounds, with no mask, where a batch is padded or
-            packed, or a layer has a window.
-        linear_attention: Run gated delta nets, Mamba-2 and short convolutions on Tigon's ops. With `attention`, they
-            start afresh at each packed sample.
+        experts: Run mixture-of-experts layers on `tigon.moe`. The router stays the model's own.
+        embedding: Fuse the backward of trained embeddings. With a tied head, both share one gradient tensor.
+        residuals: With `norms`, fuse each norm with the residual add before it and the residual branch's gradient.
+        qk_norms: With `norms` and `rope`, fuse the RMS norms of q and k with the rotation after them.
+        projections: Run linear layers that share an input, with their LoRA adapters, as one operation.
+        attention: Replace the mask of `sdpa` and `eager` attention by the sequences' bounds, if the batch is padded or
+            packed or the layer has a sliding window.
+        linear_attention: Fuse gated delta nets, Mamba-2 and short convolutions. With `attention`, they start afresh
+            at each packed sample.
         hyper_connections: Fuse hyper-connections (mHC): their coefficients, and the mixing around each branch.
-        unpad: With `attention`, compute no padding in the layers. None does so where nothing can read its results.
-            True does so in any call, and gives zeros there.
-        recompute: Do not save what backward can make again: a gated activation, the input of such projections,
-            and the result of a convolution before a recurrence.
-        epilogues: With `recompute`, apply an MLP's gating inside its matrix products, on a device where that pays.
-        mlp_tile: Run gated MLPs on this many tokens at a time, and again in backward. For very long sequences.
-        memory_budget: As in `linear_cross_entropy`.
+        unpad: Whether the layers skip a batch's padding. None skips it when nothing can read the results there, as in
+            a training call with a fused loss. True skips it in other calls too, and returns zeros there. False skips
+            it in attention only. Needs `attention`.
+        recompute: Save memory by computing cheap activations again in backward: an MLP's gated activation, a norm's
+            output, and the output of a convolution before a recurrence.
+        epilogues: With `recompute`, apply an MLP's gating inside its matmuls, on GPUs where that is faster.
+        mlp_tile: Run gated MLPs on this many tokens at a time, and repeat them in backward. This saves memory on very
+            long sequences. None runs all tokens at once. Needs `mlp` and `projections`.
+        memory_budget: The bytes that the fused loss may spend on keeping logits rather than recomputing them. None
+            chooses by the head's size, as `linear_cross_entropy` does.
         offload: With gradient checkpointing, keep each layer's input in pinned host memory until backward needs it.
-        fp8: With `projections`, run the three matmuls of the layers' projections in FP8, as `fp8_linear` does.
-        graphs: Replay the layers from CUDA graphs, at token counts where a step waits for the host.
+        fp8: Run the matmuls of the layers' projections in FP8, in forward and backward, as `fp8_linear` does. This
+            changes the rounding. Needs `projections`.
+        graphs: Replay the layers from CUDA graphs when a step is so small that the GPU waits for Python. This takes
+            more memory. Needs `attention`, and an `unpad` that is not False.
+
+    Returns:
+        A `PatchReport` of what a training call can run fused, and of why other modules are left alone. It also warns
+        if nothing is fused.
+
+    Raises:
+        TypeError: `model` is not an `nn.Module`, or an option has the wrong type.
+        ValueError: An option is out of range, or needs another that is off.
     """
     features = {"loss": loss, "norms": norms, "mlp": mlp, "rope": rope, "experts": experts, "embedding": embedding}
     features |= {"residuals": residuals, "qk_norms": qk_norms, "projections": projections, "attention": attention}
@@ -138,7 +154,11 @@ def patch(
 
 
 def unpatch(model: nn.Module) -> None:
-    """Give every module of the model its own code back. A model that is not patched stays as it is."""
+    """Undo `patch` in place, so that every module runs its own code again. The weights do not change.
+
+    Args:
+        model: The patched model, or a wrapper around it. A model that is not patched stays as it is.
+    """
     reporting.check_model(model)
     with rebinding(model):
         for module in model.modules():
@@ -161,9 +181,10 @@ def _patch_modules(
     fusion: Norms | MLP | Attention | Rope | Experts | LinearAttention | HyperConnections,
     findings: Findings,
 ) -> None:
-    refused = []  # a refusal, too, serves the next module of its kind for as long as it is held
+    """Applies one fusion to each module that it recognises, and notes why it leaves other candidates alone."""
+    refused = []  # the cache of variants is weak, so these spare the next module of the same kind its probe
     for name, module in model.named_modules():
-        earlier = fusions_of(module)
+        earlier = fusions_of(module)  # only rotary may go on top of another fusion, that of attention
         if (earlier and (earlier, fusion) != ((Attention(),), Rope())) or not fusion.is_candidate(module):
             continue
         is_own = getattr(fusion, "runs_class_forward", runs_class_forward)(module)
@@ -207,7 +228,7 @@ def _patch_embeddings(model: nn.Module, findings: Findings) -> None:
 
 
 def _patch_layers(model: nn.Module, fusion: Layer, findings: Findings) -> None:
-    """Each gets a plan of its own, for when it is called by other code than its parent's plan."""
+    """Gives a plan to each layer, and to blocks within it such as attention, which other code may call directly."""
     layers = {name: module for name, module in model.named_modules() if _may_have_plan(module)}
     for name, module in layers.items():
         fuse(module, fusion if is_eligible(name) else dataclasses.replace(fusion, fp8=False))
@@ -224,6 +245,7 @@ def _patch_layers(model: nn.Module, fusion: Layer, findings: Findings) -> None:
 
 
 def _may_have_plan(module: nn.Module) -> bool:
+    """Whether it looks like a layer or a block: it has a norm and a projection, several projections, or streams."""
     is_container = type(module).forward is nn.Module.forward or hasattr(type(module), "post_init")
     if is_container or state_of(module, "experts") or sizes_of(module) or not runs_class_forward(module):
         return False
@@ -236,10 +258,12 @@ def _may_have_plan(module: nn.Module) -> bool:
 
 
 def _has_streams(model: nn.Module) -> bool:
+    """Whether the model has fused hyper-connections."""
     return any(state_of(module, "hyper_connections") for module in model.modules())
 
 
 def _is_stack(layers: nn.Module) -> bool:
+    """Whether a container holds layers, judging by their fused norms."""
     return any(state_of(module, "norms") for layer in layers.children() for module in layer.children())
 
 

@@ -1,4 +1,4 @@
-"""Tells whether a module may be called more often on one rank than on another."""
+"""Tells whether calling a module may run a collective, in which case every rank must call it equally often."""
 
 import torch.distributed as dist
 from torch import nn
@@ -11,7 +11,7 @@ _LOCAL_PACKAGES = ("torch.nn.", "peft.", "bitsandbytes.", "torchao.", "transform
 
 
 def may_communicate(module: nn.Module) -> bool:
-    """Whether a call of its children may run a collective. Each rank must then make as many, whatever its tokens."""
+    """Whether a call of one of its children may run a collective, such as FSDP's gather of weights."""
     if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
         return False
     for part in (part for child in module.children() for part in child.modules()):

@@ -22,7 +22,11 @@ def is_four_bit(module: nn.Module) -> bool:
 
 
 def recognise(module: Any, guards: Guards, name: str) -> tuple[Quantisation, dict[str, Any]]:
-    """Its settings, and its tensors by their expressions, with `{}` for the module. The guards call that `name`."""
+    """The layer's quantisation settings and its tensors. Raises `Unrecognised` if bitsandbytes must run it.
+
+    Each tensor's key is the Python expression that reads it, with `{}` in place of the module. `name` is the module's
+    variable in the guards.
+    """
     library = sys.modules["bitsandbytes"]
     forward, matmul = guards.require_member(class_of(module), "forward"), library.matmul_4bit
     guards.require(f"{guards.constant(library)}.matmul_4bit is {guards.constant(matmul)}", traced=False)
@@ -37,26 +41,26 @@ def recognise(module: Any, guards: Guards, name: str) -> tuple[Quantisation, dic
 
 
 def state_tensors(module: Any, constant: Constants) -> dict[str, Any]:
-    """The scales and codes, which are neither parameters nor buffers, by their expressions."""
+    """The quantisation's scales and codes, which are neither parameters nor buffers, keyed as in `recognise`."""
     state = _state_of(module)
     paths = () if state is None else _IN_STATE if state.nested else _IN_STATE[:2]
     return {f"{constant(_state_of)}({{}}).{path}": operator.attrgetter(path)(state) for path in paths}
 
 
 def _weight_of(module: Any) -> Any:
-    """In backward, FSDP1 holds it as a plain attribute. This is quicker than `nn.Module.__getattr__`."""
+    """`module.weight`, read more quickly than by `nn.Module.__getattr__`. In backward FSDP1 holds it in `__dict__`."""
     weight = module._parameters.get("weight")
     return module.__dict__.get("weight") if weight is None else weight
 
 
 def _state_of(module: Any) -> Any:
-    """FSDP gives the module a plain parameter for each pass. bitsandbytes then takes the state from the module too."""
+    """The weight's `quant_state`, or else the module's, as when FSDP has replaced the weight by a plain parameter."""
     state = getattr(_weight_of(module), "quant_state", None)
     return getattr(module, "quant_state", None) if state is None else state
 
 
 def _quantisation(module: Any) -> Quantisation | str:
-    """Or why bitsandbytes must run it."""
+    """The layer's quantisation settings, or the reason why bitsandbytes must run it."""
     weight, state, bias = _weight_of(module), _state_of(module), module._parameters.get("bias")
     if weight is None or state is None or len(state.shape) != 2 or getattr(state, "packing_format_for_cpu", False):
         return QUANTISED

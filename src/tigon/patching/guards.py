@@ -29,10 +29,11 @@ _HOOKS = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backwa
 
 
 class Unrecognised(BaseException):
-    """The module must be left alone, and the message says why. No `Exception`, so that a model cannot catch it."""
+    """The module must run its own code, and the message says why. It is no `Exception`, which a model could catch."""
 
 
 def interference() -> str | None:
+    """Why nothing may be fused right now, as under a `torch.func` transform. None if fused code may run."""
     if torch._C._are_functorch_transforms_active():
         return "a transform of torch.func is active"
     if torch.compiler.is_compiling():
@@ -45,7 +46,7 @@ def interference() -> str | None:
 
 
 def class_of(x: Any) -> Any:
-    """Beneath the class of a parametrization, which PEFT makes anew for every call."""
+    """`type(x)`, but of a parametrized module its class beneath, since PEFT makes a new subclass for every call."""
     return type(x).__base__ if issubclass(type(x), nn.Module) and "parametrizations" in x._modules else type(x)
 
 
@@ -63,7 +64,7 @@ def hooks_of(module: nn.Module) -> list[Callable[..., Any]]:
 
 
 def has_foreign_hooks(module: nn.Module, known: tuple[Any, ...] = ()) -> bool:
-    """Any but those that only put weights and inputs in place."""
+    """Whether it has a hook that is not `known`, and does more than put weights and inputs in place."""
     return any(hook not in known and not _is_placement(hook) for hook in hooks_of(module))
 
 
@@ -82,7 +83,10 @@ def is_wrapped(module: nn.Module) -> bool:
 
 
 def must_be_called(module: nn.Module) -> bool:
-    """Whether other code waits for this module's call. What puts weights in place has no work in one that has none."""
+    """Whether a hook, a wrapper or `torch.compile` needs the module to be called, so that no fusion may bypass it.
+
+    Hooks that only put weights in place do not count on a module that has no weights.
+    """
     if module._compiled_call_impl is not None or is_wrapped(module) or has_foreign_hooks(module):
         return True
     is_placed = bool(hooks_of(module)) or not _is_own(module.__dict__.get("forward"), module)
@@ -90,12 +94,12 @@ def must_be_called(module: nn.Module) -> bool:
 
 
 def signs_of_wrapping(name: str) -> str:
-    """As Python, for a quick look before `must_be_called`."""
+    """A Python expression on the variable `name` that is a cheap first test: if false, so is `must_be_called`."""
     return " or ".join([*(f"{name}.{x}" for x in (*_HOOKS, "_compiled_call_impl")), f"'forward' in {name}.__dict__"])
 
 
 def runs_users_code(module: nn.Module) -> bool:
-    """Whether its call runs a hook or a wrapper that may change any other module."""
+    """Whether its call runs a forward hook or a wrapper of the user's, which may change any other module."""
     found = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
     found += [module.__dict__["forward"]] if is_wrapped(module) else []
     codes = [getattr(each, "func", each) for each in found]  # `functools.wraps` copies `__module__`, but no globals
@@ -104,12 +108,13 @@ def runs_users_code(module: nn.Module) -> bool:
 
 
 def awaits_conversion(module: nn.Module) -> bool:
+    """Whether `torch.ao.quantization` is going to replace the module, for which its class must stay exact."""
     return module.__dict__.get("qconfig") is not None and type(module).__module__.startswith("torch.nn.")
 
 
 @run_while_compiling
 def is_original(function: Any, name: str) -> bool:
-    """Whether this is still a function whose qualified name starts so, as its library defines it."""
+    """Whether the function is its library's own and no replacement. `name` is the start of its qualified name."""
     if inspect.isbuiltin(function):
         return f"{function.__module__}.{function.__name__}" == name
     code, home = getattr(function, "__code__", None), getattr(function, "__globals__", {}).get("__name__", "")
@@ -130,17 +135,21 @@ def is_plain_linear(cls: Any) -> bool:
 
 
 class Guards:
-    """Conditions on a module, `self`, as Python. Compiled into one function, a few hundred take microseconds."""
+    """The conditions under which a recognition stays valid, as Python source in which the module is `self`.
+
+    They are compiled into one function, so a few hundred take microseconds.
+    """
 
     def __init__(self) -> None:
         self.constant = Constants()
-        # Whether Dynamo can follow each, or None if it is only for Dynamo. The others hold when it compiles.
+        # For each line, who checks it: True for eager and compiled calls, False for eager only, None for compiled only.
         self.lines: dict[str, bool | None] = {}
 
     def require(self, condition: str, traced: bool | None = True) -> None:
         self.lines.setdefault(f"if not ({condition}): return False", traced)
 
     def bind(self, expression: str, traced: bool = True) -> str:
+        """Assigns the expression to a new local variable of the guards, and returns that variable's name."""
         self.lines[f"{(name := f'm{len(self.lines)}')} = {expression}"] = traced
         return name
 
@@ -152,11 +161,12 @@ class Guards:
             self.require(f"list({name}.parametrizations) == {list(x.parametrizations)}", traced)
 
     def require_member(self, cls: type, name: str) -> Any:
+        """Returns the class's attribute, and requires that it stays the same object."""
         self.require(f"{self.constant(cls)}.{name} is {self.constant(member := getattr(cls, name))}")
         return member
 
     def require_bypassable(self, module: nn.Module, name: str) -> str | None:
-        """Returns why the module of this local name must be called, if it must."""
+        """Returns why the module in the variable `name` must be called, or None, and guards that answer."""
         self.require(f"{self.constant(has_global_hooks)}() is {has_global_hooks()}")
         self.require_member(class_of(module), "__call__")
         if has_global_hooks():
@@ -174,6 +184,7 @@ class Guards:
 
 
 def _is_own(forward: object, module: nn.Module) -> bool:
+    """Whether a `forward` set on the instance is absent, is the class's own, or is its Hub kernel."""
     if not isinstance(forward, MethodType) or forward.__self__ is not module:
         return forward is None
     return forward.__func__ is type(module).forward or hub_kernels.is_hub_kernel(forward, module)

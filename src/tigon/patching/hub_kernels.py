@@ -32,21 +32,22 @@ def _is_loaded(function: object) -> bool:
 
 
 def pytorch_function(function: Any) -> Any:
-    """The function that the package has made this module of. Anything else is returned as it is."""
+    """The plain function inside a module that the package has made of it. Anything else is returned as it is."""
     is_made = isinstance(function, nn.Module) and _is_packages(type(function).forward)
     # A layer that calls such functions has a `forward` of the package's too, but with no `func`.
     return inspect.getclosurevars(type(function).forward).nonlocals.get("func", function) if is_made else function
 
 
 def undecorated(forward: Any) -> Any:
-    """Without the decorator that sends the calls of such functions to the module's own copies of them."""
+    """`forward` without the package's decorator, which redirects calls of such functions to their Hub kernels."""
     return forward.__wrapped__ if _is_packages(forward) and hasattr(forward, "__wrapped__") else forward
 
 
 def routing(cls: type, function: nn.Module) -> Callable[..., Any] | None:
-    """That decorator alone, as a function of a module, `function` and its arguments. None if it leaves this one alone.
+    """A callable `(module, function, *args, **kwargs)` that calls `function` under that decorator of the class.
 
-    To call the module's own copy is not enough: a function may call others that have Hub kernels.
+    None if the decorator does not cover this function. Calling the module's own copy of it would not be enough, since a
+    function may call others that have Hub kernels.
     """
     forward: Any
     for forward in (vars(each).get("forward") for each in cls.__mro__):
@@ -68,6 +69,7 @@ def _is_packages(function: Any) -> bool:
 
 
 def set_aside(module: nn.Module) -> None:
+    """Stores a fused module's Hub kernel under a private name, so that the fused `forward` runs."""
     if not hasattr(type(module), "kernel_layer_name"):
         return
     attributes, own = vars(module), MethodType(type(module).forward, module)
@@ -82,6 +84,7 @@ def set_aside(module: nn.Module) -> None:
 
 
 def give_back(module: nn.Module, attributes: dict[str, Any]) -> None:
+    """Undoes `set_aside` in `attributes`, a copy of the module's `__dict__`."""
     if (kernel := attributes.pop(_ASIDE, None)) is None or _REPOSITORY not in attributes:
         return
     if attributes[_REPOSITORY] is None:

@@ -36,11 +36,14 @@ _WITHOUT_OPTIONS = {
 
 
 class _Stored:
+    """Receives the attributes of an object whose class no longer exists."""
+
     def __new__(cls, *_: object) -> Any:  # a named tuple's items come here
         return object.__new__(cls)
 
 
 def register() -> None:
+    """Makes the modules and names that those pickles import resolve, to `_Stored` classes."""
     for home, names in _PARTS.items():
         module = sys.modules[home] = ModuleType(home)
         vars(module).update({name: type(name, (_Stored,), {}) for name in names.split()})
@@ -50,10 +53,11 @@ def register() -> None:
 
 
 def idle_hook(module: nn.Module, args: object) -> None:
-    """In place of one that the Liger adapter left on a backbone until its first call."""
+    """Does nothing. It replaces a hook that the Liger adapter left on a backbone until its first call."""
 
 
 def _blank(cls: type, *stored: Any) -> nn.Module:
+    """Translates the stored fusions to today's, and returns the instance into which `pickle` loads the module."""
     fusions: dict[str, Any] = {}
     for old in stored:
         kind, fields = type(old).__name__, vars(old)

@@ -82,6 +82,7 @@ def _note(layer: nn.Module, reason: str | None) -> None:
 
 
 def _obstacle(x: object) -> str | None:
+    """Why the checkpoint's first argument `x` cannot be offloaded, or None."""
     if not torch.is_grad_enabled():
         return _NO_GRADIENTS
     if reason := interference():
@@ -102,7 +103,7 @@ def _obstacle(x: object) -> str | None:
 
 
 def _checkpoint(layer: Any, checkpoint: Callable[..., Any], run: Callable[..., Any], *args: Any, **options: Any) -> Any:
-    """Only the first argument is moved. The others, such as masks and rotary tables, are the same for all layers."""
+    """Runs the checkpoint with its first argument offloaded. The others, such as masks, are shared by all layers."""
     if reason := _obstacle(args[0] if args else None):
         _note(layer, reason)
         return checkpoint(run, *args, **options)
@@ -130,7 +131,7 @@ def _with_arguments(run: Callable[..., Any], held: dict[int, Any], *args: Any, *
 
 
 class _Saved:
-    """Under hooks, autograd does not check that a saved tensor is unchanged. A write could even race with the copy."""
+    """A tensor that a checkpoint has saved. It checks for in-place writes, which autograd does not do under hooks."""
 
     def __init__(self, x: Tensor, load: Callable[[], Tensor]) -> None:
         self._load, self._version, self._counter = load, x._version, x.detach()

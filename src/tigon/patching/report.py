@@ -1,4 +1,4 @@
-"""What `patch` can fuse, and what the last call really ran."""
+"""`PatchReport` and `explain`: what `patch` can fuse, and what the last call really ran."""
 
 import re
 from collections import defaultdict
@@ -19,18 +19,26 @@ FEATURES = (
     "attention", "linear_attention", "hyper_connections", "unpad", "offload", "fp8", "graphs",
 )  # fmt: skip
 _NO_FORWARD = "the last call did not run the model's forward, so any loss was computed by other code, such as TRL's"
-left_alone: WeakKeyDictionary[nn.Module, str] = WeakKeyDictionary()  # by `patch`, and why
-without_fp8: WeakKeyDictionary[nn.Module, str] = WeakKeyDictionary()  # why, for a layer of which no plan tells
+left_alone: WeakKeyDictionary[nn.Module, str] = WeakKeyDictionary()  # why `patch` did not fuse a module
+without_fp8: WeakKeyDictionary[nn.Module, str] = WeakKeyDictionary()  # the reason to give if no plan has one
 
 
 @dataclass(frozen=True)
 class PatchReport:
-    """Modules go by their names in `model.named_modules()`. Printed, the report is a short table."""
+    """What `patch` has fused, or what `explain` found in the last call. `print(report)` shows it as a short table.
+
+    Modules are named as in `model.named_modules()`, so the model itself is "".
+
+    Attributes:
+        fused: For each feature, the names of the modules that use it, as in `{"norms": ["model.norm"], "rope": []}`.
+            The keys are always the same: the options of `patch` from `loss` to `unpad`, and `offload`, `fp8` and
+            `graphs`.
+        skipped: For each module that looked fusable but runs its own code, in part or in whole, the reason. Several
+            reasons are joined by "; ".
+    """
 
     fused: dict[str, list[str]]
-    """For each of `patch`'s switches but `recompute` and `epilogues`, the modules that are fused."""
     skipped: dict[str, str]
-    """For each module that looked like one of those and is left alone in part or whole, the reason."""
 
     def __rich__(self) -> "Table":
         from rich import box  # late, because `import tigon` should not pay for it
@@ -57,9 +65,16 @@ class PatchReport:
 
 
 def explain(model: nn.Module) -> PatchReport:
-    """What the model's last call really ran on Tigon's ops, and why each other module that looked fit did not.
+    """Report what the model's last call ran on Tigon's ops, and why the rest ran the model's own code.
 
-    Of a compiled model it tells what was traced. A checkpoint's second pass is no call.
+    Unlike the report of `patch`, this one includes what depends on the call, such as eval mode, a dtype or the batch's
+    padding. For a compiled model it describes what was traced. A checkpoint's second pass does not count as a call.
+
+    Args:
+        model: A patched model, or a wrapper around one, that has been called since it was patched.
+
+    Returns:
+        A `PatchReport`. For a model that is not patched, it lists no module.
     """
     check_model(model)
     findings, bypassed = Findings(model), set[str]()
@@ -95,24 +110,29 @@ def join(outer: str, inner: str) -> str:
 
 
 class Findings:
+    """Collects fused modules and reasons by module name, and makes a `PatchReport` of them."""
+
     def __init__(self, model: nn.Module) -> None:
         self.modules = dict(model.named_modules())
         self.fused: set[tuple[str, str]] = set()
-        self.unsuited: set[tuple[str, str]] = set()  # unless a module's own call has served in a plan's place
+        self.unsuited: set[tuple[str, str]] = set()  # steps that fell back; ignored if also in `fused`
         self.reasons: dict[str, dict[str, None]] = defaultdict(dict)
 
     def add(self, name: str, feature: str, reason: str | None = None) -> None:
+        """Notes the feature as fused if `reason` is None, and else the reason. An empty reason notes nothing."""
         if reason is None:
             self.fused.add((feature, name))
         elif reason:
             self.reasons[name].update(dict.fromkeys(reason.split("; ")))
 
     def leave_alone(self, name: str, reason: str | None) -> None:
+        """Notes why the module is not fused, and remembers that for `explain`."""
         self.add(name, "", reason or "")
         module = self.modules[name]
         left_alone[module] = "; ".join(filter(None, (left_alone.get(module), reason)))
 
     def add_variant(self, name: str, feature: str, variant: Variant, state: State | None = None) -> None:
+        """Notes what a variant fuses and skips. With `state`, parts that fell back in the last call do not count."""
         unsuited = () if state is None else state.unsuited
         own = [(feature, "", None)] if variant.run is not None and feature in FEATURES else []
         for each, inner, part in variant.fused or own:

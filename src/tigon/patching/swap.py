@@ -51,13 +51,14 @@ class Fusion:
         raise NotImplementedError
 
     def beneath(self, base: Any) -> tuple[type, ...]:
-        """Classes for the `super()` of `base` to find."""
+        """Classes to put after `base` in the subclass's MRO, where a `super()` call within `base` finds them."""
         return ()
 
     def attach(self, module: Any) -> None:
-        """Changes the instance. Attributes whose names start with `_tigon` need no `detach`."""
+        """Prepares a newly fused instance. Attributes whose names start with `_tigon` need no `detach`."""
 
-    def detach(self, attributes: dict[str, Any]) -> None: ...
+    def detach(self, attributes: dict[str, Any]) -> None:
+        """Undoes `attach` in `attributes`, a copy of the instance's `__dict__`."""
 
 
 def fusions_of(module: nn.Module) -> tuple[Fusion, ...]:
@@ -65,12 +66,12 @@ def fusions_of(module: nn.Module) -> tuple[Fusion, ...]:
 
 
 def fusion_of(module: nn.Module) -> Fusion | None:
-    """The last one, if there are several."""
+    """The fusion that was applied to the module last, or None."""
     return fusions[-1] if (fusions := fusions_of(module)) else None
 
 
 def fuse(module: nn.Module, fusion: Fusion) -> None:
-    """On top of any earlier fusion, whose members this one then finds in its `base`."""
+    """Applies the fusion on top of any earlier ones, whose members it then finds in its `base`."""
     _set_class(module, _with_fusion(type(module), fusion))
     hub_kernels.set_aside(module)
     fusion.attach(module)
@@ -84,7 +85,7 @@ def unfuse(module: nn.Module) -> None:
 
 
 def plain_attributes(module: nn.Module, attributes: Mapping[str, Any]) -> dict[str, Any]:
-    """As they would be without the patch."""
+    """A copy of the module's `attributes`, as they would be without the patch."""
     found = dict(attributes)
     for fusion in reversed(fusions_of(module)):
         fusion.detach(found)
@@ -94,6 +95,7 @@ def plain_attributes(module: nn.Module, attributes: Mapping[str, Any]) -> dict[s
 
 @functools.cache
 def plain_class(cls: type) -> Any:
+    """The class as it would be without the patch."""
     if not hasattr(cls, "_tigon_origin"):
         return cls
     if "_tigon_origin" in vars(cls):
@@ -103,13 +105,13 @@ def plain_class(cls: type) -> Any:
 
 
 def replaced_class(member: object) -> type | None:
-    """For a member of a fused class: the class whose member of that name it stands for."""
+    """If a fusion has defined this method or property, the class whose member it overrides. Else None."""
     function = member.fget if isinstance(member, property) else member
     return _replaced.get(function) if inspect.isfunction(function) else None
 
 
 def is_overridden(fused: Any) -> bool:
-    """Whether the class of a fused module has another `forward` or `__call__` by now, or has become one that has."""
+    """Whether other code has replaced the `forward` or `__call__` of a fused module's class since it was fused."""
     cls: Any = type(fused)
     return cls.forward is not cls._tigon_fused_forward or cls.__call__ is not cls._tigon_fused_call
 
@@ -122,7 +124,10 @@ def was_added(cls: type, name: str) -> bool:
 
 @contextlib.contextmanager
 def rebinding(model: nn.Module) -> Iterator[None]:
-    """A wrapper that holds another module's bound `forward`, as some of PEFT's do, follows that module's new class."""
+    """On exit, binds again each `forward` that one module holds of another, as some PEFT wrappers do.
+
+    It would otherwise go on running the code of that module's old class.
+    """
     held = [
         (holder, name, value.__self__)
         for holder in model.modules()
@@ -148,6 +153,7 @@ restore.__module__ = "tigon.patching"
 
 @functools.cache
 def _subclass(base: Any, *fusions: Fusion) -> type[nn.Module]:
+    """The subclass of `base` with these fusions applied in order. All modules of one kind share it."""
     parent = _subclass(base, *fusions[:-1]) if fusions[:-1] else base
 
     def __reduce_ex__(self: nn.Module, protocol: int) -> tuple[Any, ...]:

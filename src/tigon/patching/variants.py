@@ -1,4 +1,8 @@
-"""Chooses, at each call of a fused module, what was recognised under guards that still hold. Else it looks anew."""
+"""Chooses how each call of a fused module runs.
+
+A *variant* is the result of recognising a module once: the fused code to run, or the reason why there is none, with the
+guards under which that holds. A call takes a variant whose guards hold, or recognises the module again.
+"""
 
 import contextlib
 import functools
@@ -27,7 +31,7 @@ _Found = TypeVar("_Found")
 
 
 class Obstacle(Unrecognised):
-    """It may be gone by the next call, as a hook may."""
+    """A refusal whose cause, such as a hook, may be gone by the next call. The module therefore stays patched."""
 
 
 @dataclass(eq=False)
@@ -37,13 +41,13 @@ class Variant:
     reason: str | None = None  # why there is no `run`
     found: Any = None  # what the module was recognised as
     is_temporary: bool = False  # the reason is an `Obstacle`
-    # For the report, by names within the module: each feature with the part of `run` that has it, and what is left.
+    # For the report, with names relative to the module. In `fused`: a feature, a name, and the number of a plan's step.
     fused: list[tuple[str, str, int | None]] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)
-    bypassed: set[str] = field(default_factory=set)
+    bypassed: set[str] = field(default_factory=set)  # the children whose work `run` does without calling them
     draws: tuple[Any, ...] = ()  # the steps whose dropout has other masks than the module's own code would draw
-    key: Hashable = None
-    holds: Any = None
+    key: Hashable = None  # modules with the same key may share the variant
+    holds: Any = None  # the compiled guards, `module -> bool`
     holds_in_dynamo: Any = None
 
 
@@ -58,7 +62,7 @@ class State:
         self.variants: dict[Hashable, list[Variant]] = {}  # by kind of call, the latest first
         self.compiled: dict[int, Variant] = {}
         self.calls = self.recordings = 0
-        self.time = self.end = 0  # of the last call, by a clock that all modules share
+        self.time = self.end = 0  # when the last call began and returned, by a counter that all modules share
         self.last, self.unsuited = Variant(), frozenset[int | None]()
 
     def begin(self, variant: Variant) -> None:
@@ -78,7 +82,11 @@ def attach_state(module: nn.Module, fusion: Fusion, name: str | None = None) -> 
 
 
 def note_call(module: nn.Module, name: str, reason: str | None, inner: str = "", is_end: bool = False) -> None:
-    """For the report, of a fusion that decides by itself. `inner` names the child that it is about."""
+    """Notes for `explain` that a fusion ran, or the `reason` why not. An empty reason reports nothing.
+
+    This is for fusions that decide without a variant. `inner` names the child concerned, and `is_end` marks a call's
+    return.
+    """
     if torch.compiler.is_compiling():
         _note_for_dynamo(type(module), name, reason, inner, is_end)
     elif (state := state_of(module, name)) is not None:
@@ -108,26 +116,28 @@ def _instances(cls: type, name: str) -> list[tuple[nn.Module, State]]:
 
 
 def note_unsuited(module: nn.Module, name: str, part: int | None = None) -> None:
+    """Notes for `explain` that the call's arguments did not suit the kernel, or did not suit this step of a plan."""
     if not torch.compiler.is_compiling() and (state := state_of(module, name)) is not None:
         state.unsuited |= {part}
 
 
 @dataclass(frozen=True)
 class Guarded(Fusion):
-    """A fusion that holds only as long as its guards do."""
+    """A fusion whose module is recognised again whenever its guards fail."""
 
     is_probed: ClassVar[bool] = True  # a probe runs the class's `forward`, so that must be the one that is replaced
-    may_draw: ClassVar[bool] = False
+    may_draw: ClassVar[bool] = False  # its variants may draw dropout masks of their own
 
     def recognise(self, module: Any, base: Any, guards: Guards, call: Any) -> Variant:
-        """Adds to the guards all that it reads. May raise `Unrecognised`."""
+        """Finds out what the module computes, and adds all that it read to `guards`. May raise `Unrecognised`."""
         raise NotImplementedError
 
     def fingerprint(self, module: nn.Module) -> Hashable:
-        """What a probe depends on beyond the guards."""
+        """What a probe depends on beyond the guards. Only modules with equal fingerprints share a variant."""
         return None
 
     def kind_of_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
+        """What a recognition may know of a call's arguments. Each kind of call has its own variants."""
         return None
 
     def members(self, base: Any) -> dict[str, Any]:
@@ -137,6 +147,7 @@ class Guarded(Fusion):
         attach_state(module, self)
 
     def guarded(self, base: Any, plain: Callable[..., Any]) -> Callable[..., Any]:
+        """A `forward` that runs the current variant, and else `plain(module, args, kwargs)`."""
         name, kind_of_call = self.name, self.kind_of_call
 
         def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -151,13 +162,17 @@ class Guarded(Fusion):
 
 _attached: WeakSet[nn.Module] = WeakSet()
 _known: WeakKeyDictionary[type, WeakSet[Variant]] = WeakKeyDictionary()  # a deep model has few distinct layers
-_first_passes: WeakKeyDictionary[Any, dict[Any, Any]] = WeakKeyDictionary()
+_first_passes: WeakKeyDictionary[Any, dict[Any, Any]] = WeakKeyDictionary()  # by checkpoint, the variants that it took
 _compiled_calls: dict[Hashable, int] = {}
 _notes: list[list[tuple[nn.Module, Variant]]] = []
 _PLAIN = Variant()
 
 
 def choose(module: Any, name: str, call: Hashable, begins: bool = True) -> Variant:
+    """The variant for this call, which in a checkpoint's second pass is that of its first.
+
+    If the call `begins` here, it is noted for `explain`.
+    """
     if torch.compiler.is_compiling():
         if interference() or not hasattr(type(module), "_tigon_origin"):
             return _PLAIN
@@ -211,7 +226,7 @@ def _reentrant_passes() -> tuple[Any, list[Any]]:
 
 
 def _as_traced(variant: Variant, was_traced: bool) -> Variant:
-    """Under a dispatch mode, steps save other tensors and draw other masks."""
+    """The variant, run with or without a dispatch mode as its first pass was. That decides what steps save and draw."""
     if variant.run is None or was_traced == is_traced():
         return variant
     return replace(variant, run=functools.partial(_run_in_mode, variant.run, was_traced))
@@ -224,7 +239,10 @@ def _run_in_mode(run: Callable[..., Any], has_mode: bool, *args: Any) -> Any:
 
 @run_while_compiling
 def _choose_for_dynamo(cls: type, name: str, call: Hashable) -> int:
-    """For every instance of the class, since Dynamo cannot hand this one over, and may use its code for the others."""
+    """Stores the current variant of each instance of the class in its `compiled`, and returns their key there.
+
+    Dynamo cannot pass the one module to this function, and may reuse the compiled code for the other instances.
+    """
     index = _compiled_calls.setdefault(call, len(_compiled_calls))
     for module, state in _instances(cls, name):
         state.compiled[index] = current(module, state, call)
@@ -234,7 +252,7 @@ def _choose_for_dynamo(cls: type, name: str, call: Hashable) -> int:
 
 @contextlib.contextmanager
 def noting_variants() -> Iterator[list[tuple[nn.Module, Variant]]]:
-    """Those that are chosen meanwhile, each with its module."""
+    """Collects a `(module, variant)` pair for each variant that is chosen within the context."""
     _notes.append(found := list[tuple[nn.Module, Variant]]())
     try:
         yield found
@@ -243,6 +261,7 @@ def noting_variants() -> Iterator[list[tuple[nn.Module, Variant]]]:
 
 
 def current(module: nn.Module, state: Any, call: Hashable = None) -> Variant:
+    """The variant whose guards hold now. If there is none, it recognises the module again."""
     variant = _current(module, state, call)
     for found in _notes:
         found.append((module, variant))
@@ -270,7 +289,7 @@ def _current(module: nn.Module, state: Any, call: Hashable) -> Variant:
 
 
 def in_own_thread(probe: Callable[..., _Found], *args: Any) -> _Found:
-    """In a thread of its own, where no autocast, mode, compiler or checkpoint of the caller's sees it."""
+    """Runs `probe(*args)` in a new thread, out of reach of the caller's autocast, modes, compiler and checkpoint."""
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(probe, *args).result()
 

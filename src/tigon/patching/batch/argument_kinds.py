@@ -27,7 +27,7 @@ class Constant(NamedTuple):
 
 
 class RealTokens(NamedTuple):
-    """The batch's own [rows, length] padding mask, as convolutions and recurrences are given it."""
+    """The batch's own [rows, length] padding mask, which convolutions and recurrences are given."""
 
     is_one_row: bool
     has_padding: bool = True
@@ -47,7 +47,7 @@ class Table(NamedTuple):
 
     @staticmethod
     def of(x: Tensor, rows: int, length: int) -> "Table":
-        """A first axis that may hold the rows is 1, so that all batches have one kind of call."""
+        """The kind of `x`. A first axis that may be the batch's rows becomes 1, so that all batches have one kind."""
         shape: list[int | None] = [*x.shape]
         if x.ndim > 1 and len(x) % rows == 0:
             shape[0] = 1

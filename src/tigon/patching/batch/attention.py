@@ -32,7 +32,11 @@ from tigon.runtime.precision import matmul_dtype
 
 @dataclass(frozen=True)
 class Attention(Guarded):
-    """Its variants are of the module's `forward`, for no kind of call, and of each `attention_probe.Signature`."""
+    """The fusion for a module that uses transformers' attention interface.
+
+    The variant for the kind of call None holds the rebuilt `forward`. That for an `attention_probe.Signature` holds the
+    attention function's formula.
+    """
 
     name: ClassVar[str] = "attention"
     is_probed: ClassVar[bool] = False
@@ -63,12 +67,14 @@ class Attention(Guarded):
 
 
 def obstacle(module: nn.Module) -> str | None:
-    """What `patch` can tell already."""
+    """Why the module's attention implementation cannot be fused, or None. `patch` can tell this before any call."""
     name = getattr(getattr(module, "config", None), "_attn_implementation", None)
     return None if name in (None, *IMPLEMENTATIONS) else f"its attention implementation is {name}"
 
 
 class Interface:
+    """Stands in for transformers' `AttentionInterface`, and wraps each function that it gives in `attend`."""
+
     def __init__(self, functions: Any) -> None:
         self.functions = functions
 
@@ -90,12 +96,15 @@ def is_interface(x: object) -> bool:
 
 
 def interfaces_in(function: Any) -> dict[str, Interface]:
-    """Stand-ins for those of its globals."""
+    """A stand-in for each attention interface among the function's globals, by name."""
     return {name: Interface(x) for name, x in globals_read(function).items() if is_interface(x)}
 
 
 def attend(function: Any, module: Any, /, *args: Any, **options: Any) -> Any:
-    """`function(module, q, k, v, mask, **options)`, for q, k and v of [rows, heads, length, width]."""
+    """`function(module, q, k, v, mask, **options)`, run on the op if possible.
+
+    q, k and v are [rows, heads, length, width].
+    """
     if torch.compiler.is_compiling() or not isinstance(module, nn.Module) or not state_of(module, "attention"):
         return function(module, *args, **options)
     if len(args) == 3 and "attention_mask" in options:
@@ -112,7 +121,7 @@ def attend(function: Any, module: Any, /, *args: Any, **options: Any) -> Any:
 
 
 def formula_for(function: Any, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, options: Any) -> Formula | str:
-    """Or why the function itself must run."""
+    """What the attention function computes for these arguments, or the reason why it must run itself."""
     if type(function) is not FunctionType or inspect.unwrap(function) is not function:
         return "other code has wrapped its attention function"
     if any(type(x) is not Tensor or x.ndim != 4 or x.dtype not in FLOATS for x in (q, k, v)):
@@ -133,7 +142,7 @@ def formula_for(function: Any, module: Any, q: Tensor, k: Tensor, v: Tensor, mas
 
 
 def _by_bounds(function: Any, module: Any, q: Any, k: Any, v: Any, mask: Any, options: dict[str, Any]) -> Any:
-    """The function's results, or why it must run itself. That is "" where there is nothing to gain."""
+    """The function's results from the op, or the reason why it must run itself: "" if there is nothing to gain."""
     if (bounds := _bounds_of_full_rows(function, module, q, k, v, options) if mask is None else mask.bounds) is None:
         return ""
     if type(formula := formula_for(function, module, q, k, v, mask, options)) is not Formula:
@@ -154,6 +163,7 @@ def _by_bounds(function: Any, module: Any, q: Any, k: Any, v: Any, mask: Any, op
 
 
 def _weights(function: Any, module: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Callable[[], Tensor]:
+    """A function that computes the attention weights with the model's own code, in case something reads them."""
     kind, with_grad = args[0].device.type, torch.is_grad_enabled()
     autocast = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
 
@@ -165,7 +175,7 @@ def _weights(function: Any, module: Any, args: tuple[Any, ...], options: dict[st
 
 
 def _bounds_of_full_rows(function: Any, module: Any, q: Any, k: Any, v: Any, options: dict[str, Any]) -> Bounds | None:
-    """Only to spare cuDNN the planning for a new shape."""
+    """For a call with no mask: bounds if the op should run to spare cuDNN the planning of a new shape, else None."""
     if type(q) is not Tensor or not has_cudnn(q) or len(shape := q.shape) != 4 or not 1 < shape[2] == k.shape[-2]:
         return None
     if module._tigon_kernels.prefers_cudnn(module, shape) or not is_sdpa(function) or interference():

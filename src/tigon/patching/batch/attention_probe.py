@@ -28,8 +28,8 @@ class Signature(NamedTuple):
 
     function: Callable[..., Any]
     sizes: tuple[int, int, int, int]  # heads, kv_heads, width, value_width
-    is_additive: bool  # the mask is
-    options: tuple[tuple[str, Hashable], ...]  # those that it names
+    is_additive: bool  # the mask is added to the scores, and is not bool
+    options: tuple[tuple[str, Hashable], ...]  # only those that the function's code names
 
 
 class Weight(NamedTuple):
@@ -39,6 +39,8 @@ class Weight(NamedTuple):
 
 
 class Formula(NamedTuple):
+    """The options of `attention` that give the function's result."""
+
     scale: float
     softcap: float | None
     sinks: str | None  # the module's parameter that holds them
@@ -60,7 +62,7 @@ def call_of(
 
 @functools.cache
 def _names_in(code: Any) -> frozenset[str]:
-    """A keyword is read as a parameter, or as a key of `kwargs`."""
+    """The keywords that the code may read: its parameters, and its strings, which may be keys of `kwargs`."""
     texts = [x for each in bytecode.nested_code(code) for x in each.co_consts if type(x) is str]
     return frozenset((*code.co_varnames[: code.co_argcount + code.co_kwonlyargcount], *texts))
 
@@ -72,6 +74,7 @@ def _kind(module: nn.Module, x: Any) -> Any:
 
 
 def find_formula(module: nn.Module, guards: Guards, call: Signature) -> Formula:
+    """Runs the function on test inputs and finds its formula. Raises `Unrecognised` if the op cannot compute it."""
     options = dict(call.options)
     if options.get("dropout") and (module.training or is_sdpa(call.function)):
         raise Unrecognised("it has attention dropout")
@@ -117,7 +120,7 @@ def find_formula(module: nn.Module, guards: Guards, call: Signature) -> Formula:
 
 
 def _explore(module: nn.Module, guards: Guards, call: Signature) -> None:
-    """For the guards."""
+    """Follows every path through the attention function, to guard all that it reads."""
     paths = Paths(module, guards, autocast=True)
 
     def run() -> None:

@@ -10,26 +10,27 @@ from tigon.runtime.sizes import recurring
 
 
 class Padding:
-    """The real positions of a [rows, length] batch. `axis` is that of the rows, and the positions' is the next.
+    """Where the real tokens are in a [rows, length] batch.
 
-    Unpadded, the batch is one row of `kept` positions: its real tokens, and a few pads that make the count recur.
+    Unpadded, the batch is one row of `kept` positions: its real tokens, and then a few pads that round the count up to
+    one that recurs. In the methods, `axis` is that of the rows, and the next is that of the positions.
     """
 
     def __init__(self, is_real: np.ndarray) -> None:
         self.is_real, self.shape, self.tokens = is_real, is_real.shape, int(is_real.sum())
         self.is_full = self.tokens == is_real.size  # such a batch becomes one row only to be replayed from graphs
-        # With padding, never all, so that shapes tell the layouts apart.
+        # At least one pad is dropped, so that a tensor's shape tells which layout it is in.
         self.kept = self.tokens if self.is_full else min(recurring(self.tokens), is_real.size - 1)
         self._index: dict[torch.device, Tensor] = {}
 
     def index(self, device: torch.device) -> Tensor:
-        """[kept], into the flattened batch. Under a device map, layers ask for it on several."""
+        """The [kept] positions, as indices into the flattened batch. There is one copy a device, for device maps."""
         if device not in self._index:
             self._index[device] = to_device(np.argsort(~self.is_real.ravel(), kind="stable")[: self.kept], device)
         return self._index[device]
 
     def sequences(self, sequence: np.ndarray) -> np.ndarray:
-        """[rows, length] -> [kept]. The pads are one more."""
+        """Each position's sequence number, [rows, length] -> [kept]. The pads that are kept form one more sequence."""
         return np.append(sequence[self.is_real], np.full(self.kept - self.tokens, sequence.size))
 
     def drop(self, x: Tensor, axis: int = 0) -> Tensor:
@@ -45,7 +46,7 @@ class Padding:
         return zeros.index_copy_(axis, self.index(x.device)[: self.tokens], real).unflatten(axis, self.shape)
 
     def spread(self, x: Tensor) -> Tensor:
-        """[1, kept, ...] -> [rows, length, ...], with copies of the first token that take no gradient."""
+        """[1, kept, ...] -> [rows, length, ...]. Each dropped pad gets a copy of the first token, with no gradient."""
         filled = x.detach()[0, :1].expand(self.is_real.size, *x.shape[2:])
         return filled.index_copy(0, self.index(x.device), x.squeeze(0)).unflatten(0, self.shape)
 
@@ -65,7 +66,7 @@ class Bounds(NamedTuple):
 
     @staticmethod
     def of_sequences(sequence: np.ndarray, device: torch.device, causal: bool, window: int | None) -> "Bounds":
-        """From each token's sequence number, which never falls."""
+        """The bounds for [tokens] sequence numbers in ascending order."""
         ends = np.append(np.flatnonzero(np.diff(sequence, prepend=-1)), len(sequence))
         return Bounds(to_device(ends.astype(np.int32), device), int(np.diff(ends).max()), causal, window)
 

@@ -16,12 +16,12 @@ _HOME = "transformers.cache_utils"
 
 
 def is_cache(x: object) -> bool:
-    """Of the kind that a plain call makes."""
+    """Whether it is a `DynamicCache`, which is what a plain call of a model makes."""
     return type(x).__name__ == "DynamicCache" and type(x).__module__ == _HOME
 
 
 def self_attention_cache(x: Any) -> Any:
-    """A decoder that could take an encoder's states makes a pair of caches. With no such states it fills only this."""
+    """The self-attention half of an `EncoderDecoderCache`, or else `x`. With no encoder, only that is filled."""
     return x.self_attention_cache if type(x).__name__ == "EncoderDecoderCache" and type(x).__module__ == _HOME else x
 
 
@@ -35,12 +35,13 @@ def collector(
     note_states: Callable[..., None],
     length: Callable[..., int] | None = None,
 ) -> Any:
-    """What the layers get in place of an empty cache. It tells `note(k, v, layer)`, and has nothing else.
+    """A stand-in that the layers get for an empty cache. Its `update` only calls `note(k, v, layer)`.
 
-    A fused convolution or recurrence tells `note_states(layer, find)`. `find(padded, is_real)` is given the function
-    that puts a tensor's tokens back into the batch, and the padding mask. It returns `store(cache)`.
+    A fused convolution or recurrence calls `note_states(layer, find)` instead. Later, `find(padded, is_real)` gets a
+    function that restores a tensor's padding, and the padding mask. It returns a function that stores the states in a
+    cache.
 
-    Layers that keep the batch's layout may also ask for a layer's `length`.
+    `length`, if given, serves as `get_seq_length` for layers that keep the batch's layout.
     """
     found = object.__new__(_collector_class())
     found.note, found.note_states = note, note_states
@@ -110,7 +111,7 @@ class PendingLayers(collections.UserList[Any]):
 
 
 class _LayerToCome:
-    """A model may ask whether a layer's cache is still empty. Any other use is one of the layer itself."""
+    """Stands in for an empty cache layer. It answers `is_initialized`, and any other use fills the cache."""
 
     def __init__(self, layers: PendingLayers, index: int) -> None:
         object.__setattr__(self, "place", (layers, index))

@@ -18,7 +18,7 @@ def uses_flash(model: Any) -> bool:
 
 
 def samples_in(hidden: Tensor, kwargs: dict[str, Any]) -> Sequences | None:
-    """For a layer's call with no padding. None unless it is one row of several samples."""
+    """The packed samples in a layer's call with no padding. None unless the batch is one row of several samples."""
     if len(hidden) != 1 or hidden.is_meta or is_symbolic() or is_capturing(hidden.device):
         return None
     length, positions = hidden.shape[1], kwargs.get("position_ids")

@@ -2,7 +2,7 @@
 
 cuDNN is the fastest on a shape that it has met, and takes tenths of a second to plan for a new one. So it gets a
 module's first shape, and any that goes on recurring. The two round differently, and a checkpoint's second pass or a
-policy's pass without gradients must match its partner. So a shape changes hands only while the optimizer steps.
+policy's pass without gradients must match its partner. So a shape moves to cuDNN only during an optimizer step.
 """
 
 from collections.abc import Hashable
@@ -17,7 +17,7 @@ RECURRENCES = 8  # training calls in a row, after which a shape is worth a plan
 
 
 class KernelChoice:
-    """Of one attention module."""
+    """The shapes that one attention module gives to cuDNN, and how often its last shape has recurred."""
 
     def __init__(self) -> None:
         self.planned: set[Hashable] = set()

@@ -45,7 +45,10 @@ def is_watched(module: nn.Module) -> bool:
 
 
 def require_unwatched(module: nn.Module, guards: Guards) -> list[tuple[str, nn.Module, str]]:
-    """Returns each module within, with its name and its name in the guards."""
+    """Raises `Obstacle` if a module within has a hook or a wrapper.
+
+    Returns each one's name, itself and its variable.
+    """
     names, parts = {"": "self"}, []
     for name, part in module.named_modules(remove_duplicate=False):
         parent, _, own = name.rpartition(".")
@@ -65,7 +68,10 @@ def require_unwatched(module: nn.Module, guards: Guards) -> list[tuple[str, nn.M
 def meta_stand_in(
     module: nn.Module, guards: Guards, fusions: tuple[str, ...]
 ) -> tuple[list[tuple[str, nn.Module, str]], Any, dict[nn.Module, nn.Module]]:
-    """Its parts, a stand-in on the meta device with stubs for those `fusions`, and each module's original."""
+    """Makes a stand-in for the layer on the meta device, with stubs for the modules that have these `fusions`.
+
+    Returns the parts as `require_unwatched` does, the stand-in, and a map from each of its modules to the real one.
+    """
     parts = require_unwatched(module, guards)
     double, originals, reader = stand_in(module, training=module.training), {}, Objects(module, guards)
     for name, part, at in parts:
@@ -75,13 +81,14 @@ def meta_stand_in(
 
 
 def sizes_in(originals: dict[nn.Module, nn.Module], kinds: Any) -> list[int]:
+    """All sizes in the modules and arguments. The probe's rows and length must be primes that divide none of them."""
     sizes = [size for each in originals for x in each.parameters(recurse=False) for size in x.shape]
     sizes += [x for each in originals for x in vars(each).values() if type(x) is int and 0 < x < 2**20]
     return sizes + [size for kind in leaf_kinds(kinds) if type(kind) is Tokens for size in (*kind.before, *kind.after)]
 
 
 def find_results(module: nn.Module, guards: Guards, call: Any) -> list[Tokens | None]:
-    """Where the tokens are in each leaf of its result."""
+    """Proves that the layer can run on one unpadded row. Returns where the tokens are in each leaf of its result."""
     parts, double, originals = meta_stand_in(module, guards, ("attention", "experts", "experts_lora"))
     for name, part, at in parts:
         if (state := state_of(part, mixers.NAME)) is not None:
@@ -108,7 +115,7 @@ def find_results(module: nn.Module, guards: Guards, call: Any) -> list[Tokens | 
     try:
         with noting_code() as code:
             return results_of(run, sizes)
-    finally:  # a refusal holds as long, too
+    finally:  # a refusal needs its guards too
         require_unchanged(guards, parts, code)
 
 
@@ -174,6 +181,7 @@ class _ProbeSequences(Sequences):
 
 
 def make_argument(kind: Any, rows: int, length: int, originals: dict[nn.Module, nn.Module]) -> Any:
+    """A probe's argument of this kind, on the meta device."""
     if type(kind) is tuple:
         return tuple(make_argument(each, rows, length, originals) for each in kind)
     if type(kind) is Constant:
@@ -218,6 +226,7 @@ class _Unread(Lazy):
 
 
 def check_cached(rows: int, length: int, k: Tensor, v: Tensor, _: object) -> None:
+    """Raises `Unrecognised` unless the keys and values are [rows, heads, length, width]."""
     if any(x.ndim != 4 or (x.shape[0], x.shape[2]) != (rows, length) for x in (k, v)):
         raise Unrecognised("it caches its keys in another layout")
 

@@ -34,15 +34,17 @@ from tigon.patching.swap import plain_class
 from tigon.patching.variants import Guarded, Variant, current, state_of
 from tigon.runtime.operator import saving_hooks
 
-_MOST_KINDS = 64  # of call, remembered for one model
-_MOST_KINDS_BY_PARTS = 8  # that are probed. An encoder's states make a new one with each of their lengths.
-_MASK = "attention_mask"  # how the name of a layer's argument for one ends
-_AHEAD = "hooks alone"  # a kind of call, for a layer that has had none
+_MOST_KINDS = 64  # kinds of call whose history is kept for one model
+_MOST_KINDS_BY_PARTS = 8  # kinds that are probed. Each length of an encoder's states makes a new one.
+_MASK = "attention_mask"  # the end of the name of a layer's mask argument
+_AHEAD = "hooks alone"  # the kind of call for a layer that has had none yet, where only its hooks can be checked
 _BY_PARTS = "by parts"  # ends the kind of a call that keeps the batch's layout
 
 
 @dataclass(frozen=True)
 class Tokenwise(Guarded):
+    """The fusion for a layer or a final norm. Its variants hold the proof that it can do without the padding."""
+
     name: ClassVar[str] = "tokenwise"
     is_probed: ClassVar[bool] = False
     is_reported: ClassVar[bool] = False
@@ -80,6 +82,7 @@ class Tokenwise(Guarded):
 
 
 def _call_layer(call: Call, layer: nn.Module, run: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """Calls the layer without the padding if the pass allows it, and else with plain tensors."""
     hidden = _hidden_states(args, kwargs)
     source = hidden.source if type(hidden) is Unpadded else _begin(call, layer, args, kwargs)
     if source is not None:
@@ -109,6 +112,7 @@ def _call_layer(call: Call, layer: nn.Module, run: Callable[..., Any], args: Any
 def _call_by_parts(
     source: Pass, layer: nn.Module, run: Callable[..., Any], kind: Any, found: padded_layers.Finding, given: Any
 ) -> Any:
+    """Calls a layer that keeps the batch's layout, and drops the padding only in its projections and MLP."""
     args, values = map_arguments(functools.partial(_held, source), given, kind[::2])
     twin = padded_layers.twin_of(layer, found, source.padding) if source.mode is Mode.PARTS and found.parts else layer
     leaves, structure = tree_flatten(run(twin, *args, **dict(zip(kind[1], values, strict=True))))
@@ -140,12 +144,12 @@ def _replaced(args: Any, kwargs: dict[str, Any], new: dict[int | str, Any]) -> t
 
 
 def _mask_beside(call: Call, layer: nn.Module) -> LazyMask | None:
-    """For a layer with a convolution or a recurrence: the padded mask of its model's attention."""
+    """The padded mask of the model's attention, for a layer with a convolution or a recurrence, which gets another."""
     return call.padded.get(call.scopes[-1].model) if _has_mixer(layer) and call.scopes else None
 
 
 def _with_samples(call: Call, layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
-    """Packed samples' bounds go where the layer would get a padding mask, so that a checkpoint keeps them too."""
+    """Passes packed samples' bounds in place of the layer's absent padding mask, so a checkpoint keeps them too."""
     hidden, masks = _hidden_states(args, kwargs), _masks_given(layer, args, kwargs)
     is_whole = type(hidden) is Tensor or (type(hidden) is Unpadded and hidden.source.padding.is_full)
     if not is_whole or hidden.ndim < 3 or any(type(x) is Tensor for x in masks.values()):
@@ -167,7 +171,7 @@ def _as_plain(x: Any) -> Any:
 
 
 def _begin(call: Call, layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> Pass | None:
-    """At a stack's first layer, if its mask has padding that may be dropped, and no layer is known to need it."""
+    """Starts a pass at a stack's first layer, if its mask has padding that no layer is known to need. Else None."""
     given = *args, *kwargs.values(), _mask_beside(call, layer)
     mask = next((x for x in given if isinstance(x, LazyMask) and x.offered is not None), None)
     if mask is None or mask.offered is None or not call.scopes:
@@ -200,7 +204,10 @@ def _begin(call: Call, layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> P
 
 
 def _obstacle(call: Call, source: Pass, stack: Any, mask: LazyMask, args: Any, kwargs: dict[str, Any]) -> str | None:
-    """Given the first layer's arguments. It gives the pass its history, and the layers' findings."""
+    """Why this pass must keep its padding, or None, judging by the first layer's arguments.
+
+    It also gives the pass its history, and the variants of the layers that it has checked.
+    """
     layer, padding, given = stack[0], source.padding, (*args, *kwargs.values())
     if source.by_parts and not padded_layers.is_worth_dropping(layer, padding, mask.device):
         return "it is too little to pay for the copies around each projection"
@@ -257,7 +264,11 @@ def _name(call: Call, layer: nn.Module) -> str:
 
 
 def _kind_of_call(source: Pass, layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, ...]:
-    """A collator's longest length changes from batch to batch, and only flash attention reads it."""
+    """The kinds of the arguments, the keywords' names, and their kinds.
+
+    A collator's `max_length_q` and the like change with each batch. They count as opaque, and a layer that reads one
+    keeps its padding.
+    """
     if source.by_parts:
         kind = functools.partial(_kind_by_parts, source, _hidden_states(args, kwargs))
         own = [Other.OBJECT if name.startswith(("max_", "num_items")) else kind(x) for name, x in kwargs.items()]
@@ -298,6 +309,7 @@ def _kind_by_parts(source: Pass, hidden: Any, x: Any) -> Hashable:
 
 
 def _held(source: Pass, x: Any, kind: Any) -> Any:
+    """What the layer gets for the argument `x` in this pass, such as a tensor's real tokens."""
     if type(kind) is Tokens:
         return source.held(x, kind)
     if kind is Other.BOOL_MASK or kind is Other.FLOAT_MASK or type(kind) is Role:

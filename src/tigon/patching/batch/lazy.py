@@ -15,7 +15,7 @@ METADATA = frozenset({
 
 
 class Lazy(Tensor):
-    """It holds no memory, and autograd does not know it."""
+    """A tensor without memory, which calls `make` at the first use of its values. Autograd does not track it."""
 
     def __new__(cls, shape: Sequence[int], dtype: torch.dtype, device: torch.device, make: Callable[[], Tensor]) -> Any:
         self = Tensor._make_wrapper_subclass(cls, tuple(shape), dtype=dtype, device=device)
@@ -30,6 +30,7 @@ class Lazy(Tensor):
 
     @classmethod
     def use(cls, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        """Handles a PyTorch function that needs more than the shape, dtype or device."""
         args, kwargs = computed((args, kwargs))
         return func(*args, **kwargs)
 
@@ -46,4 +47,5 @@ class Lazy(Tensor):
 
 
 def computed(tree: Any) -> Any:
+    """The same nested containers, with each `Lazy` tensor replaced by its value."""
     return tree_map_only(Lazy, lambda x: x.value, tree)

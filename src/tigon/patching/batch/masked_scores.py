@@ -22,10 +22,10 @@ _MATMULS = frozenset({"mm", "addmm", "bmm", "baddbmm", "mv"})
 
 
 class Role(enum.Enum):
-    """All but the first are of [..., queries, keys]."""
+    """What is known of a tensor. All but `TOKENS` are for tensors of [..., queries, keys]."""
 
     TOKENS = enum.auto()  # each token's values depend on no pad, unless it is one
-    SCORES = enum.auto()  # nor do each pair's
+    SCORES = enum.auto()  # each query and key's value depends on no pad, unless one of them is a pad
     MASKED = enum.auto()  # scores, and those of a pad's key are hidden
     WEIGHTS = enum.auto()  # scores, and those of a pad's key are 0
     ADDS = enum.auto()  # a mask that is added to scores
@@ -37,7 +37,10 @@ _MASKS = Role.ADDS, Role.SEES, Role.HIDES
 
 
 class Flow(TokenAxes):
-    """Lists the operators that take hidden states or a mask. Unless it `proves`, it only follows them."""
+    """Follows the hidden states and the mask through each operator, and lists those operators in `calls`.
+
+    If it `proves`, it also gives each result a `Role`, and raises `Unrecognised` where a pad could reach a real token.
+    """
 
     def __init__(self, rows: int, length: int, proves: bool) -> None:
         super().__init__(rows, length)
@@ -53,7 +56,7 @@ class Flow(TokenAxes):
         return x
 
     def axes(self, x: Tensor) -> list[int]:
-        """Of scores: those of the rows and the queries."""
+        """The axes of the rows and the length. For scores, those of the rows and the queries."""
         return super().axes(meta(x.shape[:-1], x.dtype) if self._is_square(x) else x)
 
     def _is_square(self, x: Tensor) -> bool:
@@ -111,7 +114,7 @@ class Flow(TokenAxes):
         return Role.WEIGHTS if is_dropout else Role.SCORES
 
     def _matmul(self, a: Tensor, b: Tensor, bias: Role | None) -> Role:
-        """Only weights may be summed over tokens."""
+        """The role of `a @ b`. Only attention weights may be summed over tokens."""
         roles = self.role(a), self.role(b)
         if roles == (Role.WEIGHTS, Role.TOKENS) and bias is None:
             return Role.TOKENS

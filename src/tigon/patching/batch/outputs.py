@@ -42,7 +42,7 @@ class HeadWatch:
 
 
 def padded_for_head(hidden: Any, deferral: Any) -> Any:
-    """The head's input in its padded shape."""
+    """The head's input in its padded shape. A `HeadWatch` then checks that nothing reads the zeros in it."""
     if type(hidden) is not Unpadded:
         return hidden
     deferral.watches.append(HeadWatch(hidden.source))
@@ -50,6 +50,7 @@ def padded_for_head(hidden: Any, deferral: Any) -> Any:
 
 
 def check_loss(source: Pass, output: Any) -> None:
+    """Fails the pass if the model's loss, or its auxiliary loss, has read a dropped position."""
     if any(count() for count in source.misses):
         source.fail("the model scores other positions than its labels show")
     if source.router_logits and not source.history.is_confirmed:
@@ -57,7 +58,7 @@ def check_loss(source: Pass, output: Any) -> None:
 
 
 def _check_auxiliary_loss(source: Pass, output: Any) -> None:
-    """It must leave the padding out by itself, as its gradient shows."""
+    """Fails the pass unless the losses' gradient for the router logits is zero at all padding."""
     names = "loss", "aux_loss", "logits"  # a smoothed loss stands in the logits' place
     found = output[:2] if type(output) is tuple else [getattr(output, name, None) for name in names]
     if not (losses := [x for x in found if type(x) is Tensor and not x.ndim and x.requires_grad]):
@@ -70,7 +71,10 @@ def _check_auxiliary_loss(source: Pass, output: Any) -> None:
 
 
 def finished(output: Any, source: Pass, with_zeros: bool) -> Any:
-    """A model's output, with what transformers' hooks have collected in the padded shape."""
+    """A model's output, with the router logits and hidden states that it has collected put back in the padded shape.
+
+    With `with_zeros`, all other unpadded tensors in it are padded too.
+    """
     for name in ("router_logits", "hidden_states") if isinstance(output, dict) else ():
         if type(items := output.get(name)) is tuple and (name == "router_logits" or source.gives_zeros):
             output[name] = tuple([_padded(x, source) if isinstance(x, Tensor) else x for x in items])
@@ -81,7 +85,7 @@ def finished(output: Any, source: Pass, with_zeros: bool) -> Any:
 
 
 def _as_input(x: Tensor | None) -> Tensor | None:
-    """A tensor that only the losses use, and for which they have a gradient."""
+    """`x` as a new tensor that requires a gradient, so that its gradient comes only from the losses."""
     if x is None or not torch.is_grad_enabled():
         return x
     return x.view_as(x) if x.requires_grad else x.detach().requires_grad_()
@@ -106,7 +110,10 @@ def computed_in(output: Any) -> Any:
 
 
 def _mapped(output: Any, function: Any) -> Any:
-    """A `ModelOutput` is changed in place, since it may hold more than its fields."""
+    """Applies the function to each `Unpadded` tensor.
+
+    A `ModelOutput` changes in place, as it may hold more than fields.
+    """
     if isinstance(output, dict) and hasattr(output, "to_tuple"):
         for name, item in list(output.items()):
             output[name] = _mapped(item, function)

@@ -1,7 +1,8 @@
-"""For a layer whose attention must run its own code: it keeps the batch's layout, and its matmuls drop the padding.
+"""Unpadding for a layer whose attention must run its own code. It keeps the batch's layout, but its matmuls do not.
 
-So its mask, biases and positions stay as they are. Its projections and its MLP get the real tokens, and in their
-results each pad is a copy of a real token, which is as finite as that. `masked_scores.py` shows that none is read.
+Its mask, biases and positions stay as they are. Its *parts*, which are the projections and the MLP, get only the real
+tokens. In their results each pad is a copy of a real token, so that it stays finite. `masked_scores.py` proves that no
+real token reads one.
 """
 
 import contextlib
@@ -35,6 +36,8 @@ _NO_PLAN = "its calls are not fused with each other, because only its projection
 
 
 class Finding(NamedTuple):
+    """What the probe has found of a layer."""
+
     results: list[Tokens | Role | None]  # for each leaf. One with a role is of scores.
     parts: frozenset[str]  # the outermost modules that go token by token, and hold a matrix
     around: frozenset[str]  # the modules that hold those
@@ -43,12 +46,14 @@ class Finding(NamedTuple):
 
 
 def is_worth_dropping(layer: nn.Module, padding: Padding, device: torch.device) -> bool:
+    """Whether the matmuls on the padding cost more than the copies that would leave it out."""
     if (dropped := padding.is_real.size - padding.kept) < _LEAST_PADDING * padding.is_real.size:
         return False
     return dropped * sum(x.numel() for x in layer.parameters()) >= limits(device).worth_unpadding
 
 
 def find_parts(module: nn.Module, guards: Guards, call: Any) -> Finding:
+    """Proves that no pad reaches a real token in this layer, and finds its parts. Raises `Unrecognised`."""
     if (plan := state_of(module, "layer")) is not None and getattr(plan.fusion, "fp8", False):
         raise Unrecognised("it would lose its FP8 projections")
     parts, double, originals = layer_probe.meta_stand_in(module, guards, fusions=("experts", "experts_lora"))
@@ -105,7 +110,7 @@ def find_parts(module: nn.Module, guards: Guards, call: Any) -> Finding:
 
 
 def _without_layout_ops(flow: Flow) -> list[tuple[Any, ...]]:
-    """One row needs fewer copies than several."""
+    """The operators without views and copies, of which one row needs fewer than several."""
     return [call for call in flow.calls if call[0] not in LAYOUT]
 
 
@@ -134,7 +139,7 @@ def _make_argument(flow: Flow, kind: Any) -> Any:
 
 
 def _kind_in(flow: Flow, x: Any) -> Any:
-    """Of a part's argument. None is for one that the real tokens cannot be taken out of."""
+    """The kind of a part's argument. None if the padding cannot be taken out of it."""
     if x is None or type(x) is bool:
         return Constant(x)
     is_tokens = flow.role(x) is Role.TOKENS and x.shape[:2] == flow.primes
@@ -146,6 +151,8 @@ def _place(flow: Flow, x: Any) -> Tokens | Role | None:
 
 
 def _is_part(sizes: list[int], forward: Callable[..., Any], args: Any, names: Any, kwargs: Any) -> bool:
+    """Whether this call of a module goes token by token, and returns one tensor of [rows, length, ...]."""
+
     def run(rows: int, length: int) -> Any:
         given = layer_probe.make_argument((args, kwargs), rows, length, {})
         result = forward(*given[0], **dict(zip(names, given[1], strict=True)))
@@ -212,6 +219,7 @@ class _PartCaller:
 
 
 def _twin(module: Any, name: str, found: Finding, caller: _PartCaller) -> Any:
+    """A shallow copy of a module that is a part or holds one. Any other module is returned as it is."""
     if name not in found.parts and name not in found.around:
         return module
     own = vars(twin := object.__new__(type(module)))

@@ -22,7 +22,7 @@ from tigon.runtime.operator import inside_autograd_function, saving_hooks
 
 
 class PaddingIsRead(BaseException):
-    """The call must start again, with its padding. No `Exception`, so that a model cannot catch it."""
+    """The call must start again, with its padding. It is no `Exception`, which a model could catch."""
 
 
 class Mode(enum.Enum):
@@ -33,7 +33,10 @@ class Mode(enum.Enum):
 
 
 def autograd_modes() -> tuple[Any, bool, bool]:
-    """If they change within a call, the model may have opened a checkpoint, whose second pass is outside the call."""
+    """The saved-tensor hooks, the grad mode, and whether an `autograd.Function` is running.
+
+    If they change within a call, the model may have opened a checkpoint, whose second pass runs outside the call.
+    """
     return saving_hooks(), torch.is_grad_enabled(), inside_autograd_function()
 
 
@@ -44,27 +47,32 @@ class History:
     # What each layer was given. Weak, since DataParallel makes new layers for every call.
     calls: weakref.WeakKeyDictionary[nn.Module, Hashable] = field(default_factory=weakref.WeakKeyDictionary)
     refusal: str | None = None
-    is_confirmed: bool = False  # one has ended with no read
+    is_confirmed: bool = False  # a pass has ended, and nothing read its padding
 
 
 class Pass:
+    """Converts the layers' arguments and results between the batch and one row, and notices reads of the padding."""
+
     def __init__(self, padding: Padding, last_layer: nn.Module, gives_zeros: bool, by_parts: bool = False) -> None:
-        """With `gives_zeros`, code after the last layer may read the padding. `by_parts` is for `Mode.PARTS`."""
+        """With `gives_zeros`, code after the last layer may read the padding.
+
+        `by_parts` is as in `padded_layers.py`.
+        """
         self.by_parts = by_parts
         self.padding, self.last_layer, self.gives_zeros = padding, last_layer, gives_zeros
         self.mode, self.history = Mode.WATCH, History()
         self.checked: dict[tuple[nn.Module, Hashable], Variant] = {}  # under guards that held as it began
         self.misses: list[Callable[[], int]] = []  # each loss's count of scored positions that were dropped
         self.router_logits: list[Tensor] = []
-        self.made: list[weakref.ref[Any]] = []  # what holds hidden states
+        self.made: list[weakref.ref[Any]] = []  # the objects that hold hidden states, to see if any outlives the call
         self.replay: Any = None  # a `graphs.Replay`, if the layers run from graphs
         self.reason: str | None = None  # why the padding turned out to be needed
         self.is_through = False  # the last layer has returned
-        self.is_over = False  # the call has
+        self.is_over = False  # the model's call has returned
         self._given: dict[int, tuple[Any, int, Any]] = {}  # by id: an argument, its version, and what layers get for it
         self._shared: dict[int, tuple[Any, Any]] = {}  # by id: a dict of the model's, and the layers' own
         self._cached: dict[Any, tuple[Tensor, Tensor]] = {}
-        self._states: dict[Any, Callable[..., Any]] = {}  # what finds those of each convolution or recurrence
+        self._states: dict[Any, Callable[..., Any]] = {}  # by layer, the `find` of `cache.collector`
         self._is_inference = torch.is_inference_mode_enabled()  # as the cache's own tensors then are
         self._masks: dict[int, tuple[Tensor, int, bool]] = {}  # by id: a tensor, its version, and `is_padding_mask`
         self._sequences: Sequences | None = None
@@ -75,7 +83,10 @@ class Pass:
         return self.mode is Mode.WATCH
 
     def fail(self, reason: str, lasts: bool = True) -> None:
-        """Returns only if the padding's results exist."""
+        """Notes why the padding is needed, and raises unless this pass has computed it anyway.
+
+        If the reason `lasts`, later calls of this kind keep their padding from the start.
+        """
         if lasts and self.reason is None:  # a later read may only follow from the first failure
             self.history.refusal = self.history.refusal or reason
         self.reason = self.reason or reason
@@ -86,12 +97,13 @@ class Pass:
         raise PaddingIsRead
 
     def read(self, held: Tensor, tokens: Tokens, reason: str) -> Tensor:
+        """The padded tensor for code that reads every position. That fails the pass, unless zeros are allowed there."""
         if not (self.gives_zeros and self.is_through):
             self.fail(reason)
         return self.padded(held, tokens)
 
     def padded(self, held: Tensor, tokens: Tokens) -> Tensor:
-        """With zeros for results that were not computed as the plain model would."""
+        """`held` in the batch's shape, with zeros at the padding unless this pass only watches."""
         if self.mode is Mode.WATCH:
             return held
         axis, is_dropped = len(tokens.before), self.mode is Mode.DROP
@@ -101,7 +113,7 @@ class Pass:
         return padded.flatten(axis, axis + 1) if tokens.is_flat else padded
 
     def tokens_in(self, x: Tensor) -> Tokens | None:
-        """Tables and positions may have one row for all, and some have an axis in front."""
+        """Where the tokens are in `x`, or None. A table may have one row for the whole batch, or an axis in front."""
         if type(x) is Unpadded:
             return x.tokens if x.source is self and not x.tokens.is_flat else None
         (rows, length), shape = self.padding.shape, tuple(x.shape)
@@ -114,6 +126,7 @@ class Pass:
         return None
 
     def held(self, x: Any, tokens: Tokens) -> Tensor:
+        """A tensor of tokens in the layout that the layers get in this pass."""
         if type(x) is Unpadded:
             return x.held
         if self.mode is not Mode.DROP:
@@ -125,6 +138,7 @@ class Pass:
         return known[2]
 
     def wrapped(self, result: Any, places: list[Tokens | None]) -> Any:
+        """The result with each tensor of tokens wrapped as `Unpadded`. `places` has an entry for each of its leaves."""
         if type(result) is Tensor and places[0] is not None:
             return Unpadded.of(self, result, places[0])
         leaves, structure = tree_flatten(result)
@@ -132,7 +146,10 @@ class Pass:
         return tree_unflatten([x if at is None else Unpadded.of(self, x, at) for x, at in pairs], structure)
 
     def unread(self, scores: Tensor) -> Tensor:
-        """For attention weights that a layer returns, and a call that asks for none drops."""
+        """Wraps attention weights that a layer returns although the call has not asked for them.
+
+        A read fails the pass.
+        """
 
         def read() -> Tensor:
             self.fail(READ)
@@ -142,7 +159,10 @@ class Pass:
         return found
 
     def real_part(self, x: Any, index: Any) -> tuple[Any, ...] | None:
-        """For `x[chosen]` or `x[chosen, :]` with a bool [rows, length] that chooses only real tokens."""
+        """For `x[chosen]` with a bool [rows, length] that chooses only real tokens: the index into `x.held`.
+
+        Else None.
+        """
         chosen, *rest = index if type(index) is tuple and index else (index,)
         if type(x) is not Unpadded or x.tokens.before or any(each is not ... and each != slice(None) for each in rest):
             return None
@@ -154,6 +174,7 @@ class Pass:
         return (real if self.mode is Mode.DROP else chosen,)
 
     def mask_for(self, mask: LazyMask) -> Tensor | None:
+        """What the layers get for the attention mask in this pass."""
         assert mask.offered is not None
         if self.mode is Mode.WATCH and mask.offered.replaces_none:
             return None
@@ -198,7 +219,7 @@ class Pass:
         return self._shared.get(id(given), (None, None))[1]
 
     def show_shared(self) -> None:
-        """Puts into the model's dict what says so if it is read or returned."""
+        """Gives the model's dict a lazy tensor for each new entry of the layers' copy, so that a read is noticed."""
         for given, own in self._shared.values():
             for key in own.keys() - given.keys():
                 given[key] = tuple([self._stand_in(x) for x in own[key]])
@@ -212,6 +233,7 @@ class Pass:
         return found
 
     def cache_for(self, real: Any) -> Any:
+        """What the layers get for the cache. The real one is filled only when it is read."""
         if self.mode is Mode.WATCH:
             return real
         if not self._caches:
@@ -257,7 +279,7 @@ class Pass:
         self._states.clear()
 
     def outcome(self) -> str | None:
-        """For the report: why the padding was computed, if it was."""
+        """For the report: None if the padding was dropped, and else the reason, which is "" with `unpad=False`."""
         watched = "this first padded call shows whether anything reads it"
         return self.reason or {Mode.DROP: None, Mode.PARTS: None, Mode.KEEP: "", Mode.WATCH: watched}[self.mode]
 
@@ -267,7 +289,10 @@ class Pass:
         return any(reference() is not None for reference in self.made)
 
     def end(self, is_kept: bool) -> None:
-        """Nothing here refers to the cache afterwards, so it and the keys are freed with the model's output."""
+        """Ends the pass, whose result `is_kept` or abandoned.
+
+        It lets go of the cache, which is then freed with the output.
+        """
         for pending in () if is_kept else self._caches:
             pending.withdraw()
         self.is_over, self._given, self._shared, self._caches, self.router_logits = True, {}, {}, [], []

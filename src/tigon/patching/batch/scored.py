@@ -30,7 +30,10 @@ class Scored:
 
     @functools.cached_property
     def _positions(self) -> np.ndarray:
-        """A causal model's position predicts the next label, and another model's its own."""
+        """Bool [rows, length], true where a loss may read.
+
+        Unshifted, a label counts for its position and the one before.
+        """
         is_scored = self.labels.cpu().numpy() != self.ignore_index
         if not self.is_shifted:
             is_scored[:, :-1] |= is_scored[:, 1:].copy()
@@ -38,6 +41,6 @@ class Scored:
 
 
 def trl_labels() -> Scored | None:
-    """If TRL's fused head is calling the backbone."""
+    """The labels of TRL's fused head if that is calling the backbone, and else None."""
     given = trl_hint.fused_call_arguments()
     return None if given is None else Scored.of(given.get("labels"), {"shift_labels": given.get("shift_labels")})

@@ -53,7 +53,7 @@ def _stacks_in(modules: dict[str, nn.Module], is_stack: Callable[[nn.Module], ob
 
 
 def _has_own_attention(stack: nn.Module) -> bool:
-    """As far as can be told before a call: its layers take a mask, and none has a convolution."""
+    """Whether the layers seem to have attention of their own: all take a mask, and none has a convolution."""
     forwards = [inspect.getattr_static(type(layer), "forward") for layer in stack.children()]
     takes = [inspect.isfunction(x) and "attention_mask" in inspect.signature(x).parameters for x in forwards]
     return bool(takes) and all(takes) and not any(isinstance(part, nn.Conv1d) for part in stack.modules())
@@ -73,7 +73,7 @@ def _attention_in(module: nn.Module) -> list[nn.Module]:
 
 
 def _obstacle(name: str, stack: nn.ModuleList) -> str | None:
-    """What can be told before a call."""
+    """Why the stack will keep its padding, as far as `patch` can tell before a call. Else None."""
     if any(obstacle(part) for part in _attention_in(stack)):
         return ""  # the report names it there
     fused = {conv for part in stack.modules() if mixers.takes_bounds(part) for conv in part.children()}

@@ -22,7 +22,7 @@ COUNTS = "it reads the row's length, or a token's index in it"
 LONG = 1_000_003
 
 _RESHAPES = frozenset({"view", "_unsafe_view", "_reshape_alias"})
-# What one layout needs of these, another may not.
+# Which of these a piece of code calls depends on the shapes, so they are left out when two runs are compared.
 LAYOUT = _RESHAPES | {
     "alias", "detach", "clone", "expand", "permute", "transpose", "t", "squeeze", "unsqueeze", "lift_fresh",
     "mm", "addmm", "bmm", "baddbmm", "mv",
@@ -57,19 +57,22 @@ class Tokens(NamedTuple):
 
 
 def meta(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """Autocast does not reach the meta device, so all floats are alike."""
+    """An empty tensor on the meta device. Any floating dtype becomes fp32, since autocast does not work there."""
     return torch.empty(tuple(shape), dtype=torch.float32 if dtype.is_floating_point else dtype, device="meta")
 
 
 def primes_beside(sizes: Iterable[int]) -> tuple[int, int]:
-    """Two that divide none of the sizes that the code works with."""
+    """Two primes, for a probe's rows and length, that divide none of these sizes."""
     taken = math.lcm(*filter(None, sizes))
     is_free = (n for n in itertools.count(7, 2) if taken % n and all(n % factor for factor in range(3, n, 2)))
     return next(is_free), next(is_free)
 
 
 def results_of(run: Callable[[int, int], Any], sizes: Iterable[int]) -> list[Tokens | None]:
-    """For each leaf of `run(rows, length)`, where its tokens are. Raises `Unrecognised`."""
+    """Proves that `run(rows, length)` goes token by token, and returns where the tokens are in each leaf of its result.
+
+    Raises `Unrecognised`.
+    """
     rows, length = primes_beside(sizes)
     with TokenAxes(rows, length) as padded:
         results = tree_leaves(run(rows, length))
@@ -81,6 +84,8 @@ def results_of(run: Callable[[int, int], Any], sizes: Iterable[int]) -> list[Tok
 
 
 class TokenAxes(TorchDispatchMode):
+    """Follows the axes whose sizes are multiples of the `primes`, and refuses an operator that works along one."""
+
     def __init__(self, *primes: int) -> None:
         super().__init__()
         self.primes = primes
@@ -89,7 +94,7 @@ class TokenAxes(TorchDispatchMode):
         self.calls: list[tuple[Any, ...]] = []
 
     def axes(self, x: Tensor) -> list[int]:
-        """That of each prime, or none."""
+        """For each prime, the axis of `x` that holds it. Empty if `x` has no tokens."""
         found = [[at for at, size in enumerate(x.shape) if size and size % prime == 0] for prime in self.primes]
         if not any(found):
             return []
@@ -159,7 +164,7 @@ class TokenAxes(TorchDispatchMode):
         return set(self.axes(first)).isdisjoint(dim % max(first.ndim, 1) for dim in dims)
 
     def _keeps_order(self, x: Tensor, result: Tensor) -> bool:
-        """Whether as many elements' worth of axes lie before each prime in both. An axis may merge it with others."""
+        """Whether a reshape keeps each token's elements together: as many elements lie before each prime as before."""
         for prime, old, new in zip(self.primes, self.axes(x), self.axes(result), strict=True):
             ahead = math.prod(x.shape[:old]) * self.ahead.get((x.shape[old], prime), 1)
             factor, rest = divmod(ahead, math.prod(result.shape[:new]))

@@ -27,8 +27,10 @@ READ = "the model's code reads the results at its padding"
 
 
 class Unpadded(Lazy):
+    """A tensor of the padded shape, of which only the real tokens were computed."""
+
     source: "Pass"
-    held: Tensor  # as the pass keeps it
+    held: Tensor  # the data, in the layout that the layers use in this pass
     tokens: Tokens
 
     @staticmethod
@@ -96,7 +98,7 @@ def _keeps_shape(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) ->
 
 
 def _kind(source: "Pass", x: Any) -> Any:
-    """None for what cannot be tried on the meta device."""
+    """A hashable description of an argument. None if it cannot be made on the meta device."""
     if isinstance(x, Tensor):
         if (tokens := source.tokens_in(x)) is not None:
             return tokens
@@ -108,7 +110,10 @@ def _kind(source: "Pass", x: Any) -> Any:
 
 @functools.lru_cache(maxsize=256)
 def _results(func: Any, structure: Any, kinds: tuple[Any, ...], may_write: bool) -> list[Tokens | None] | None:
-    """None unless it goes token by token, and gives only tensors of tokens. `may_write` is for its first argument."""
+    """Where the tokens are in the results of `func`. None unless it goes token by token and returns only such tensors.
+
+    `may_write` allows it to write to its first argument.
+    """
 
     def made(kind: Any, rows: int, length: int) -> Any:
         if type(kind) is Tokens:

@@ -1,4 +1,4 @@
-"""Which linear layers run in FP8. No count of tokens and no device has a say, so two passes always agree."""
+"""Decides which linear layers run in FP8. Token counts and devices play no part, so two passes always agree."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -15,7 +15,7 @@ BESIDE = f"{_STAYS}another projection of its MLP is not"
 _IS_ROUTER = f"{_STAYS}it is a router"
 _CALLED = f"{_STAYS}no fused step ran it, as with a hook, or with code that Tigon cannot follow"
 _ROUTER = re.compile(r"router|(^|\.|expert_)gate($|\.)")
-_SHARE = 8  # of the least width, for each layer of a group. Narrower ones give each head's gate or decay.
+_SHARE = 8  # each layer of a group needs 1/8 of the least width. Narrower ones compute a gate or decay for each head.
 
 
 def least_width() -> int:
@@ -23,12 +23,12 @@ def least_width() -> int:
 
 
 def is_eligible(name: str) -> bool:
-    """For a module's name in its model. FP8 is for a stack's layers, and no head or router."""
+    """Whether the module of this name is within a numbered layer and is no router. The head is thus left out."""
     return any(map(str.isdigit, name.split("."))) and not _ROUTER.search(name)
 
 
 def default_reasons(module: nn.Module, name: str = "") -> Iterator[tuple[nn.Module, str]]:
-    """The linear layers of a model's stacks, each with why it is left out if no plan says otherwise."""
+    """Each linear layer in the model's stacks, with the reason to report if no plan runs it in FP8 or says why not."""
     if not (sizes_of(module) or hasattr(module, "nf")):  # transformers' `Conv1D`
         for own, child in module.named_children():
             yield from default_reasons(child, f"{name}.{own}")
@@ -39,7 +39,7 @@ def default_reasons(module: nn.Module, name: str = "") -> Iterator[tuple[nn.Modu
 
 
 def obstacles(layers: Sequence[LinearLeaf]) -> list[str | None]:
-    """For layers that read one input: why each stays in its own dtype, or None. They share that input's casts."""
+    """For layers that share an input, and so its cast to FP8: why each stays in its own dtype, or None."""
     found = [_obstacle(layer) for layer in layers]
     shapes = [layer.tensors[0].weight.shape for layer, reason in zip(layers, found, strict=True) if reason is None]
     if shapes and min(shapes[0][1], sum(shape[0] for shape in shapes)) < least_width():

@@ -1,4 +1,4 @@
-"""What a recorded call is known to compute."""
+"""Labels for the recorded calls that Tigon has recognised. `match.py` builds its steps from these."""
 
 from typing import Any, NamedTuple
 
@@ -10,6 +10,8 @@ from tigon.patching.recording.graph import Value
 
 
 class LinearLeaf(NamedTuple):
+    """A linear layer, with any LoRA adapters or 4-bit weight."""
+
     parts: Parts
     tensors: tuple[Value, ...]
     scales: tuple[float, ...] = ()
@@ -17,7 +19,7 @@ class LinearLeaf(NamedTuple):
 
 
 class DropoutLeaf(NamedTuple):
-    """Only within an adapter, whose own leaf takes its place."""
+    """The dropout of a LoRA adapter. It ends up as a part of that layer's `LinearLeaf`."""
 
     rate: Any
 
@@ -29,7 +31,7 @@ class NormLeaf(NamedTuple):
 
 
 class ConnectionLeaf(NamedTuple):
-    """Its node's results are h, post and res, as far as the module has them."""
+    """A hyper-connection. Its node returns h, post and res, or as many of them as the module has."""
 
     step: Connect
     tensors: tuple[Value, ...]
@@ -46,4 +48,5 @@ class RopeLeaf(NamedTuple):
 
 
 def draws(leaf: object) -> bool:
+    """Whether the call draws random numbers, as a LoRA adapter with dropout does."""
     return type(leaf) is LinearLeaf and any(leaf.parts.dropouts)

@@ -21,7 +21,7 @@ _QUANTISERS = "bitsandbytes", "torchao"
 
 
 def leaf_of(recorder: Any, layer: Any, x: Proxy) -> LinearLeaf | None:
-    """None for any other layer. It leaves no node behind."""
+    """The leaf for a LoRA or 4-bit layer that is called on `x`, or None for any other layer. No node is recorded."""
     if "lora_A" in (module := held(layer).real)._modules:
         for name in ("forward", "_cast_input_dtype"):  # a refusal holds only as long as these, too
             getattr(recorder.shared(class_of(module)), name, None)
@@ -31,6 +31,7 @@ def leaf_of(recorder: Any, layer: Any, x: Proxy) -> LinearLeaf | None:
 
 
 def require_plain(module: Any) -> None:
+    """Raises `Unrecognised`, with the most specific reason, unless the module is an unquantised `nn.Linear`."""
     if isinstance(module, nn.Linear) and not type(module).__module__.startswith(_QUANTISERS):
         return
     base = module._modules.get("base_layer", module)
@@ -51,7 +52,7 @@ def _four_bit(recorder: Any, layer: Any) -> LinearLeaf:
 
 
 def _lora(recorder: Any, layer: Any, x: Proxy) -> LinearLeaf:
-    """As PEFT's code computes it. The fused step makes the same casts wherever it is suited."""
+    """The leaf for PEFT's LoRA layer. Casts are not recorded, since the fused step makes the same ones as PEFT."""
     if (names := adapters.applied_adapters(layer, with_variants=True)) is None:
         raise Unrecognised("has adapters that must be unmerged, or that do not cast their input")
     parts, tensors, *_ = _linear(recorder, layer.base_layer, x, may_be_packed=True)
@@ -111,7 +112,10 @@ def _dropout_rate(recorder: Any, module: Any, x: Proxy) -> float:
 
 
 def _only_call(recorder: Any, module: Any, x: Proxy, kind: type, otherwise: str) -> Any:
-    """The leaf of the one call that the module makes, on `x`. None if it returns `x`."""
+    """Runs the module on `x`, and returns the leaf of the one call that it makes, which must be of this `kind`.
+
+    Returns None if the module returns `x` itself, and raises `Unrecognised` if it does anything else.
+    """
     first, y = len(recorder.nodes), module(x)
     nodes, recorder.nodes[first:] = recorder.nodes[first:], []
     if y is x and not nodes:

@@ -28,6 +28,8 @@ _RANDOM = re.compile("dropout|rand|bernoulli|binomial|multinomial|normal(?!ize)|
 
 @dataclass(eq=False)
 class Match:
+    """A fused step, with the recorded values that it takes and gives."""
+
     step: Step
     tensors: list[Value]
     numbers: list[Any]
@@ -49,6 +51,8 @@ def identity(x: Any) -> Any:
 
 
 class Matcher:
+    """Rewrites a recording's `items`, by one rule for each kind of step."""
+
     def __init__(self, nodes: Sequence[Node], output: Any, options: Any) -> None:
         self.items: list[Any] = []
         self.returned, self.options = list(values_in(output)), options
@@ -61,6 +65,10 @@ class Matcher:
                 self.items.insert(0, node)
 
     def segments(self) -> list[Node | list[Match]]:
+        """Applies the rules.
+
+        Returns the plan in order: single calls, and lists of steps that form one autograd node.
+        """
         options = self.options
         rules = [
             (ConnectionLeaf, self._connection, True),
@@ -78,18 +86,21 @@ class Matcher:
         return list(self._gather())
 
     def users(self, value: Value) -> list[Any]:
-        """None stands for the module's caller."""
+        """The items that read this value, and None for each time that the module returns it."""
         inside = [item for item in self.items for each in item.inputs if each is value]
         return inside + [None] * self.returned.count(value)
 
     def _producer(self, value: Any) -> Any:
-        """The item that gives this value, if only one call reads it."""
+        """The item that produces this value, if the value has exactly one reader. Else None."""
         if type(value) is not Value or len(self.users(value)) != 1:
             return None
         return next((item for item in self.items if value in item.results), None)
 
     def _replace(self, old: Sequence[Item], match: Match, at: Item) -> None:
-        """The match takes the place of `at`, if no foreign code runs between the old ones, and no draws swap."""
+        """Replaces the `old` items by the match, at the position of `at`.
+
+        Does nothing if unknown code runs between them, or if the order of random draws would change.
+        """
         positions = [self.items.index(item) for item in old]
         between, drawing = self.items[min(positions) : max(positions) + 1], list(filter(_draws, old))
         keeps_draws = not drawing or drawing == list(filter(_draws, between))
@@ -151,7 +162,7 @@ class Matcher:
         return fp8.obstacles([node.leaf for node in layers]) if self.options.fp8 else ["not asked for"] * len(layers)
 
     def _operands(self, layers: Sequence[Node], reasons: Sequence[str | None]) -> tuple[Any, ...]:
-        """A step's layers, tensors and numbers, and its part of the report on FP8."""
+        """For a step over these linear layers: their `Parts`, tensors and LoRA scales, and the report's FP8 entries."""
         leaves, in_fp8 = [node.leaf for node in layers], not reasons[0]
         if self.options.fp8:
             self.in_16_bits |= {leaf.name: reason for leaf, reason in zip(leaves, reasons, strict=True) if reason}
@@ -175,7 +186,7 @@ class Matcher:
             )
 
     def _head_norm(self, heads: Value) -> list[Node]:
-        """The RMS norm that gives them, and any transpose after it."""
+        """The nodes of the RMS norm that produces `heads`, and of any transpose after it. Empty if there is none."""
         last = self._producer(heads)
         is_transpose = type(last) is Node and last.callee == "transpose" and last.args[1:] in ((1, 2), (2, 1))
         chain = [self._producer(last.args[0]), last] if is_transpose else [last]
@@ -234,6 +245,7 @@ class Matcher:
             self._replace([view], Match(View((method,)), [view.args[0]], sizes, view.results, [view]), view)
 
     def _gather(self) -> Iterator[Node | list[Match]]:
+        """Groups neighbouring steps. A segment ends where a call outside it needs one of its results."""
         steps: list[Match] = []
         for item in self.items:
             made = [x for x in item.inputs if any(x in step.results for step in steps)]
@@ -254,7 +266,7 @@ class Matcher:
 def _as_segment(steps: list[Match]) -> Iterator[Node | list[Match]]:
     if any(step.fused for step in steps):
         yield steps
-    else:  # PyTorch does these as well, in less of the host's time
+    else:  # only adds and views, for which PyTorch takes less host time
         yield from (node for step in steps for node in step.nodes)
 
 

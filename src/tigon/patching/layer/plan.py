@@ -35,6 +35,8 @@ _APART = {
 
 @dataclass(frozen=True)
 class Layer(Guarded):
+    """The fusion that runs a module by a plan. Its fields are the options of `patch` with the same names."""
+
     residuals: bool
     qk_norms: bool
     projections: bool
@@ -78,7 +80,7 @@ class Layer(Guarded):
         return variant
 
     def _explain_children(self, module: nn.Module, reasons: dict[str, str], variant: Variant) -> None:
-        """Why a module lacks a fusion: the first of its children that has to be called."""
+        """Adds to the report, for each module that lacks a fusion, the first child that has to be called and why."""
         for name, reason in reasons.items():
             (parent, _, own), child = name.rpartition("."), module.get_submodule(name)
             if reason and state_of(child, "hyper_connections"):
@@ -96,6 +98,8 @@ class Layer(Guarded):
 
 
 class _Writer:
+    """Generates the source of a plan."""
+
     def __init__(self, guards: Guards, matcher: Matcher) -> None:
         self.constant, self.matcher = guards.constant, matcher
         self.names: dict[Value, str] = {}
@@ -104,7 +108,10 @@ class _Writer:
         self.parts = 0
 
     def function(self, units: Sequence[Node | list[Match]], output: Any) -> Any:
-        """None if nothing is gained over the module's own code."""
+        """The plan, as a function `(module, args, kwargs)`.
+
+        None if it would gain nothing over the module's own code.
+        """
         lines: list[str] = []
         reads = [[x for item in (unit if isinstance(unit, list) else [unit]) for x in item.inputs] for unit in units]
         alive: list[Value] = []
@@ -136,12 +143,13 @@ class _Writer:
         return self._attempt(matches, results, lines) if len(matches) > 1 and results else lines
 
     def _part(self, fused: Sequence[tuple[str, str]]) -> str:
-        """Returns the statement that takes these features out of the last call's report."""
+        """Lists the features as fused. Returns the statement that a fallback runs to take them out of the report."""
         self.parts += 1
         self.fused += [(feature, name, self.parts) for feature, name in fused]
         return f"{self.constant(note_unsuited)}(self, 'layer', {self.parts})"
 
     def _attempt(self, matches: list[Match], results: list[Value], otherwise: list[str]) -> list[str]:
+        """The lines that run the matches as one segment, and run `otherwise` if the inputs do not suit it."""
         made = [x for match in matches for x in match.results]
         tensors = list(dict.fromkeys(x for match in matches for x in match.tensors if x not in made))
         slots, links = [*tensors, *made], []
@@ -161,6 +169,7 @@ class _Writer:
         ]
 
     def _recomputes(self, match: Match, matches: list[Match], results: list[Value]) -> int | None:
+        """The index of the norm that backward can run again to get this step's input, or None."""
         x, readers = match.tensors[0], (Projections, GatedMLP)
         if not self.matcher.options.recompute or type(match.step) not in readers or x in results:
             return None

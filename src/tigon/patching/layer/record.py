@@ -29,14 +29,14 @@ from tigon.patching.swap import fusions_of
 from tigon.patching.variants import Variant, current, state_of
 from tigon.runtime.sharding import any_dtensor
 
-AHEAD = "a training call to come"  # a kind of call, for the report
+AHEAD = "a training call to come"  # the kind of call that `patch` records, with guessed arguments
 _USUALLY_GIVEN = re.compile("position_emb|rotary|rope|freqs|cos|sin")
 _OPENS_CHECKPOINTS = "forward_with_checkpointing"  # transformers' wrapper, which is idle within a checkpoint
 _ENTERED = frozenset({"norms", "mlp", "rope", "attention", "linear_attention", "hyper_connections", "layer"})
 
 
 def kind_of_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
-    """All that a recording knows of its arguments."""
+    """All that a recording may know of a call: the arguments' names, tensors' ranks, flags, strings and other types."""
     return tuple([_kind(x) for x in args]), tuple(kwargs), tuple([_kind(x) for x in kwargs.values()])
 
 
@@ -50,6 +50,8 @@ def _kind(x: Any) -> Hashable:
 
 
 class LayerRecorder(Recorder):
+    """Records a layer, and labels the calls that a fused step could replace."""
+
     refused_opcodes = Recorder.refused_opcodes | {"PUSH_EXC_INFO"}
 
     def __init__(self, module: nn.Module, guards: Guards, ahead: bool, tiles: bool) -> None:
@@ -58,13 +60,13 @@ class LayerRecorder(Recorder):
         self.reasons: dict[str, str] = {}  # why a child is called as it is
         self.entered: list[str] = []
         self._stack: list[StandIn] = []
-        self._ropes: dict[int, Any] = {}  # what stands for each rotary function of the running module
-        self._mixers: set[Value] = set()
+        self._ropes: dict[int, Any] = {}  # by id, the replacements of the running module's rotary functions
+        self._mixers: set[Value] = set()  # the functions that were taken from the attention interface
         self.is_stale = False  # a user's hook has run since the guards were checked
         self.reads_grad_mode = False
 
     def record(self, base: type, call: Any) -> Any:
-        """Returns what the module does, with values in place of its tensors."""
+        """Records the `forward` of `base` for this kind of call. Returns its result, with `Value`s for tensors."""
         args, kwargs = self._guess_arguments(base) if call is AHEAD else self._arguments(*call)
         with self.watching():
             result = self._enter(self.root, base, args, kwargs)
@@ -163,7 +165,7 @@ class LayerRecorder(Recorder):
             self._stack.pop()
 
     def _variant(self, stand_in: StandIn, name: str) -> Variant:
-        """What a module was recognised as, under guards that become this recording's too."""
+        """The child's current variant of this fusion. Its guards become a part of this recording's."""
         _, module, source = held(stand_in)
         variant = current(module, state_of(module, name))
         if variant.holds is not None:
@@ -205,7 +207,7 @@ class LayerRecorder(Recorder):
         return y
 
     def _linear_attention(self, stand_in: StandIn, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Its projections become leaves, and all between them a few calls."""
+        """Records a mixer's formula. Its projections become leaves, and the work between them a few opaque calls."""
 
         def class_of_argument(x: Any) -> Any:
             return value_of(x).known if type(x) is Proxy else type(x)
@@ -226,6 +228,7 @@ class LayerRecorder(Recorder):
         return mixer.formula.run(stand_in, x, mask, cache, is_masked, emit)
 
     def _leaf(self, callee: Any, args: Any, leaf: Any, axes: Any, widens: bool = False) -> Proxy:
+        """Records a recognised call whose result has these `axes`, but for a new last one if it `widens`."""
         y = self.emit(callee, args, {}, Effect.PURE, Tensor)
         if type(leaf) is LinearLeaf:
             leaf = leaf._replace(name=held(self._stack[-1]).source.name or "")
@@ -293,7 +296,7 @@ class LayerRecorder(Recorder):
         return result
 
     def _with_hub_kernel(self, function: StandIn) -> Any:
-        """The running module's own copy of a function that may have a Hub kernel."""
+        """What the plan calls for a function that may have a Hub kernel: the running module's route to it."""
         constant, real = self.guards.constant, held(function).real
         for _, module, source in map(held, reversed(self._stack)):
             if (route := hub_kernels.routing(type(module), real)) is not None:
@@ -303,6 +306,7 @@ class LayerRecorder(Recorder):
 
 
 def _is_worth_entering(nodes: list[Node]) -> bool:
+    """Whether a child has something to fuse: a norm or the like, several linear layers, or nothing but one."""
     working = [node for node in nodes if node.effect is not Effect.NONE]
     count = sum(type(node.leaf) is LinearLeaf for node in working)
     has_other_leaf = any(node.leaf for node in working if type(node.leaf) is not LinearLeaf)

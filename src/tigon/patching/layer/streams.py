@@ -1,4 +1,4 @@
-"""Finds the calls by which a layer mixes its streams after a branch, and tests what they compute."""
+"""Finds the calls by which a layer with hyper-connections mixes its residual streams, and tests what they compute."""
 
 import operator
 from collections.abc import Sequence
@@ -32,7 +32,7 @@ class Mixing(NamedTuple):
 
 
 def find_mixing(matcher: "Matcher", connection: Node) -> Mixing:
-    """After a `ConnectionLeaf`. Raises `Unrecognised`."""
+    """The calls that apply this hyper-connection's coefficients, as a `Mix` step. Raises `Unrecognised`."""
     x, coefficients = connection.args[1], connection.results[1:]
     nodes = _up_to_the_sum(matcher, coefficients)
     for node in nodes:  # and what gives their other operands an axis or a dtype, which this loop then visits too
@@ -93,6 +93,7 @@ def _casts(item: Any, source: Node) -> bool:
 
 
 def _prepares(node: Any) -> bool:
+    """Whether the call only casts its input, or adds an axis to it."""
     index = node.args[1] if node.callee is operator.getitem and type(node.args[1]) is tuple else ()
     return _is_plain(node) and (node.callee in (*_CASTS, "unsqueeze") or any(part is None for part in index))
 
@@ -102,6 +103,8 @@ def _is_dtype(value: Value) -> bool:
 
 
 def _probe(nodes: list[Node], tensors: list[Value], dtypes: list[Value], n: int, channels: int) -> Mix:
+    """Runs the nodes on test inputs with `n` streams, and returns the `Mix` that has their values and gradients."""
+
     def run(given: Sequence[Tensor], types: Sequence[torch.dtype]) -> Tensor:
         known: dict[Value, Any] = dict(zip((*tensors, *dtypes), (*given, *types), strict=True))
         for node in nodes:
@@ -125,7 +128,7 @@ def _probe(nodes: list[Node], tensors: list[Value], dtypes: list[Value], n: int,
 
 
 def substitute(tree: Any, known: dict[Value, Any]) -> Any:
-    """With what is known in place of its values."""
+    """A copy of nested containers, with each `Value` that is in `known` replaced by its entry."""
     if type(tree) is dict:
         return {key: substitute(item, known) for key, item in tree.items()}
     if type(tree) in (tuple, list):

@@ -10,7 +10,10 @@ from torch import Tensor
 
 
 def align(labels: Tensor, attention_mask: object, target: Tensor, ignore_index: int) -> tuple[Tensor, Tensor]:
-    """For `target` [rows], each label's row, or `rows` if it has none; and whether the two agree. It never waits."""
+    """Returns each label's index in `target` [rows], or `rows` if it has none, and a bool tensor of whether they agree.
+
+    It does not wait for the device.
+    """
     labels, is_target = labels.to(target.device), target != ignore_index
     count, is_scored = is_target.sum(), (labels != ignore_index) & (labels >= 0)
     # A causal model scores no first label, and some leave out those that the attention mask hides.
@@ -25,6 +28,6 @@ def align(labels: Tensor, attention_mask: object, target: Tensor, ignore_index: 
 
 
 def by_label(values: Tensor, rows: Tensor) -> Tensor:
-    """`values[rows]`, and 0 for a label with no row. No view, on which an in-place op would lose FSDP's hook."""
+    """`values[rows]`, with 0 for a label that has no row. The result is no view, or a write would lose FSDP's hook."""
     rows = rows.to(values.device)  # a device map may put the head on another device than its input
     return F.pad(values, (0, 1)).gather(0, rows.flatten()).view(rows.shape).clone()

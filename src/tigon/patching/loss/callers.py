@@ -1,4 +1,4 @@
-"""What the code that calls a model wants of its logits, and how to tell it that they were built after all."""
+"""Reads the call stack, to learn what `Trainer`, PEFT or TRL will do with a model's logits."""
 
 import sys
 from collections.abc import Iterator
@@ -31,7 +31,10 @@ def trainer_wants_only_loss() -> bool:
 
 
 def trainer_call() -> tuple[dict[str, Any], bool] | None:
-    """The locals of `Trainer.compute_loss`, if only wrappers lie in between; and whether a hook sees their output."""
+    """The locals of a calling `Trainer.compute_loss`, and whether a user's hook sees the output on its way there.
+
+    None if there is no such caller, or if code other than known wrappers lies in between.
+    """
     if torch.compiler.is_compiling():
         return None
     calls: list[FrameType] = []
@@ -50,18 +53,18 @@ def trainer_call() -> tuple[dict[str, Any], bool] | None:
 
 
 def labels_given_to_peft() -> Tensor | None:
-    """Those of the PEFT model that makes this call. It may hand on longer ones."""
+    """The labels that the calling PEFT model was given. Prompt tuning hands longer ones on."""
     frame = _peft_call("forward")
     return None if frame is None else frame.f_locals.get("labels")
 
 
 def peft_reads_logits() -> bool:
-    """CPT passes labels to the model, and then scores the logits itself. It leaves no mark on the model."""
+    """Whether PEFT's CPT is calling. It passes labels but scores the logits itself, and leaves no mark on the model."""
     return _peft_call("_cpt_forward") is not None
 
 
 def _peft_call(method: str) -> FrameType | None:
-    """That of a PEFT model's method, if only wrappers lie in between."""
+    """The frame of a PEFT model's method of this name, if only wrappers lie between it and this call."""
     if torch.compiler.is_compiling():
         return None
     for module, frame in _frames():
@@ -73,13 +76,13 @@ def _peft_call(method: str) -> FrameType | None:
 
 
 def is_under_cpt(model: nn.Module) -> bool:
-    """The same, for a model that PEFT has wrapped already."""
+    """Whether PEFT has already wrapped the model for CPT."""
     wrappers = [module for module in model.modules() if hasattr(type(module), "_cpt_forward")]
     return any(getattr(wrapper.active_peft_config, "peft_type", None) == "CPT" for wrapper in wrappers)
 
 
 def nearest_caller() -> FrameType | None:
-    """The first that is not a wrapper's."""
+    """The innermost frame that is neither Tigon's nor that of a known wrapper."""
     return next((frame for module, frame in _frames() if module.partition(".")[0] not in _WRAPPER_PACKAGES), None)
 
 

@@ -38,7 +38,11 @@ Keep = Callable[[Any], Any]  # see `call_for_loss`
 
 @dataclass(frozen=True)
 class Head(Fusion):
-    """For an `nn.Linear`. During a call, its `_tigon_loss` may hold a stand-in for `linear_cross_entropy`."""
+    """The fusion for an `nn.Linear` head.
+
+    During a model's call, `_tigon_defers` holds the `Deferral` that makes the head return lazy logits, and
+    `_tigon_loss` may hold a function to use in place of `linear_cross_entropy`.
+    """
 
     memory_budget: int | None
 
@@ -91,7 +95,7 @@ class Head(Fusion):
 
 @dataclass(frozen=True)
 class HeadWrapper(Fusion):
-    """For PEFT's LoRA layer over a `Head`, or its wrapper of a trained copy. Each part may be sharded on its own."""
+    """The fusion for PEFT's LoRA layer or `modules_to_save` wrapper around a `Head`. Its parts may be sharded apart."""
 
     name: ClassVar[str] = "head_wrapper"
 
@@ -139,6 +143,7 @@ def obstacle(head: Any) -> str | None:
 
 
 def linear_of(head: Any) -> nn.Module:
+    """The `nn.Linear` within a head that PEFT may have wrapped."""
     if (copy := saved_copy(head)) is not None:
         return copy
     return head.base_layer if _is_lora(head) else head
@@ -169,12 +174,14 @@ def _with_logprobs(
 
 
 def _with_padding(head: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    """The head's arguments, with unpadded hidden states put back into the batch's shape."""
     if torch.compiler.is_compiling() or len(args) != 1 or kwargs or not head._tigon_defers:
         return args
     return (padded_for_head(args[0], head._tigon_defers),) if head._tigon_defers.is_open() else args
 
 
 def _defers(head: Any, args: tuple[Any, ...], kwargs: dict[str, Any], is_parallel: bool = False) -> bool:
+    """Whether this call of the head returns lazy logits."""
     if not head._tigon_defers:
         return False
     if head._tigon_defers.request is not None:

@@ -68,6 +68,10 @@ class LazyLogits:
         return self.tape.replay()[self.position]
 
     def _then(self, step: Step, **changes: Any) -> Any:
+        """Records the step, and returns lazy logits with these changed fields.
+
+        If the tape is closed, it runs the step.
+        """
         if not self.tape.is_open():
             return step(self.materialise())
         self.tape.steps.append((self.position, step))
@@ -220,7 +224,7 @@ class LazyLogits:
 
 
 class _LazyTensor(LazyLogits, Tensor):  # type: ignore[misc, override]
-    """For code that asks `torch.is_tensor`. It holds no memory."""
+    """Lazy logits that are also a `Tensor` without memory, for code that asks `torch.is_tensor`."""
 
     def __new__(cls, tape: Tape, hidden: Tensor, classes: int, dtype: torch.dtype, **_: Any) -> Any:
         return Tensor._make_wrapper_subclass(cls, (*hidden.shape[:-1], classes), dtype=dtype, device=hidden.device)
@@ -259,7 +263,11 @@ def materialised(value: Any) -> Any:
 
 
 def unwrapped(func: Any) -> Any:
-    """For `__torch_function__`. Those in `F` hand over what their name means now. A wrapper has already run."""
+    """The function that a `__torch_function__` should call for `func`.
+
+    A function of `F` passes whatever its name is bound to now. If other code has wrapped it, that wrapper has already
+    run, so this returns the original.
+    """
     if torch.compiler.is_compiling() or sys._getframe(2).f_code is not handle_torch_function.__code__:
         return func
     caller = sys._getframe(3)

@@ -58,12 +58,16 @@ class Request(TorchFunctionMode):
 
     @staticmethod
     def taken_from(kwargs: dict[str, Any], labels: Any) -> "Request | None":
+        """Removes the keyword from `kwargs`, and returns a request if it was True."""
         if (is_asked := kwargs.pop(KEYWORD)) is not None and not isinstance(is_asked, bool):
             raise TypeError(f"{KEYWORD} is {is_asked!r}; expected True or False")
         return Request(labels, kwargs) if is_asked else None
 
     def on_head(self) -> None:
-        """Lazy logits may yet become real. The layers are through by now, so they do not pay for the mode."""
+        """Enters the mode when the head is called, in case its logits become real.
+
+        The layers thus do not pay for it.
+        """
         if torch.compiler.is_compiling() or self.is_watching:
             return
         if torch._C._len_torch_function_stack() == self.modes:  # a mode of the model's would end before this one
@@ -88,7 +92,7 @@ class Request(TorchFunctionMode):
         return result
 
     def align(self, target: Tensor, ignore_index: int) -> _Alignment:
-        """Before the loss is launched, so that the device has work while the host reads the answer."""
+        """Matches the labels to `target`. Call it before the loss, so that the device has work while the host reads."""
         rows, agrees = align(self.labels, self.attention_mask, _local(target).flatten(), ignore_index)
         is_unread = torch.compiler.is_compiling() or is_symbolic() or agrees.is_meta or is_capturing(agrees.device)
         return rows, agrees if is_unread else read_later(agrees)
@@ -97,7 +101,7 @@ class Request(TorchFunctionMode):
         self.found.append((_local(logprobs).flatten(), *alignment))
 
     def _score(self, logits: Tensor, target: Tensor, ignore_index: int) -> None:
-        """For `logits` [..., classes]."""
+        """Records the log-probabilities of real `logits` [..., classes]."""
         if not self.call.is_open():  # a teacher's pass, or a checkpoint whose second pass would not repeat this
             return
         alignment, target = self.align(target, ignore_index), target.long()
@@ -109,7 +113,7 @@ class Request(TorchFunctionMode):
         self.record(logprobs, alignment)
 
     def score_output(self, output: Any) -> None:
-        """`shift_labels` say themselves what each position predicts, so the model need take no cross entropy."""
+        """With `shift_labels`, scores the output's logits if the model has taken no cross entropy of them."""
         if self.found or not self.is_shifted:
             return
         items = output[:3] if isinstance(output, tuple) else [output.get("logits")] if isinstance(output, dict) else []
@@ -123,7 +127,7 @@ class Request(TorchFunctionMode):
                 return
 
     def run_on_logits(self, forward: Callable[[], Any], cls: type) -> Any:
-        """A call, of a model of this class, whose head does not defer."""
+        """Runs `forward`, the call of a model of class `cls` whose head does not defer, under this mode."""
         if torch.compiler.is_compiling() and not self.is_shifted and names_loss_module(cls):
             return torch.compiler.disable(self.run_on_logits)(forward, cls)
         with self:
@@ -132,6 +136,7 @@ class Request(TorchFunctionMode):
         return output
 
     def added_to(self, output: Any, was_deferred: bool) -> Any:
+        """The output with its `logprobs`. Raises unless exactly one cross entropy was of the call's labels."""
         if not self.found:
             remedy = "skip_logits=False or shift_labels" if was_deferred else "shift_labels"
             raise RuntimeError(
@@ -153,7 +158,7 @@ class Request(TorchFunctionMode):
 
 @dataclass(frozen=True)
 class LogprobsOnly(Fusion):
-    """For a model whose head can never defer."""
+    """Gives `return_logprobs` to a model whose loss cannot be fused."""
 
     labels_position: int
 
@@ -174,13 +179,13 @@ class LogprobsOnly(Fusion):
 
 
 def is_keyword_free(cls: type) -> bool:
-    """A model may have its own use for it."""
+    """Whether the model's own `forward` has no parameter named `return_logprobs`."""
     return not any(KEYWORD in inspect.signature(forward).parameters for forward in forwards_of(cls))
 
 
 @run_while_compiling
 def names_loss_module(cls: type) -> bool:
-    """Dynamo traces `nn.CrossEntropyLoss` by itself, so that neither lazy logits nor a mode would see its call."""
+    """Whether `forward` names `CrossEntropyLoss`. Dynamo traces that itself, hidden from lazy logits and modes."""
     return any("CrossEntropyLoss" in names_read(forward) for forward in forwards_of(cls))
 
 

@@ -16,7 +16,7 @@ _classes = ModuleType("classes")  # Dynamo can neither make a class, nor guard o
 
 
 def with_shifted_loss(owner: Any, output: Any, kwargs: dict[str, Any]) -> Any:
-    """A model computes no loss without `labels`, although `shift_labels` is all that its loss function reads."""
+    """The output with a loss, for a call that has `shift_labels` but no `labels`, where the model computes none."""
     if not isinstance(output, dict) or "logits" not in output or "loss" in output or "aux_loss" in output:
         return output
     logits, shift_labels = output["logits"], kwargs["shift_labels"]
@@ -28,7 +28,7 @@ def with_shifted_loss(owner: Any, output: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def without_lazy_logits(output: Any) -> Any:
-    """The output without lazy logits, which would go stale at the next update: None if only the loss used them."""
+    """The output with real logits, or None if only the loss used them. Lazy ones would go stale at the next update."""
     if isinstance(output, LazyLogits):
         return None if output.tape.fused and output.tape.tensors is None else output.materialise()
     if type(output) in (tuple, list):
@@ -47,7 +47,7 @@ def without_lazy_logits(output: Any) -> Any:
 
 
 def with_logprobs(output: Any, logprobs: Tensor) -> Any:
-    """They come last, so all else keeps its position."""
+    """The output with `logprobs` as its last item, so that all others keep their positions."""
     if type(output) in (tuple, list):
         return type(output)([*output, logprobs])
     if type(output) in (dict, OrderedDict):
@@ -77,7 +77,7 @@ def _rebuilt(output: Any, items: dict[str, Any], cls: Any = None) -> Any:
 
 
 def keeping_positions(cls: type) -> Any:
-    """A `ModelOutput` has no position for a field that is None. This subclass keeps one for the logits."""
+    """A subclass of this `ModelOutput` in which `logits=None` keeps its position, so later items do not move."""
     return getattr(_classes, _register(cls))
 
 
@@ -102,7 +102,10 @@ def _with_position(cls: Any) -> type:
 
 @run_while_compiling
 def _register_with_logprobs(cls: Any) -> str:
-    """A declared field, since accelerate, DDP and FSDP take an output apart and build it again."""
+    """Makes a subclass with a `logprobs` field, and returns its name in `_classes`.
+
+    It has to be a declared field, since accelerate, DDP and FSDP take an output apart and build it again.
+    """
 
     def __post_init__(self: Any, _unrounded: Tensor | None) -> None:
         self._plain_post_init()  # Dynamo in torch 2.11 takes `cls.__post_init__` for a method of dict's

@@ -57,11 +57,13 @@ _NO_LABELS = (
 
 @dataclass(frozen=True)
 class Owner(Fusion):
+    """The fusion for the model that takes `labels` and holds the head."""
+
     head_path: tuple[str, ...]  # looked up at every call, because resizing and adapters replace the head
     memory_budget: int | None
 
     name: ClassVar[str] = "loss"
-    # A subclass's function of the fused `forward`, the model and a call's arguments, for arguments of its own.
+    # A subclass that takes further arguments sets this to `around(forward, model, *args, **kwargs)`.
     around: ClassVar[Callable[..., Any] | None] = None
 
     def members(self, base: Any) -> dict[str, Any]:
@@ -97,7 +99,7 @@ class Owner(Fusion):
         }
 
     def attach(self, module: Any) -> None:
-        """Whatever the head is now. Each call looks at it again."""
+        """Fuses the present head. Each call checks the head again, since it may be replaced."""
         attach_state(module, self, "loss")
         _prepare_head(module)
         if not runs_class_forward(module) and inspect.unwrap(module.forward).__module__ != __name__:
@@ -129,7 +131,7 @@ def find_owners(module: Any, prefix: str = "") -> Iterator[tuple[str, nn.Module,
 
 
 def fuse_loss(owner: nn.Module, head_path: tuple[str, ...], memory_budget: int | None) -> str | None:
-    """Fuse, or return the reason not to."""
+    """Fuses the model's loss and returns None, or returns the reason why it cannot."""
     if isinstance(head := _find_head(owner, head_path), str):
         reason = head
     elif any(type(p).__module__.partition(".")[0] != "torch" for p in linear_of(head).parameters()):
@@ -155,7 +157,7 @@ def is_deferring(owner: nn.Module) -> bool:
 
 
 def inherited_forward(cls: type[nn.Module]) -> Callable[..., Any]:
-    """`cls.forward` for a subclass's `super()`. There `skip_logits` overrules what the call as a whole has chosen."""
+    """`cls.forward`, for a subclass to call through `super()`. Its `skip_logits` overrules the outer call's."""
 
     def inner(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         return cls.forward(self, *args, **kwargs)
@@ -184,7 +186,10 @@ def _call_wrapper(owner: Any, *args: Any, **kwargs: Any) -> Any:
 def _owner_forward(
     cls: type[nn.Module], inner: Callable[..., Any], around: Callable[..., Any] | None, head_path: Sequence[str] | None
 ) -> Callable[..., Any]:
-    """With the head's path, it tells the report what each call did."""
+    """A `forward` that takes `skip_logits` and `return_logprobs`, and runs `inner` with the loss fused if it can.
+
+    If `head_path` is given, each call's outcome is noted for `explain`.
+    """
     position, head_name = _labels_position(cls), None if head_path is None else ".".join(head_path)
     assert position is not None
     takes_request = is_keyword_free(cls)
@@ -238,7 +243,7 @@ def _owner_forward(
 
 
 def _run_deferring(run: Callable[[], Any], head: Any, labels: Any, request: Request | None) -> tuple[Any, str | None]:
-    """One attempt's output, and why it had to build its logits, if it did."""
+    """Runs the model once with a deferring head. Returns the output, and why it built logits after all, or None."""
     outer = head._tigon_defers  # a wrapper from before the last `patch` makes a call within the call
     head._tigon_defers = deferral = Deferral(outer.request if request is None and outer else request)
     if request is not None:
@@ -273,7 +278,7 @@ def _smoothing(owner: nn.Module, skip_logits: bool | None, kwargs: Any) -> tuple
 def _head_to_defer(
     owner: nn.Module, cls: type, skip_logits: bool | None, has_labels: bool, only_shifted: bool, kwargs: dict[str, Any]
 ) -> nn.Module | str:
-    """Or why this call builds its logits. A training call that did not ask for them is warned."""
+    """The head if this call's loss can be fused, and else the reason. Warns a training call of logits not asked for."""
     if kwargs.get(trl_hint.OWN_HEAD):
         return "" if trl_hint.install_was_called else trl_hint.NOT_INSTALLED
     if skip_logits is None:
@@ -303,7 +308,7 @@ def replaced_cross_entropy() -> str | None:
 
 @run_while_compiling
 def _sees_through_lazy_logits(cls: type[nn.Module]) -> bool:
-    """Dynamo knows that they are no tensor. transformers never asks."""
+    """Whether the model's code could tell, when compiled, that lazy logits are no tensor."""
     functions = [inspect.unwrap(forward) for forward in forwards_of(cls)]
     own = [each for each in functions if not each.__module__.startswith(("transformers.", "torch.", "tigon."))]
     own += [x for each in own for x in globals_read(each).values() if getattr(x, "__module__", "") == each.__module__]

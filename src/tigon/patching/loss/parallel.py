@@ -1,7 +1,7 @@
 """Recognises a head that is column-parallel, in PyTorch's style or in transformers'.
 
 Both put code around the head that gathers its input and lays out its logits. The fused loss has no logits, so it
-gathers the input itself, and calls the head with that code lifted. Other hooks, such as FSDP's, stay.
+gathers the input itself, and calls the head without that code. Other hooks, such as FSDP's, stay.
 """
 
 import contextlib
@@ -23,7 +23,10 @@ class ColumnStyle(NamedTuple):
 
 
 def column_style(head: nn.Module) -> ColumnStyle | None:
-    """None too if the model would get only this rank's logits, or under Dynamo, which cannot read closures."""
+    """How the head is column-parallel, or None if it is not.
+
+    It is also None if the model would get only this rank's logits, and under Dynamo, which cannot read closures.
+    """
     if not (head._forward_hooks or "forward" in head.__dict__) or torch.compiler.is_compiling():
         return None
     return _transformers_style(head) or _pytorch_style(head)
@@ -39,7 +42,7 @@ def lazy_logits(head: nn.Module, style: ColumnStyle, x: Tensor) -> LazyLogits:
 
 
 class _ParallelTape(Tape):
-    """Real logits still come from the head's own input, through all its hooks."""
+    """A tape whose loss bypasses the parallel style. Real logits still come from the head's input and all its hooks."""
 
     def __init__(self, head: nn.Module, hidden: Tensor, style: ColumnStyle) -> None:
         super().__init__(head, hidden)

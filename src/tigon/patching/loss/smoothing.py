@@ -21,6 +21,8 @@ from tigon.runtime.checkpoints import checkpoint_pass
 
 @dataclass
 class Smoothing:
+    """One call's fused label smoothing. It briefly takes the place of the trainer's smoother."""
+
     trainer: Any
     smoother: Any  # the trainer's own
     target: Tensor  # what each position predicts
@@ -54,7 +56,7 @@ class Smoothing:
         return Smoothing(trainer, smoother, target, is_causal)
 
     def options(self) -> dict[str, Any]:
-        """What is scored, as a model's call would say it."""
+        """The keywords by which a model's call would name the same targets."""
         return {"shift_labels": self.target, "ignore_index": self.smoother.ignore_index}
 
     def score(self, output: Any) -> Any:
@@ -73,11 +75,12 @@ class Smoothing:
         return output
 
     def hand_over(self) -> None:
+        """Makes this object the trainer's smoother for its next call, if the loss was fused."""
         if self.total is not None:
             self.trainer.label_smoother = self
 
     def __call__(self, output: Any, labels: Tensor, shift_labels: bool = False, **options: Any) -> Tensor:
-        """As the trainer's smoother, once. transformers 5.6 gives it no `num_items_in_batch`."""
+        """Divides the summed loss, and puts the trainer's smoother back. transformers 5.6 passes no count."""
         self.trainer.label_smoother = self.smoother
         if (total := _logits_in(output)).ndim:
             return self.smoother(output, labels, shift_labels, **options)
@@ -91,12 +94,12 @@ class Smoothing:
 
 
 def _logits_in(output: Any) -> Any:
-    """Where the smoother looks for them."""
+    """The item of the output that the smoother takes for the logits."""
     return output.get("logits") if isinstance(output, dict) else output[0] if type(output) is tuple else None
 
 
 def _is_shifted_by(trainer: Any, model: Any) -> bool:
-    """`Trainer` goes by the class's name."""
+    """Whether the trainer shifts this model's labels, which it decides by the name of the model's class."""
     source = sys.modules["transformers.trainer"]
     model = trainer.accelerator.unwrap_model(model)
     name = (model.base_model.model if source._is_peft_model(model) else model)._get_name()

@@ -19,18 +19,20 @@ UNFUSE = "Use tigon.patch(model, loss=False)."
 
 
 class Deferral:
-    """One call of a model that has told its head to defer."""
+    """The state of one call of a model that has told its head to return lazy logits."""
 
     def __init__(self, request: Any = None) -> None:
-        self.request = request  # for logprobs
+        self.request = request  # a `logprobs.Request`, if the call has `return_logprobs=True`
         self.with_grad, self.hooks = torch.is_grad_enabled(), None if torch.compiler.is_compiling() else saving_hooks()
         self.why_real: str | None = "the model does not call its head as it can defer"  # None once a loss is fused
         self.watches: list[HeadWatch] = []  # for an input whose padding was dropped
 
     def is_open(self) -> bool:
-        """A pass without gradients within one that has them is a teacher's, whose weights may be gone by the next line.
+        """Whether the head may defer at this point of the call.
 
-        A checkpoint that began within this call will run its second pass after it, when the head no longer defers.
+        It may not under a `no_grad` that began within the call: that is a teacher's pass, whose weights may be gone by
+        the next line. Nor may it in a checkpoint that began within the call, whose second pass runs when the head no
+        longer defers.
         """
         if self.with_grad and not torch.is_grad_enabled():
             return False
@@ -60,7 +62,7 @@ class Tape:
         return self.tensors is None and torch.is_grad_enabled() == self.grad_enabled
 
     def call_head(self, call: Callable[..., Any], hidden: Tensor, **arguments: Any) -> Any:
-        """With the weights, and in the autocast state, that it had when the model called it."""
+        """Runs `call(head, hidden, ...)` with the weights and the autocast state of the model's original call."""
         if self.state is not None and self._state() not in (None, self.state):
             raise RuntimeError(
                 "This model writes to its head's input or weight, or switches the head's adapters, before it uses the "
@@ -75,7 +77,7 @@ class Tape:
 
     @contextlib.contextmanager
     def _own_weights(self) -> Iterator[None]:
-        """`functional_call` may have put other parameters back since, or the model other `.data`."""
+        """Puts back the original call's weights, which `functional_call` or a write to `.data` may have swapped."""
         tables = [(table, name, then, table[name]) for table, name, then in self.weights if table[name] is not then]
         data = [(p, then, p.data) for p, then in self.data if not p.is_set_to(then)]
         for table, name, then, _ in tables:
@@ -91,7 +93,10 @@ class Tape:
                 p.data = now
 
     def replay(self) -> list[Tensor]:
-        """Every step at once, so that a later write to one tensor reaches its views and nothing else."""
+        """Computes the real logits and each step's result.
+
+        Doing all at once lets a later write reach just its views.
+        """
         if self.grad_enabled and inside_autograd_function():
             raise RuntimeError(
                 "This model hands its logits to a custom autograd.Function, which the fused loss cannot follow. "
@@ -117,7 +122,7 @@ class Tape:
         return versions, applied_adapters(self.head) if "lora_A" in self.head._modules else saved_copy(self.head)
 
     def _outside_inference_mode(self) -> contextlib.AbstractContextManager[Any]:
-        """In it no graph is recorded, whatever the grad mode."""
+        """Leaves inference mode if the original call had gradients, since no graph is recorded in it."""
         is_inside = self.grad_enabled and not torch.compiler.is_compiling() and torch.is_inference_mode_enabled()
         return torch.inference_mode(False) if is_inside else contextlib.nullcontext()
 

@@ -20,6 +20,7 @@ install_was_called = False  # `tigon.compat.trl` sets it
 
 
 def on_head_request(model: nn.Module, caller: FrameType) -> None:
+    """Warns if TRL's fused `forward` is what asks for the head, and `install()` was not called."""
     if _is_fused_forward(caller) and not install_was_called:
         warn_once(
             model,
@@ -29,7 +30,7 @@ def on_head_request(model: nn.Module, caller: FrameType) -> None:
 
 
 def fused_call_arguments() -> dict[str, Any] | None:
-    """Those of TRL's `forward`, if that is what calls the running module. It keeps the labels from the backbone."""
+    """The locals of TRL's fused `forward` if it is the caller, else None. They hold labels that it does not pass on."""
     caller = nearest_caller()
     return dict(caller.f_locals) if caller is not None and _is_fused_forward(caller) else None
 

@@ -21,7 +21,7 @@ def warn_of_logits(module: nn.Module, reason: str, remedy: str = _ACCEPT) -> Non
 
 
 def warn_once(module: nn.Module, message: str) -> None:
-    """Once for each module. Python's own record of warnings is cleared by every `catch_warnings`."""
+    """Warns once for each module and message. Python's own record of warnings is cleared by every `catch_warnings`."""
     if message not in (given := _warned.setdefault(module, set())):
         given.add(message)
         warnings.warn(message, stacklevel=3)

@@ -24,7 +24,7 @@ _PARAMETERS = ["weight", "bias", "activation"]  # after the input
 
 
 def with_fused_convolution(caller: Any, guards: Guards) -> FunctionType | None:
-    """None if it reaches no function that is this convolution."""
+    """A copy of `caller` that uses the op for its causal convolution. None if it calls no such function."""
     require_globals(guards, caller)
     served: dict[str, Any] = {}
     for name, original in _functions_of(caller).items():
@@ -40,7 +40,7 @@ def with_fused_convolution(caller: Any, guards: Guards) -> FunctionType | None:
 
 
 def packages(caller: Any) -> Iterator[str]:
-    """Those that transformers would hand the recurrence to."""
+    """The names of the packages that transformers would run this function's recurrence on, if they were installed."""
     for function in map(pytorch_function, _functions_of(caller).values()):
         if (package := package_for(function)) is not None:
             yield package
@@ -49,7 +49,7 @@ def packages(caller: Any) -> Iterator[str]:
 
 
 def _functions_of(caller: Any) -> dict[str, Any]:
-    """Those of its own file. With the `kernels` package installed, transformers turns some into modules."""
+    """The functions from its own file that `caller` names. The `kernels` package turns some of them into modules."""
     found = {name: x for name, x in globals_read(caller).items() if isinstance(x, (FunctionType, nn.Module))}
     home = inspect.unwrap(caller).__globals__
     return {name: x for name, x in found.items() if getattr(_innermost(x), "__globals__", None) is home}

@@ -1,4 +1,4 @@
-"""What a mixer may compute, on Tigon's ops. The channels stay last, and the slices of a projection are read in place.
+"""The token mixers that Tigon knows, written on its ops. Channels stay last, and slices of a projection are not copied.
 
 The projections and the norm stay the module's own children, so their adapters, hooks and fusions apply.
 """
@@ -43,26 +43,29 @@ class Formula:
     conv: str
     norm: str | None
     output: str
-    taps: int  # of the convolution
-    channels: int  # of `y`
+    taps: int  # the convolution's kernel size
+    channels: int  # the width of `y`
     norm_width: int | None = None  # if the norm is given one head a row
-    scale: float = 1.0  # of the hidden states
+    scale: float = 1.0  # multiplies the hidden states
     masks_one_row: bool = True  # whether the padding mask is applied to a batch of one row or one column
-    masks_rows: bool = True  # and to any other
+    masks_rows: bool = True  # whether it is applied to any other batch
     cache_cuts: bool  # see `states.store`
 
-    per_head: ClassVar[tuple[str, ...]] = ()  # the names of parameters
-    masks_convolved: ClassVar[bool] = False
+    per_head: ClassVar[tuple[str, ...]] = ()  # the names of the parameters with one value a head
+    masks_convolved: ClassVar[bool] = False  # the padding mask is applied again after the convolution
 
     def run(self, module: Any, x: Any, mask: Any, cache: Any, is_masked: bool, call: Any = _call) -> Any:
-        """`module` and the tensors may be a recording's stand-ins, for which `call` notes a function's call."""
+        """The mixer's `forward`.
+
+        The module and tensors may be a recording's stand-ins; `call` then records each call.
+        """
         if is_masked or self.scale != 1:
             x = call(self._prepare, x, mask if is_masked else None)
         mixed = call(self._between, module, tuple([getattr(module, name)(x) for name in self.inputs]), mask, cache)
         return self._finish(module, mixed[0], mixed[1], mixed[2], call)
 
     def by_token(self, module: Any, x: Tensor) -> Tensor:
-        """The same children on the same shapes, with no mixing."""
+        """Calls the same children on the same shapes, but mixes no tokens. It is for the proof that unpadding needs."""
         projected = [getattr(module, name)(x) for name in self.inputs]
         like = projected[0][..., :1]
         y = self._for_norm(like * like.new_empty(self.channels))
@@ -73,6 +76,7 @@ class Formula:
         return {"weight": conv.weight, "bias": conv.bias, **{name: getattr(module, name) for name in self.per_head}}
 
     def mix(self, weights: Weights, projected: Sequence[Tensor], mask: Tensor | None, bounds: Tensor | None) -> Mixed:
+        """Mixes the `projected` tokens. `mask` is a [rows, length] padding mask, and `bounds` is `cu_seqlens`."""
         raise NotImplementedError
 
     def _prepare(self, x: Tensor, mask: Tensor | None) -> Tensor:
@@ -80,6 +84,7 @@ class Formula:
         return x if self.scale == 1 else x * self.scale
 
     def _between(self, module: Any, projected: Sequence[Tensor], mask: Any, cache: Any) -> tuple[Any, ...]:
+        """All the work between the input projections and the norm, including the update of the cache."""
         note_first_pass(module, NAME, None)
         weights = self.weights(module)
         bounds = mask.bounds.cu_seqlens.to(projected[0].device) if type(mask) is Sequences else None
@@ -100,9 +105,10 @@ class Formula:
         return getattr(module, self.output)(y)
 
     def _last_states(self, layer: int, weights: Weights, projected: Any, padded: Any, is_real: Tensor) -> Any:
-        """A state decays through the padding after its row's last token, so the padded batch is mixed again.
+        """Computes the states that the plain model would cache, and returns a function that stores them in a cache.
 
-        Returns what stores the states in a cache. That holds only the last few tokens.
+        A state decays through the padding after its row's last token, so the padded batch is mixed again. The function
+        keeps only the last few tokens alive.
         """
         with torch._C._DisableAutocast():  # the projections' results have the dtype of their own call's
             _, _, x, state = self.mix(weights, [padded(x) for x in projected], is_real.to(projected[0].device), None)
@@ -110,6 +116,7 @@ class Formula:
         return lambda cache: states.store(cache, layer, pad(last, before), state, self.taps, self.cache_cuts)
 
     def _applied(self, mask: Tensor | None) -> Tensor | None:
+        """The padding mask if the module's own code would apply it to a batch of this shape, and else None."""
         if mask is None or type(mask) is Sequences:
             return None
         return mask if (self.masks_rows if mask.shape[0] > 1 and mask.shape[1] > 1 else self.masks_one_row) else None
@@ -137,7 +144,7 @@ class ShortConvolution(Formula):
 class Recurrence(Formula):
     heads: int
     form: Form
-    keeps_convolved: bool  # for backward
+    keeps_convolved: bool  # backward has the convolution's result saved, and does not compute it again
 
     def _per_head(self, weights: Weights) -> list[Tensor]:
         return [_sized(weights[name], self.heads) for name in self.per_head]
@@ -201,7 +208,7 @@ class Mamba2(Recurrence):
 
 
 def _sized(x: Tensor, *shape: int) -> Tensor:
-    """Kernels trust their sizes. A tensor that was resized after the probe raises here, as the model's code would."""
+    """`x` in this shape. Kernels trust their sizes, so a tensor that was resized after the probe must raise here."""
     return x if x.shape == shape else x.view(shape)
 
 

@@ -86,6 +86,7 @@ def _require_plain(module: Any, name: str, guards: Guards) -> None:
 
 
 def _convolution_alone(module: Any, forward: Any, guards: Guards, arguments: "Arguments", reason: str) -> Variant:
+    """A variant that fuses only the convolution, for a mixer whose recurrence is unknown for this `reason`."""
     if packages := sorted(set(convolution.packages(forward))):
         reason += f"; {' or '.join(packages)} speeds up its recurrence"
     is_served = getattr(module, "activation", None) in (None, "silu")
@@ -103,6 +104,8 @@ def _convolution_alone(module: Any, forward: Any, guards: Guards, arguments: "Ar
 
 @dataclass(frozen=True, eq=False)
 class Arguments:
+    """The signature of a mixer's `forward`."""
+
     names: tuple[str, str, str]  # of the arguments for the hidden states, the mask and the cache
     order: tuple[str, ...]  # the same, by position
     keywords: frozenset[str]  # the others that its code may read
@@ -123,6 +126,8 @@ class Arguments:
 
 @dataclass(frozen=True, eq=False)
 class Mixer:
+    """A recognised mixer. Its `run` returns the result, or the reason why the module's own code must run."""
+
     formula: Formula
     arguments: Arguments
 
@@ -145,6 +150,7 @@ class Mixer:
 
 
 def takes_bounds(module: nn.Module) -> bool:
+    """Whether it is a fused mixer, which can start afresh at each sequence in a row."""
     return (state := state_of(module, NAME)) is not None and current(module, state).found is not None
 
 
@@ -153,12 +159,13 @@ def _has_bounds(mask: Any) -> bool:
 
 
 def _convolutions(module: nn.Module) -> list[str]:
-    """The depthwise ones, also under an adapter."""
+    """The names of the module's depthwise convolutions, including any under an adapter."""
     inner = {name: getattr(child, "base_layer", child) for name, child in module._modules.items()}
     return [name for name, x in inner.items() if isinstance(x, nn.Conv1d) and 1 < x.groups == x.in_channels]
 
 
 def _parameter_names(cls: Any) -> tuple[str, str, str] | None:
+    """The names of the hidden states, the mask and the cache in the class's `forward`. None if it lacks one."""
     first, *others = [*inspect.signature(cls.forward).parameters][1:4] or [""]
     mask, cache = (next((x for x in others if re.search(role, x)), None) for role in ("mask", "cache|past"))
     return None if mask is None or cache is None else (first, mask, cache)

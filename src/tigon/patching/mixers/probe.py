@@ -39,7 +39,7 @@ _OPS = (
 
 
 class _Ops(OnlyOps):
-    """The one clamp that may occur is that of the step, right after its softplus."""
+    """Allows a recurrence's operators, and one clamp: that of the time step, right after its softplus."""
 
     def __init__(self) -> None:
         super().__init__(*_OPS)
@@ -61,7 +61,7 @@ def _limits(low: float | None = None, high: float | None = None) -> dict[str, fl
 
 
 class _Stub(nn.Module):
-    """For a projection, which has a bias so that the place of a mask shows, or for the gated norm."""
+    """Stands in for a projection or, with no `matrix`, for the gated norm. Its bias shows where a mask is applied."""
 
     def __init__(self, real: nn.Module, matrix: Tensor | None, calls: list[Any]) -> None:
         super().__init__()
@@ -76,9 +76,9 @@ class _Stub(nn.Module):
 def check_formula(
     module: nn.Module, formula: Formula, names: tuple[str, str], guards: Guards
 ) -> tuple[Formula, set[str]]:
-    """The formula with what only a run shows, and the keywords that the code may read. Raises `Unrecognised`.
+    """Returns the formula, completed with what only a run shows, and the keywords that the module's code may read.
 
-    `names` are those of the arguments for the mask and the cache.
+    `names` are those of its arguments for the mask and the cache. Raises `Unrecognised` if the results differ.
     """
     forward, scope = _without_packages(plain_class(class_of(module)).forward, guards)
     calls: list[Any] = []
@@ -117,7 +117,7 @@ def check_formula(
             formula = replace(formula, masks_one_row=False, masks_rows=len(x) == 1)
             if mask is None or not _agree(outcome(fused, x, mask), expected):
                 raise Unrecognised(DIFFERS)
-    finally:  # a refusal holds as long, too
+    finally:  # a refusal needs its guards too
         real = inspect.unwrap(plain_class(class_of(module)).forward).__globals__
         code = {each: real if home is scope else home for each, home in code.items()}
         parts = [("", module, "self")]
@@ -141,6 +141,7 @@ def _agree(actual: tuple[list[Any], list[Any]], expected: tuple[list[Any], list[
 
 
 def _double(module: Any, formula: Formula, scope: dict[str, Any], calls: list[Any]) -> Any:
+    """A stand-in for the mixer, with stubs for its projections and its norm, and made-up weights."""
     double = stand_in(module, training=module.training)
     for seed, name in enumerate((*formula.inputs, formula.output), 10):
         if (sizes := sizes_of(child := getattr(module, name))) is None:

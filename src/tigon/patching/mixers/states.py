@@ -11,7 +11,7 @@ from tigon.patching.batch.cache import is_cache, is_collector_class
 
 
 class Empty:
-    """A cache that holds no token of the layer. A layer's plan knows no more of an argument than its class."""
+    """Wraps a cache that holds no token of this layer. A plan sees only an argument's class, so this tells it that."""
 
     def __init__(self, cache: Any) -> None:
         self.cache = cache

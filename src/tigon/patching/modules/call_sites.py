@@ -18,11 +18,11 @@ _CHOICES: dict[type, tuple[Any, ...]] = {bool: (False, True), int: (1, 2)}
 
 
 class Site(NamedTuple):
-    """One way of calling. `keywords` names the last of the `values`."""
+    """The arguments of one call in the source. `keywords` names the last of the `values`."""
 
     values: tuple[Any, ...]
     keywords: tuple[str, ...]
-    any_order: bool  # what follows the call takes its results however they lie in memory
+    any_order: bool  # the code after the call accepts results with any strides
 
     def filled(self, unknowns: Iterable[Any]) -> tuple[Any, ...]:
         remaining = iter(unknowns)
@@ -34,7 +34,10 @@ class Site(NamedTuple):
 
 
 def call_sites(caller: Callable[..., Any], name: str, callee: Callable[..., Any]) -> list[Site]:
-    """The distinct calls of `name`. Where the source does not tell, a call is taken to pass what it must."""
+    """The distinct calls of `name` in `caller`.
+
+    If the source does not show one's arguments, it gets the required ones.
+    """
     parameters = inspect.signature(callee.forward if isinstance(callee, nn.Module) else callee).parameters
     defaults = {key: parameter.default for key, parameter in parameters.items()}
     sites: list[Site] = []

@@ -43,6 +43,8 @@ Step = Call | Scale | Dropout
 
 
 class Link(NamedTuple):
+    """One recorded step, with its input and its output."""
+
     step: Step
     given: Tensor
     result: Tensor
@@ -89,6 +91,7 @@ class Recording(TorchFunctionMode):
             raise Unrecognised("it needs more than one [batch, tokens, width] tensor and its own layers") from error
 
     def make_up(self, width: int) -> Tensor:
+        """A new test tensor of [1, len(scales), width]."""
         with _disable_current_modes():
             values = sample(1, len(self.scales), width, seed=next(self.seeds)) * torch.tensor(self.scales)[:, None]
             return values.to(self.dtype).requires_grad_()

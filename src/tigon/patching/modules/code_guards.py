@@ -17,7 +17,7 @@ from tigon.patching.swap import plain_class
 
 @contextlib.contextmanager
 def noting_code() -> Iterator[dict[CodeType, dict[str, Any]]]:
-    """The model's functions that run, with their globals."""
+    """Collects the code objects of the model's functions that run within the context, each with its globals."""
     code: dict[CodeType, dict[str, Any]] = {}
     depth = 0  # within PyTorch's, Triton's or Tigon's handling of an operator
 
@@ -43,7 +43,10 @@ def noting_code() -> Iterator[dict[CodeType, dict[str, Any]]]:
 
 
 def require_unchanged(guards: Guards, parts: list[tuple[str, nn.Module, str]], code: dict[CodeType, Any]) -> None:
-    """Whatever that code names, on any of the modules, their classes and their configs, or among its globals."""
+    """Guards every name that the `code` mentions: among its globals, and on the modules, their classes and configs.
+
+    `parts` has each module's name, the module, and its variable in the guards.
+    """
     names = {"forward", "__call__"}
     for each, scope in code.items():
         names.update(each.co_names, (x for x in each.co_consts if type(x) is str and x.isidentifier()))

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_map_only
 
 
 def in_fp16(dtypes: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The same entries with fp16 in place of bf16. Probes try only bf16, since PyTorch promotes both alike."""
     return tuple(torch.float16 if dtype == torch.bfloat16 else dtype for dtype in dtypes)
 
 

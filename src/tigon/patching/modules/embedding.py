@@ -26,6 +26,7 @@ _passed: ContextVar[dict[Tensor, Tensor] | None] = ContextVar("tigon_passed_weig
 
 
 def with_tied_weights(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Calls `forward`, during which `passed_on` links a tied head to its embedding."""
     if torch.compiler.is_compiling():
         return forward(*args, **kwargs)
     before = _passed.set({})
@@ -36,7 +37,10 @@ def with_tied_weights(forward: Callable[..., Any], /, *args: Any, **kwargs: Any)
 
 
 def passed_on(weight: Tensor) -> Tensor:
-    """What to use in place of `weight`, in an op whose gradient for it is a new tensor."""
+    """The tensor that the head should use for `weight`, so that its gradient goes through the embedding's backward.
+
+    The op's gradient for it must be a new tensor, since the embedding adds to it in place.
+    """
     passed = None if torch.compiler.is_compiling() else _passed.get()
     again = passed.get(weight, weight) if passed else weight
     # Sharding and offloading may have given the parameter other memory since.
@@ -70,7 +74,7 @@ class Embedding(Fusion):
         return {}
 
     def beneath(self, base: type[nn.Module]) -> tuple[type, ...]:
-        """It comes just before `nn.Embedding`, where a subclass's `super().forward` finds it too."""
+        """`_Lookup` comes just before `nn.Embedding`, where a subclass's `super().forward` finds it too."""
         return (_Lookup,)
 
     def attach(self, module: Any) -> None:
@@ -78,7 +82,7 @@ class Embedding(Fusion):
 
 
 def obstacle(module: Any, weight: Tensor | None = None) -> str | None:
-    """What keeps the kernel from serving a training call now."""
+    """Why the kernel could not run a training call of this embedding now, or None."""
     is_own = is_original(nn.Embedding.forward, "torch.nn.modules.sparse.Embedding.forward")
     if not (is_own and is_original(nn.functional.embedding, "torch.nn.functional.embedding")):
         return "other code has replaced PyTorch's embedding"
@@ -88,6 +92,7 @@ def obstacle(module: Any, weight: Tensor | None = None) -> str | None:
 
 
 def refusal(module: nn.Module) -> str | None:
+    """Why `patch` leaves this embedding alone, or None."""
     if awaits_conversion(module):
         return CONVERTED
     classes = type(module).__mro__

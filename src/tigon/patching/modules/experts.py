@@ -32,17 +32,20 @@ _PLAIN = Tensor, nn.Parameter
 
 @dataclass(frozen=True)
 class Experts(Guarded):
-    """On the interface, the op takes the place of one implementation. If the config later names another, that runs."""
+    """Replaces the implementation that the config names at `patch`.
+
+    If the config later names another, that one runs.
+    """
 
     name: ClassVar[str] = "experts"
 
     def is_candidate(self, module: nn.Module) -> bool:
-        """The name only earns a module a reason in the report."""
+        """A module that is only named like experts is a candidate too, so that the report says why it is not fused."""
         is_named = type(module).__name__.endswith("Experts")
         return is_named or _is_on_interface(type(module)) or module._parameters.keys() >= {*GATED_WEIGHTS}
 
     def runs_class_forward(self, module: nn.Module) -> bool:
-        """transformers' parallel styles wrap it, and then reach the interface."""
+        """As in `guards`, but it allows transformers' parallel styles, whose wrappers still reach the interface."""
         is_styled = (getattr(vars(module).get("forward"), "__module__", None) or "").startswith(
             "transformers.distributed."
         )
@@ -100,6 +103,8 @@ class Experts(Guarded):
 
 
 def _routed(op: Callable[..., Tensor | None]) -> Callable[..., Tensor | None]:
+    """A variant's `run` for experts that are given `(tokens, expert ids, routing weights)`."""
+
     def run(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
         y = op(module, *args, kwargs.get(KEYWORD)) if len(args) == 3 and len(kwargs) == (KEYWORD in kwargs) else None
         return None if y is None else y.to(args[0].dtype)
@@ -108,7 +113,7 @@ def _routed(op: Callable[..., Tensor | None]) -> Callable[..., Tensor | None]:
 
 
 def _stacked(op: Callable[..., Tensor | None]) -> Callable[..., Tensor | None]:
-    """Each expert is given every token, scaled by zero unless it was chosen.
+    """A variant's `run` for experts that are each given every token, scaled by zero unless it was chosen.
 
     A row of zeros has no output and no gradient, not even its own, so the op is told to skip it.
     """
@@ -125,7 +130,10 @@ def _stacked(op: Callable[..., Tensor | None]) -> Callable[..., Tensor | None]:
 
 
 def _runner(layer: Layer) -> Callable[..., Tensor | None]:
-    """The op on a module's weights, or None if it cannot take them. They are read anew: they may be parametrised."""
+    """A function that runs the op on a module's weights, and returns None if the op cannot take them.
+
+    It reads the weights at each call, since they may be parametrized.
+    """
     (activation, interleaved, transposed, _), names, bias_names = layer, layer.weights, layer.biases
 
     def run(module: Any, x: Tensor, ids: Tensor, weights: Tensor, pending: Pending | None) -> Tensor | None:
@@ -160,7 +168,7 @@ def _runner(layer: Layer) -> Callable[..., Tensor | None]:
 
 
 def _suits(adapter: LoRA, weight: Tensor) -> bool:
-    """Not if either is sharded, or the scale is learnt."""
+    """Whether the op can apply this adapter to the weight. It cannot if a tensor is sharded, or the scale is learnt."""
     a, b, scale = adapter
     is_plain = type(a) in _PLAIN and type(b) in _PLAIN and isinstance(scale, (int, float))
     return is_plain and a.device == b.device == weight.device and (*b.shape[:2], a.shape[2]) == tuple(weight.shape)
@@ -198,18 +206,19 @@ def _is_on_interface(cls: type) -> bool:
 
 
 def _eager_forward(cls: Any) -> Any:
-    """What the interface's `forward` has wrapped. A subclass's `forward` may lead there too."""
+    """The class's own `forward`, beneath the wrapper that transformers' experts interface has put around it."""
     wrappers = (vars(each).get("forward") for each in cls.__mro__)
     return next((each.__wrapped__ for each in wrappers if is_original(each, _INTERFACE)), cls.forward)
 
 
 def _stored(module: nn.Module) -> list[Tensor]:
-    """The weights that are held as they are used, and of a sharded one this rank's part."""
+    """The experts' weights and biases that are plain parameters. Of a sharded one, it gives this rank's part."""
     found = (module._parameters.get(each) for name in sorted(WEIGHTS) for each in (name, BIAS.format(name)))
     return [getattr(x, "_local_tensor", x) for x in found if x is not None]
 
 
 def _check_interface(module: Any, cls: Any, paths: Paths) -> None:
+    """Raises `Unrecognised` unless the module uses transformers' own interface, with options that the op has."""
     interface, guards, root = sys.modules[_INTERFACE], paths.guards, paths.root
     if not is_original(guards.require_member(cls, "forward"), _INTERFACE):
         raise Unrecognised("its class overrides the forward of transformers' experts interface")

@@ -24,7 +24,10 @@ IMPLEMENTATION = "tigon"  # on transformers' experts interface
 
 
 class Pending:
-    """Wrappers whose adapters are still to be applied. No container, or hooks that move inputs would move them."""
+    """The PEFT wrappers whose adapters the experts still have to apply.
+
+    It is no tuple or list, because hooks that move a call's inputs would look inside one.
+    """
 
     def __init__(self, *wrappers: nn.Module) -> None:
         self.wrappers = wrappers
@@ -41,7 +44,7 @@ class Pending:
 
 
 def with_deltas(plain: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """For the experts' own code, which knows of no keyword."""
+    """Wraps the experts' own code, so that pending adapters are added to the weights as PEFT would add them."""
 
     def run(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
         if KEYWORD not in kwargs:
@@ -71,7 +74,10 @@ def wraps_fused_experts(module: Any) -> bool:
 
 @functools.cache
 def fuse_later_wrappers() -> None:
-    """PEFT may come after `patch`. The experts cannot see that they are wrapped, but the assignment shows it."""
+    """Registers a global hook that fuses a PEFT wrapper of fused experts when it is assigned to its parent.
+
+    PEFT may be applied after `patch`, and the experts cannot see that they have been wrapped.
+    """
 
     def on_assignment(parent: nn.Module, name: str, module: nn.Module | None) -> None:
         if module is not None and wraps_fused_experts(module) and not fusions_of(module):
@@ -90,7 +96,7 @@ def _call_experts(base: Any, wrapper: Any, args: tuple[Any, ...], kwargs: dict[s
 
 
 def _without_adapters(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
-    """For the proof that a layer goes token by token, to which a change of weights makes no difference."""
+    """The wrapper's `forward` for the proof that a layer goes token by token, to which adapters make no difference."""
     return wrapper.base_layer(*args, **kwargs)
 
 
@@ -103,7 +109,7 @@ def _layers_within(wrapper: Any) -> list[Any]:
 
 
 def _obstacle(wrapper: Any) -> str | None:
-    """The keyword must reach the fused experts, past no code that could read their weights."""
+    """Why the adapters cannot be left to the fused experts, or None. No code on the way there may read the weights."""
     layers, (name, count) = _layers_within(wrapper), adapters.wrapped_parameter(wrapper)
     if name not in WEIGHTS or count == 1:
         return f"{name} is not a stack of the experts' matrices"

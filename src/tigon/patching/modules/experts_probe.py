@@ -18,11 +18,13 @@ GATED_WEIGHTS, _UNGATED_WEIGHTS = ("gate_up_proj", "down_proj"), ("up_proj", "do
 WEIGHTS = frozenset(GATED_WEIGHTS + _UNGATED_WEIGHTS)
 BIAS = "{}_bias"  # of a weight
 
-_EXPERTS, _HIDDEN, _WIDTH = 3, 12, 8  # a grouped product needs multiples of 16 bytes
+_EXPERTS, _HIDDEN, _WIDTH = 3, 12, 8  # a grouped matmul needs multiples of 16 bytes
 _SIZES = 0.5, 2.0, 30.0  # of the tokens, so that a clamp outside the gating shows
 
 
 class Layer(NamedTuple):
+    """What a layer of experts computes, and how it stores its weights."""
+
     activation: Activation
     interleaved: bool
     transposed: bool  # the weights are [experts, inputs, outputs]
@@ -38,7 +40,7 @@ class Layer(NamedTuple):
 
 
 def routed_layer(module: Any) -> Layer:
-    """Of a module that takes tokens, their experts' ids and their weights."""
+    """Probes a module that takes tokens, their experts' ids and their routing weights."""
     layers = set()
     for training in (True, False):
         double = stand_in(module, training=training)
@@ -52,7 +54,7 @@ def routed_layer(module: Any) -> Layer:
 
 
 def stacked_layer(module: nn.Module, hidden: int) -> Layer:
-    """Of a module that takes an equal block of rows for each expert, and has transposed weights."""
+    """Probes a module that takes an equal block of rows for each expert, and has transposed weights."""
     width = min(_WIDTH, hidden // 2)
     layers = set()
     for training in (True, False):
@@ -99,6 +101,7 @@ def _ungated(activate: Callable[[Tensor], Tensor]) -> Activation:
 
 
 def _check_whole(double: Any, layer: Layer, hidden: int, ids: Tensor, routed: bool) -> None:
+    """Raises `Unrecognised` unless the stand-in, with small weights, has the op's values and gradients."""
     shapes = [(layer.activation.projections * _WIDTH, hidden), (hidden, _WIDTH)]
     weights = [sample(_EXPERTS, *shape, seed=1 + at) * hidden**-0.5 for at, shape in enumerate(shapes)]
     biases = [sample(_EXPERTS, rows, seed=3 + at) for at, (rows, _) in enumerate(shapes) if layer.biased]

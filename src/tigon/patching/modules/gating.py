@@ -58,9 +58,10 @@ class GatingOps(OnlyOps):
 
 
 def find_gating(projected: Sequence[Tensor], product: Tensor, ops: GatingOps) -> tuple[Activation, bool, bool]:
-    """The activation, whether the gate comes first, and whether its columns are interleaved with the others.
+    """Returns the activation, whether the gate comes first, and whether its columns are interleaved.
 
-    `product` was made under `ops` from two fp32 leaves, or one packed leaf, with values of all of `ops.scales()`.
+    `product` is the gating's result. It was computed under `ops` from `projected`: two fp32 leaves or one packed leaf,
+    with rows of each of the sizes in `ops.scales()`.
     """
 
     def compute(activation: Activation, gate_first: bool, interleaved: bool) -> Tensor:

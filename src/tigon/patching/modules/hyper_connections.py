@@ -54,6 +54,8 @@ class HyperConnections(Guarded):
 
 @dataclass(frozen=True, eq=False)
 class Connection:
+    """A recognised hyper-connection module."""
+
     step: Connect
     names: tuple[str, ...]  # of the weight, the bias and the scales
     order: tuple[int, ...] | None  # which of h, post and res each item of its tuple is. None if it returns h alone.
@@ -77,7 +79,7 @@ class Connection:
 
 
 def _layout(module: nn.Module) -> tuple[tuple[str, ...], tuple[tuple[int, ...], ...]] | None:
-    """The parameters' names, and the shapes of a token's streams and of them, if they fit a hyper-connection."""
+    """The parameters' names, and the shapes of a token's streams and of each parameter. None if they do not fit."""
     shapes = parameter_shapes(module)
     if len(shapes) != 3 or any(True for child in module.children() for _ in child.parameters()):
         return None
@@ -124,7 +126,7 @@ def _probe(module: nn.Module, names: tuple[str, ...], shapes: tuple[tuple[int, .
 
 
 def _guesses(ops: InFloat64, res_shape: tuple[int, ...]) -> Iterator[Form]:
-    """From the numbers that the code adds and multiplies by, and from how often it divides res."""
+    """The forms to try, made of the code's added and multiplied constants and its count of Sinkhorn steps."""
     steps = sum(name == "div" and shape == res_shape for name, shape, _ in ops.calls)
     added, factors = sorted(ops.numbers("add") | {0.0}, reverse=True), sorted(ops.numbers("mul") | {1.0}, reverse=True)
     if len(added) <= 5 and len(factors) <= 2:

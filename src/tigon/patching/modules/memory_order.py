@@ -20,5 +20,5 @@ def in_order(y: Tensor, order: tuple[int, ...]) -> Tensor:
 
 
 def reversed_in_memory(x: Tensor) -> Tensor:
-    """An input for a probe, which shows whether a result follows its order."""
+    """`x` with the order of its strides reversed. A probe uses it to see whether a result follows its input."""
     return in_order(x, tuple(range(x.ndim))[::-1])

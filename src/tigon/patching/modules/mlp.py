@@ -34,7 +34,7 @@ class MLP(Guarded):
     name: ClassVar[str] = "mlp"
 
     def is_candidate(self, module: nn.Module) -> bool:
-        """By the projections' widths, which rule out an MLP with no gate."""
+        """Judges by the projections' widths, which rule out an MLP with no gate."""
         shapes = [] if "base_layer" in module._modules else list(_projections(module).values())  # an adapter's parts
         if not 2 <= len(shapes) <= (4 if takes_one_input(module) else 3):  # attention has four, and more arguments
             return False
@@ -69,7 +69,7 @@ class MLP(Guarded):
 
 @dataclass(frozen=True)
 class GatedMLP:
-    """The module runs `before`, `inputs`, the gating, `between`, `output` and `after`."""
+    """A recognised MLP. It runs `before`, `inputs`, the gating, `between`, `output` and `after`, in that order."""
 
     inputs: tuple[str, ...]  # two, or a packed one; the order of calls decides what an adapter's dropout draws
     output: str | None
@@ -88,7 +88,7 @@ class GatedMLP:
         return self.output is not None and not (self.before or self.between or self.after)
 
     def run(self, module: Any, x: Any, gating: Callable[[Any, Any], Any]) -> Any:
-        """Also on a layer plan's stand-ins."""
+        """Runs the MLP with this `gating`. The module and `x` may also be a recording's stand-ins."""
         for step in self.before:
             x = step(module, x)
         first, *second = [getattr(module, name)(x) for name in self.inputs]
@@ -99,7 +99,7 @@ class GatedMLP:
         return x
 
     def gating(self) -> Callable[[Tensor, Tensor | None], Tensor]:
-        """The gating as a function of what the inputs give."""
+        """The fused gating, as a function of the input projections' results. The second is None if they are packed."""
         activation, gate_first, interleaved = self.activation, self.gate_first, self.interleaved
 
         def gating(gate: Tensor, up: Tensor | None) -> Tensor:
@@ -121,7 +121,10 @@ def _suits_kernel(gate: Tensor, up: Tensor | None) -> bool:
 
 
 def _needs_one_input(module: nn.Module) -> bool:
-    """Further arguments, but for attention's, may be optional. A call that passes them runs the module's own code."""
+    """Whether `forward` can be called with one tensor, and takes no attention mask.
+
+    A call that passes optional arguments runs the module's own code.
+    """
     try:
         (signature := inspect.signature(type(module).forward)).bind(module, None)
     except (TypeError, ValueError):
@@ -181,7 +184,10 @@ def _trace(
     dtype: torch.dtype = torch.float32,
     training: bool = True,
 ) -> _Run:
-    """Follows single steps from the input, and back from the output. What lies between them is the gating."""
+    """Runs a stand-in once, and follows single steps from its input and back from its output.
+
+    The rest is the gating.
+    """
     projections = _projections(module)
     widths = {name: width for name, (_, width) in projections.items()}
     recording, ops = Recording(module, widths, real, scales, dtype, training), GatingOps()

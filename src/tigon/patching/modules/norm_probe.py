@@ -32,7 +32,7 @@ _MORE_ROUNDING = 2 * torch.finfo(torch.bfloat16).eps  # the relative error of a 
 
 @dataclass(frozen=True)
 class Formula:
-    """What a module computes, whatever the dtypes."""
+    """What a norm module computes, whatever the dtypes."""
 
     shape: tuple[int, ...] | None  # of the last axes, which it norms; None for one axis of any size
     groups: int
@@ -54,7 +54,7 @@ class Formula:
 
 
 class Dtypes(NamedTuple):
-    """Those of a call, with None for what is absent."""
+    """The dtypes of one call, with None for what is absent."""
 
     x: torch.dtype
     gate: torch.dtype | None
@@ -85,7 +85,7 @@ class Trial(NamedTuple):
         return bool(flipped.float().mean() <= _OTHER_ROUNDING)
 
     def rounding(self, formula: Formula) -> torch.dtype | None:
-        """The module's early cast, if any. One that rounds at yet other steps gets the kernel that rounds least."""
+        """The dtype that the module rounds to before it scales, or None. Rounding at any other step also gives None."""
         for rounding in (None, torch.bfloat16):
             if self.rounds_as(formula, self.y.dtype, rounding):
                 return rounding
@@ -100,7 +100,7 @@ def eps_names(module: nn.Module) -> list[str]:
 
 
 def find_formula(module: nn.Module) -> Formula:
-    """The one that has the module's values and gradients in fp32, in both modes and for inputs of two ranks."""
+    """The formula that has the module's values and gradients in fp32, in both modes and for inputs of two ranks."""
     dtypes = next(_all_dtypes(module))
     try:
         trials = [_run(module, dtypes, training, axes) for training, axes in ((True, 2), (False, 1))]
@@ -126,7 +126,7 @@ def run_in_all_dtypes(module: nn.Module) -> list[Trial]:
 
 
 def keeps_order(module: nn.Module) -> bool:
-    """Whether its result lies in memory as its input does. Else it is contiguous, as that of `F.layer_norm` is."""
+    """Whether the result has its input's order in memory. If not, it is contiguous, as that of `F.layer_norm` is."""
     try:
         trial = _run(module, next(_all_dtypes(module)), training=True, leading_axes=2, laid_out=reversed_in_memory)
     except RuntimeError:  # it takes a view of its input

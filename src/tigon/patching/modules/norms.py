@@ -54,6 +54,8 @@ class Norms(Guarded):
 
 @dataclass(frozen=True, eq=False)
 class Norm:
+    """A recognised norm module."""
+
     formula: Formula
     cast: Cast | None  # if the module is `rms_norm` with this option, in every dtype and under autocast
     table: dict[Any, Any]  # else from a call's `Dtypes` to a form's dtype and rounding. Other calls are not served.
@@ -93,7 +95,7 @@ class Norm:
         return normalize(flat[0], flat[1], flat[2], flat[3], form).view(x.shape)
 
     def step(self) -> steps.Norm | None:
-        """As a step of a layer plan, if it can be one."""
+        """This norm as a step of a layer plan, or None if it cannot be one."""
         formula = self.formula
         if not formula.is_simple or (formula.shape and not formula.weight_name and self.cast is None):
             return None

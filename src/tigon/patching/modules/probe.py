@@ -46,7 +46,7 @@ class OnlyOps(TorchDispatchMode):
 
 
 def sample(*shape: int, seed: int, dtype: torch.dtype = torch.float32) -> Tensor:
-    """Normal values from a private generator."""
+    """Normally distributed values from a private generator, so that the global one does not move."""
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float32).to(dtype)
 
 
@@ -95,7 +95,7 @@ def run_forward(double: nn.Module, x: Tensor, ops: OnlyOps) -> Any:
 
 @contextlib.contextmanager
 def unchanged(doubles: Sequence[nn.Module]) -> Iterator[None]:
-    """Refuses stand-ins that keep something of a call, as for a loss on their activations. A kernel would not."""
+    """Raises `Unrecognised` if a stand-in's attributes change within the context, as when it keeps an activation."""
     before = [held for double in doubles for held in _held(double)]
     yield
     after = [held for double in doubles for held in _held(double)]

@@ -34,6 +34,7 @@ def names_read(function: Any) -> Iterator[str]:
 
 
 def check_rebindable(function: Any) -> None:
+    """Raises `Unrecognised` if `rebind` could not make a faithful copy of the function."""
     *decorators, innermost = _layers(function)
     for decorator in decorators:
         if not any(_holds(cell, decorator.__wrapped__) for cell in getattr(decorator, "__closure__", None) or ()):
@@ -43,7 +44,7 @@ def check_rebindable(function: Any) -> None:
 
 
 def rebuilt(guards: Guards, function: Any, replacements: dict[str, Any]) -> FunctionType:
-    """`rebind`, whose copy keeps the globals as they are now, so each that it names is guarded."""
+    """`rebind`, with a guard on each global that the function names, since the copy would not see one change."""
     check_rebindable(function)
     inner = inspect.unwrap(function)
     guards.require(f"{guards.constant(inner)}.__code__ is {guards.constant(inner.__code__)}", traced=False)

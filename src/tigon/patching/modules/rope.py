@@ -71,6 +71,7 @@ class Rope(Guarded):
 
 
 def _method(base: type, name: str) -> property:
+    """A property for a rotary method, which gives the fused one while its guards hold, and else the original."""
     is_static = _is_static(base, name)
 
     def get(module: nn.Module) -> Any:
@@ -117,7 +118,7 @@ class _Attention:
         return rebuilt(self._guards, function, served | interfaces)
 
     def _explore(self, function: Callable[..., Any], kind: Any) -> None:
-        """The probe has tried each rank, and whole and partial heads."""
+        """Follows the function's code for its guards. It may branch on ranks and widths, which the probe has varied."""
         paths = Paths(self._module, self._guards, probed=(Varies.DTYPE, Varies.WIDTH), autocast=True)
         keywords = [part for part in kind if type(part) is str]
 
@@ -145,7 +146,7 @@ def _rotary_functions(caller: Callable[..., Any]) -> dict[str, Callable[..., Any
 
 
 def _rotary_methods(cls: type[nn.Module]) -> dict[str, Callable[..., Any]]:
-    """Those that forward calls. One that takes `self` cannot be probed, so it counts only for the functions in it."""
+    """The rotary methods that `forward` calls. One that takes `self` counts only if it calls a rotary function."""
     named = {name: getattr(cls, name, None) for name in names_read(cls.forward) if _ROTARY_NAME.search(name)}
     return {
         name: method
@@ -159,6 +160,7 @@ def _is_static(cls: type, name: str) -> bool:
 
 
 def _replacement(name: str, function: Callable[..., Any], caller: Callable[..., Any]) -> Replacement:
+    """How to replace the function: by the kernel if it is a rotation, and else by a copy with fused ones inside."""
     try:
         return _probed(name, function, caller)
     except Unrecognised:
@@ -168,7 +170,10 @@ def _replacement(name: str, function: Callable[..., Any], caller: Callable[..., 
 
 
 def _probed(name: str, function: Callable[..., Any], caller: Callable[..., Any]) -> Replacement:
-    """Every call must be known, or the report could name a module that never reaches the kernel."""
+    """Probes each call of the function in `caller`.
+
+    All must match, or the report could name a kernel that never runs.
+    """
     with torch.enable_grad():
         plain = pytorch_function(function)
         found = [rotations_of(plain, site) for site in call_sites(caller, name, plain)]
@@ -178,6 +183,7 @@ def _probed(name: str, function: Callable[..., Any], caller: Callable[..., Any])
 
 
 def _around(name: str, function: Callable[..., Any]) -> Replacement:
+    """The replacement for a function that is no rotation itself, but calls some."""
     check_rebindable(function)
     inner = _rotary_functions(function).items()
     return Replacement(name, inner=tuple(_probed(key, value, function) for key, value in inner))

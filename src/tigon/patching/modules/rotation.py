@@ -1,4 +1,4 @@
-"""Serves the calls of a model's rotary function with the kernel.
+"""Runs the calls of a model's rotary function on the kernel.
 
 Every such function makes each output channel `cos * one channel +- sin * its partner`. They differ in the order of
 their arguments, of their axes and of their channels, and a `Rotation` holds those three orders.
@@ -25,10 +25,10 @@ _served = [False]
 class Rotation:
     """What a function was seen to do with one kind of call. The defaults describe Tigon's own `rope`."""
 
-    # What each argument is: "q", "k" and "v" turn, `_tables` reads the others, and a constant has no role.
+    # What each argument is: "q", "k" and "v" are rotated, `_tables` reads the others, and a constant has "".
     roles: tuple[str, ...] = ("q", "k", "cos", "sin")
-    axes: str = "bht"  # before the channels: batch, heads and tokens
-    table_axes: str = "bt"  # before the columns; "1" is an axis of size 1
+    axes: str = "bht"  # the axes of q before its channels, in order: batch, heads and tokens
+    table_axes: str = "bt"  # those of cos and sin before their columns; "1" is an axis of size 1
     layout: Layout = HALVES
     halves_tables: bool = False  # it reads only the first half of their columns
     backwards: bool = False  # it negates sin
@@ -40,6 +40,7 @@ class Rotation:
     orders: tuple[tuple[int, ...], ...] | None = None  # None where no order matters
 
     def is_half_split(self) -> bool:
+        """Whether it has the arguments, axes and channel order of Llama's `apply_rotary_pos_emb`."""
         plain = replace(self, partial=False, keeps_dtype=False, mixes_dtypes=False, orders=None)
         return plain == Rotation() and not any((self.orders or ())[:1])
 
@@ -92,6 +93,7 @@ class Rotation:
         return cos, -sin if self.backwards else sin
 
     def _turning(self, cos: Tensor) -> int:
+        """How many channels of each head this table rotates."""
         return 2 * cos.shape[-1] if self.layout.column_per_pair else cos.shape[-1]
 
     def _fits(self, q: Tensor, cos: Tensor, sin: Tensor) -> bool:
@@ -111,12 +113,12 @@ class Rotation:
 
 
 def kind_of_call(values: Iterable[Any], keywords: Iterable[str]) -> tuple[Any, ...]:
-    """The keywords, the tensors' ranks and the constants. A tensor subclass is a kind that no probe has seen."""
+    """A key of the keywords, the tensors' ranks and the constants. A tensor subclass gives a key that no probe has."""
     return *keywords, *[x.ndim if type(x) is Tensor else (x,) if type(x) in CONSTANTS else type(x) for x in values]
 
 
 def fused_function(original: Callable[..., Any], rotations: Mapping[Hashable, Rotation]) -> Callable[..., Any]:
-    """A function that gives the kernel the kinds of call that were probed, and `original` all others."""
+    """A function that runs the kernel for the kinds of call that were probed, and `original` for all others."""
 
     def apply_rotary(*args: Any, **kwargs: Any) -> Any:
         values = (*args, *kwargs.values()) if kwargs else args
@@ -130,7 +132,7 @@ def fused_function(original: Callable[..., Any], rotations: Mapping[Hashable, Ro
 
 
 def was_served() -> bool:
-    """For the report: whether the kernel has served a call since the last question."""
+    """Whether the kernel has run since this function was last called. Only the report depends on it."""
     if torch.compiler.is_compiling():
         return True
     found, _served[0] = _served[0], False

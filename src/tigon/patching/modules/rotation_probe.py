@@ -82,7 +82,7 @@ class _Probe:
                     yield guess
 
     def confirmed(self, rotation: Rotation) -> Rotation | None:
-        """The rotation if its gradients agree as well, and as a partial one if the function takes narrower tables."""
+        """The rotation if its gradients agree too, else None. It is marked `partial` if narrower tables also agree."""
         if not self.agrees(rotation, _CHANNELS):
             return None
         wider = (replace(rotation, partial=True, layout=rotation.layout._replace(trailing=x)) for x in (False, True))
@@ -104,7 +104,7 @@ class _Probe:
         return replace(rotation, orders=tuple(self.order(rotation, turning) for turning in widths))
 
     def order(self, rotation: Rotation, turning: int) -> tuple[int, ...]:
-        """That of the result in memory, or none if it changes with the order of the heads and tokens that go in."""
+        """The order of the result's axes in memory. Empty if that follows the order of the input's."""
         values = self.arguments(rotation, _columns(rotation, turning))
         swapped = tuple(
             x.transpose(-2, -3).contiguous().transpose(-2, -3) if role in ("q", "k", "v") else x
@@ -148,7 +148,7 @@ class _Probe:
 
 
 def _columns(rotation: Rotation, turning: int) -> int:
-    """The width of the tables that turn this many channels."""
+    """The width of the tables that rotate this many channels."""
     return turning // 2 if rotation.layout.column_per_pair and not rotation.halves_tables else turning
 
 

@@ -19,7 +19,7 @@ TOKENS = 2, 3
 
 
 class InFloat64(OnlyOps):
-    """Passes over casts to fp32. It lists each operator, with its first argument's shape and any Python number."""
+    """Turns casts to fp32 into casts to float64. It lists each operator with its input's shape and Python numbers."""
 
     def __init__(self, *names: str) -> None:
         super().__init__(*names)
@@ -37,11 +37,15 @@ class InFloat64(OnlyOps):
 
 
 def leaves(shapes: Iterable[Sequence[int]]) -> list[Tensor]:
+    """A float64 test tensor that requires a gradient, for each shape."""
     return [sample(*shape, seed=seed).double().requires_grad_() for seed, shape in enumerate(shapes)]
 
 
 def result_dtypes(run: Callable[..., Sequence[Tensor]], count: int) -> DtypeTable:
-    """For each choice of `count` dtypes that `run` takes, and on which its first result has the first of them."""
+    """A table from `count` input dtypes and the autocast state to the dtypes of the results of `run(*dtypes)`.
+
+    It leaves out the choices for which `run` raises, or whose first result does not have the first input's dtype.
+    """
     table: DtypeTable = {}
     modes: dict[tuple[Any, bool], Callable[[], Any]] = {
         (None, False): contextlib.nullcontext,

@@ -13,7 +13,10 @@ from tigon.patching.guards import hooks_of
 
 
 def call_in_tiles(module: nn.Module, call: Callable[[Tensor], Tensor], x: Tensor, tile: int) -> Tensor:
-    """Autograd sums the tiles' gradients."""
+    """`call(x)` on `tile` tokens at a time, each tile under a checkpoint.
+
+    Where that is unsafe, it warns and does not.
+    """
     if type(x) is not Tensor or x.shape[:-1].numel() <= tile:
         return call(x)
     if any(p.requires_grad and p.element_size() < 4 for p in module.parameters()):
@@ -30,7 +33,7 @@ def call_in_tiles(module: nn.Module, call: Callable[[Tensor], Tensor], x: Tensor
 
 
 def _checkpointed(module: nn.Module, call: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    """Backward repeats the call with the present weights, since a caller's `functional_call` puts others back."""
+    """`call(x)` under a checkpoint that keeps the present weights, which a caller's `functional_call` may swap out."""
     holder: Any = nn.ModuleList([module])
     holder.forward = call
     weights = dict(holder.named_parameters()) | dict(holder.named_buffers())

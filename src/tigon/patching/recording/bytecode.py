@@ -11,7 +11,7 @@ _STATEMENT_ENDS = "STORE_", "POP_", "JUMP_", "RETURN_", "RESUME"
 
 
 class IdentityTest(NamedTuple):
-    """An `is`, with the instructions that may give its operands."""
+    """An `is` test in a function, with the offsets of the instructions that may produce its operands."""
 
     line: int | None
     offsets: range
@@ -28,7 +28,7 @@ def nested_code(code: CodeType) -> Iterator[CodeType]:
 
 @functools.lru_cache(maxsize=4096)
 def opnames(code: CodeType) -> frozenset[str]:
-    """Those in it and in the functions that it defines. A write to a variable of its closure counts as a global's."""
+    """The opcodes in the code and its nested functions. A write to a closure variable counts as `STORE_GLOBAL`."""
     found = [each for part in nested_code(code) for each in dis.get_instructions(part)]
     writes_closure = any(each.opname == "STORE_DEREF" and each.argval in code.co_freevars for each in found)
     return frozenset([each.opname for each in found] + ["STORE_GLOBAL"] * writes_closure)
@@ -53,6 +53,6 @@ def identity_tests(code: CodeType) -> tuple[IdentityTest, ...]:
 
 
 def current_instruction(frame: FrameType, offset: int | None = None) -> dis.Instruction:
-    """The instruction that the frame is at."""
+    """The instruction that the frame is running, or the one at `offset`."""
     offset = frame.f_lasti if offset is None else offset
     return [each for each in dis.get_instructions(frame.f_code) if each.offset <= offset][-1]

@@ -8,20 +8,20 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Source:
-    """Where a real object is, as Python."""
+    """The Python expression that reads a real object, such as a child module or a setting."""
 
-    replay: str  # from `self` or from a constant
-    guard: str  # the same, from the guard's local names
-    is_shared: bool = False  # it belongs to code, and not to the module
-    traced: bool = True  # Dynamo can follow the way there
-    name: str | None = None  # of a module, within the recorded one
+    replay: str  # for a plan; it starts at `self` or at a constant
+    guard: str  # for the guards; it may start at one of their local variables
+    is_shared: bool = False  # it is reached from a function or a class, and not from the module
+    traced: bool = True  # Dynamo can evaluate the expression
+    name: str | None = None  # if it is a module, its name within the recorded one
 
     def at(self, suffix: str, name: str | None = None) -> "Source":
         return Source(self.replay + suffix, self.guard + suffix, self.is_shared, self.traced, name)
 
 
 class Varies(enum.IntEnum):
-    """With what a value can change from call to call."""
+    """What a value depends on, from the least to the most that changes between calls."""
 
     DTYPE = 0  # or the device
     WIDTH = 1  # the last axis, or the count of axes
@@ -31,7 +31,9 @@ class Varies(enum.IntEnum):
 
 @dataclass(eq=False)
 class Value:
-    known: type | None  # `object` if all that is known is that it is not None
+    """A tensor or other object that only a real call has: an argument, a weight, or a node's result."""
+
+    known: type | None  # its type; `object` for anything but None; None if nothing is known
     varies: Varies = Varies.DATA
     expression: str | None = None  # of an argument or a weight; any other value is a node's
     node: "Node | None" = None
@@ -47,13 +49,15 @@ class Effect(enum.Enum):
 
 @dataclass(eq=False)
 class Node:
+    """One recorded call."""
+
     callee: Any  # a method's name, a function, a `Source` or a `Value`
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     results: list[Value]
     effect: Effect
     caller: str  # the name of the module that made the call
-    leaf: Any = None  # what the call is known to compute
+    leaf: Any = None  # what the call is known to compute, as a class of `layer/leaves.py`
     inputs: list[Value] = field(init=False)
 
     def __post_init__(self) -> None:

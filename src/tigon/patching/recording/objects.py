@@ -37,10 +37,12 @@ def is_constant(x: object) -> bool:
 
 
 class Objects:
+    """Makes the stand-ins for one recording of a module, and adds a guard for each thing that is read through them."""
+
     refused_opcodes = frozenset({"STORE_GLOBAL", "DELETE_GLOBAL", "CHECK_EXC_MATCH"})
 
     def __init__(self, module: nn.Module, guards: Guards, ahead: bool = False) -> None:
-        """With `ahead`, the recording is of a training call to come, whatever mode the module is in."""
+        """With `ahead`, it records a future training call, so `training` reads as True whatever the module's mode."""
         self.guards, self.ahead = guards, ahead
         self.seen: dict[int, tuple[Any, Any, Source]] = {}  # by a real object's id: it, its stand-in, and where it is
         self.copies: dict[int, tuple[Any, Any, Source]] = {}  # by the id of a container's copy: it, its first state
@@ -48,6 +50,7 @@ class Objects:
         self.root = self.wrap(module, Source("self", "self", name=""))
 
     def wrap(self, real: Any, source: Source) -> Any:
+        """What recorded code gets for `real`: a `Proxy` for a tensor, a constant itself, or else a stand-in."""
         guards, cls = self.guards, type(real)
         if isinstance(real, Tensor):
             guards.require(f"isinstance({source.guard}, {guards.constant(Tensor)})", source.traced)
@@ -72,6 +75,7 @@ class Objects:
         return self.seen[id(real)][1]
 
     def constant(self, real: Any, source: Source) -> Any:
+        """Returns `real`, and requires that the source keeps this value."""
         self._check_untouched(source)
         name, read = self.guards.constant(real), source.guard
         if isinstance(real, _SINGLETONS):
@@ -83,7 +87,7 @@ class Objects:
         return real
 
     def _copy(self, real: Any, source: Source) -> Any:
-        """A real container, of stand-ins. `check_copies` finds any write to it."""
+        """A copy of a container, filled with stand-ins. `check_copies` finds any write to it."""
         if len(real) > _LARGEST or not (isinstance(real, (tuple, list)) or all(map(is_constant, real))):
             raise Unrecognised("it reads a container that is too large to guard, or whose keys may change")
         self._check_untouched(source)
@@ -113,6 +117,7 @@ class Objects:
             raise Unrecognised("it reads a setting that a call before may have changed")
 
     def attribute(self, stand_in: StandIn, name: str) -> Any:
+        """`getattr` on a stand-in."""
         _, real, source = held(stand_in)
         cls = class_of(real)
         if cls is not type(real) and name in real.parametrizations:
@@ -142,16 +147,16 @@ class Objects:
         return True if self.ahead and name == "training" else wrapped
 
     def computed(self, module: StandIn, name: str) -> Any:
-        """A parametrized tensor."""
+        """Reads a parametrized tensor, which is computed at each access."""
         raise NotImplementedError
 
     def shared(self, real: Any) -> Any:
-        """A function or a class that Tigon itself has in hand."""
+        """The stand-in for a function or a class that Tigon holds itself, so that no guard is needed to find it."""
         name = self.guards.constant(real)
         return self.seen.setdefault(id(real), (real, StandIn(self, real, at := Source(name, name, True)), at))[1]
 
     def bound(self, cls: type, name: str, instance: StandIn) -> Any:
-        """A member of the class, as the instance sees it. Of a member that Tigon has replaced, the original."""
+        """A member of the class, bound to the instance. If a fusion has overridden the member, it is the original."""
         member = inspect.getattr_static(cls, name)
         if (base := swap.replaced_class(member)) is not None:
             self.guards.require(f"{self.guards.constant(cls)}.{name} is {self.guards.constant(member)}", False)
@@ -170,6 +175,7 @@ class Objects:
         return self.inline(function, args, kwargs)
 
     def inline(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Runs a copy of a Python function whose globals, closure and defaults are stand-ins."""
         if (base := swap.replaced_class(function)) is not None:  # reached through a wrapper's closure
             return self.bound(base, function.__name__, args[0])(*args[1:], **kwargs)
         function = hub_kernels.undecorated(function)

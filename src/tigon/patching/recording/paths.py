@@ -1,4 +1,4 @@
-"""Follows every path through a small module's code. A numeric probe sees one, and cannot tell what that one read."""
+"""Follows every path through a small module's code, to guard all that it reads. A numeric probe sees only one path."""
 
 import contextlib
 from collections.abc import Callable, Collection, Iterator
@@ -23,10 +23,12 @@ _CASTS = "to", "type", "type_as", "float", "double", "half", "bfloat16", "contig
 
 
 class Paths(Recorder):
-    """Only the guards are kept. Children with no parameters, such as an activation, count as part of the code.
+    """A recorder that runs the code once for each choice of branches, and keeps only the guards.
+
+    Children with no parameters, such as an activation, count as part of the code.
 
     Args:
-        probed: The branches that the module's probe takes both ways.
+        probed: The kinds of branch that the module's numeric probe takes both ways.
         autocast: Whether the probe also sees what a change of autocast does.
     """
 
@@ -41,9 +43,10 @@ class Paths(Recorder):
         self._free: list[bool] = []  # the choices at branches whose sides may differ in more than casts
 
     def explore(self, run: Callable[[], object]) -> None:
-        """A branch that is not probed is refused, unless one of its sides raises, as an assertion's does.
+        """Calls `run` once for each path. Raises `Unrecognised` at a branch that the numeric probe does not cover.
 
-        A probe has only some dtypes, and one device and grad mode. So a branch on those may decide only on casts.
+        A branch with a side that raises, as an assertion has, is allowed. A probe tries only some dtypes, and one
+        device and grad mode, so the sides of a branch on those may differ only in casts.
         """
         pending: list[list[bool]] = [[]]
         complete = []
@@ -73,6 +76,7 @@ class Paths(Recorder):
         self.explore(lambda: self.bound(cls, "forward", self.root)(*map(self.tensor, ranks)))
 
     def require_bypassed(self, names: Collection[str]) -> None:
+        """Raises if one of these children, which the kernel would bypass, has to be called."""
         for name, reason in self.called.items():
             if name.partition(".")[0] in names:
                 raise Unrecognised(reason) if reason.startswith("it") else Obstacle(f"{name} {reason}")
@@ -149,6 +153,8 @@ class Paths(Recorder):
 
 
 def _calls_without_casts(nodes: list[Node]) -> object:
+    """The recorded calls on tensors, with their constant arguments, in a form that two paths can be compared in."""
+
     def constants(x: Any) -> Any:
         if type(x) in (dict, slice):
             return constants(list(x.items()) if type(x) is dict else [x.start, x.stop, x.step])

@@ -28,11 +28,13 @@ _TENSOR_HOOKS = re.compile(r"register_\w*hook|retain_grad")
 
 
 class Recorder(Objects):
+    """Appends a node to `nodes` for each operation on a `Proxy`."""
+
     def __init__(self, module: nn.Module, guards: Guards, ahead: bool = False) -> None:
         super().__init__(module, guards, ahead)
         self.nodes: list[Node] = []
         self.caller = ""
-        self.refusal: str | None = None  # the tracer's, which an exception would switch off
+        self.refusal: str | None = None  # raised later, since an exception in a trace function switches tracing off
 
     def tensor(self, rank: int | None, expression: str | None = None) -> Proxy:
         value = Value(Tensor, expression=expression)
@@ -42,7 +44,7 @@ class Recorder(Objects):
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        """`is` asks no object, so only a tracer sees it applied to something that a real call might give as None."""
+        """Refuses code that applies `is` to a result. A proxy cannot intercept `is`, so this uses `sys.settrace`."""
 
         def on_line(frame: FrameType, event: str, _: object) -> Any:
             for test in bytecode.identity_tests(frame.f_code) if event == "line" else ():
@@ -72,6 +74,7 @@ class Recorder(Objects):
         self, callee: Any, args: Any, kwargs: dict[str, Any], effect: Effect, known: type | None = object,
         varies: Varies | None = None,
     ) -> Proxy:  # fmt: skip
+        """Appends a node for the call, and returns the proxy for its result, whose type is `known`."""
         node = Node(self.plain(callee), self.plain(tuple(args)), self.plain(kwargs), [], effect, self.caller)
         value = Value(known, max((x.varies for x in node.inputs), default=Varies.DTYPE) if varies is None else varies)
         value.node, node.results = node, [value]
@@ -83,7 +86,7 @@ class Recorder(Objects):
         return Proxy(self, value)
 
     def plain(self, x: Any) -> Any:
-        """As a node holds it."""
+        """`x` as a node stores it: with a `Value` for each proxy, and a `Source` for each stand-in."""
         if type(x) is Proxy:
             return value_of(x)
         if type(x) is StandIn or type(x) is LayerIndex:
@@ -102,6 +105,7 @@ class Recorder(Objects):
         raise Unrecognised("it hands on a function or an object that it has made")
 
     def read(self, proxy: Proxy, name: str) -> Any:
+        """Records the reading of a proxy's attribute."""
         value = value_of(proxy)
         if value.axes is not None and name in ("shape", "ndim"):
             return Shape(map(self._size, value.axes)) if name == "shape" else len(value.axes)
@@ -148,6 +152,7 @@ class Recorder(Objects):
         return result
 
     def operate(self, function: Callable[..., Any], *args: Any, effect: Effect | None = None) -> Proxy:
+        """Records a Python operator or a function of `math`."""
         values = [value_of(x) for x in args if type(x) is Proxy]
         if all(value.varies < Varies.DATA for value in values):
             is_int = all(x.known is int for x in values) and function in (operator.mul, operator.floordiv, operator.add)
@@ -196,6 +201,7 @@ class Recorder(Objects):
         raise Unrecognised("it makes a text of a result")
 
     def call(self, stand_in: StandIn, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Handles a call of a stand-in. PyTorch's functions become nodes, and other Python functions are followed."""
         real = held(stand_in).real
         if isinstance(real, nn.Module):
             return self.call_module(stand_in, args, kwargs)
@@ -236,7 +242,7 @@ class Recorder(Objects):
         raise NotImplementedError
 
     def call_later(self, callee: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Proxy:
-        """A call that the plan makes without knowing what it does."""
+        """Handles a call whose effect is unknown, which a plan could only repeat as it is."""
         raise NotImplementedError
 
 

@@ -20,7 +20,7 @@ _PURE = frozenset({
 
 
 class Scope(dict[str, Any]):
-    """The globals of a function's copy. It is empty, so Python asks it for every name."""
+    """The globals of a recorded function. The dict is empty, so `__missing__` sees every name that is read."""
 
     def __init__(self, recorder: Any, function: FunctionType) -> None:
         super().__init__(__builtins__={"__import__": self._import})
@@ -52,7 +52,7 @@ def global_source(guards: Guards, function: FunctionType, name: str) -> Source:
 
 
 class _Builtins:
-    """Those that would see a stand-in for what it is."""
+    """Replacements for the builtins that would otherwise tell a stand-in from the real object."""
 
     def __init__(self, recorder: Any) -> None:
         self._recorder = recorder

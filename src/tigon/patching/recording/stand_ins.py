@@ -1,4 +1,4 @@
-"""What recorded code holds in place of real things. Each only passes what is done to it on to the recorder."""
+"""The objects that recorded code gets in place of real ones. Each passes whatever is done to it on to the recorder."""
 
 import operator
 from typing import Any, NamedTuple, NoReturn
@@ -24,7 +24,7 @@ class Held(NamedTuple):
 
 
 class StandIn:
-    """For a module, a config, a function, a class or a Python module. What is read from it becomes a guard."""
+    """Stands in for a module, a config, a function, a class or a Python module. Each read becomes a guard."""
 
     def __init__(self, recorder: Any, real: Any, source: Source) -> None:
         object.__setattr__(self, "held", Held(recorder, real, source))
@@ -53,11 +53,12 @@ for _name in ("__getitem__", "__len__", "__iter__", "__contains__"):  # Python l
 
 
 def held(stand_in: StandIn) -> Held:
+    """What a stand-in stands for. A plain attribute read would be recorded."""
     return object.__getattribute__(stand_in, "held")
 
 
 class LayerIndex:
-    """A guard only once code looks at it. Layers that just hand it to a cache can then share one plan."""
+    """Stands in for `layer_idx`, and is guarded only if its value is used. Layers that only pass it on share a plan."""
 
     def __init__(self, recorder: Any, real: int, source: Source) -> None:
         self.held = Held(recorder, real, source)
@@ -80,7 +81,7 @@ for _name in (
 
 
 class Proxy:
-    """For a tensor, or anything else that only a real call has. What is done to it becomes a node."""
+    """Stands in for a tensor, or anything else that only a real call has. Each operation on it becomes a node."""
 
     def __init__(self, recorder: Any, value: Value) -> None:
         vars(self).update(recorder=recorder, value=value)
@@ -122,7 +123,7 @@ class Proxy:
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        """For Tigon's own code, which holds PyTorch's real functions."""
+        """Records a call by Tigon's own code, which uses PyTorch's real functions and not stand-ins for them."""
         recorder = _recorder(next(x for x in args if type(x) is Proxy))
         return recorder.call(recorder.shared(func), args, kwargs or {})
 
@@ -156,7 +157,7 @@ def _recorder(proxy: Proxy) -> Any:
 
 
 class Shape(tuple[Any, ...]):
-    """For the `torch.Size` of a tensor whose count of axes is known."""
+    """Stands in for the `torch.Size` of a tensor whose rank is known."""
 
     def __getitem__(self, index: Any) -> Any:
         return Shape(super().__getitem__(index)) if isinstance(index, slice) else super().__getitem__(index)
