@@ -181,7 +181,7 @@ def test_forms_compile_whole_and_reach_the_kernel(form, device):
     indirect=["form"],
 )
 def test_the_fusion_tells_the_half_split_form(form, plain):
-    ((_, replacement),) = current(form[0], state_of(form[0], "rope")).found.serving.values()
+    ((_, replacement),) = current(form[0], state_of(form[0], "rope")).found.replaced.values()
     assert any(rotation.is_half_split() for _, rotation in replacement.rotations) == plain
 
 

@@ -233,15 +233,12 @@ class Matcher:
             return
         if type(producer := self._producer(view.args[0])) is not Match:
             return
-        method = (view.callee, len(sizes))
+        method, kind = (view.callee, len(sizes)), type(producer.step)
         if type(producer.step) is View:
             step, nodes = View((*producer.step.methods, method)), [*producer.nodes, view]
-            self._replace(
-                [producer, view], Match(step, producer.tensors, producer.numbers + sizes, view.results, nodes), view
-            )
-        elif type(producer.step) is Projections or (
-            type(producer.step) is Norm and producer.results[0] is view.args[0]
-        ):
+            match = Match(step, producer.tensors, producer.numbers + sizes, view.results, nodes)
+            self._replace([producer, view], match, view)
+        elif kind is Projections or (kind is Norm and producer.results[0] is view.args[0]):
             self._replace([view], Match(View((method,)), [view.args[0]], sizes, view.results, [view]), view)
 
     def _gather(self) -> Iterator[Node | list[Match]]:

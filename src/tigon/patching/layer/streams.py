@@ -38,14 +38,8 @@ def find_mixing(matcher: "Matcher", connection: Node) -> Mixing:
     for node in nodes:  # and what gives their other operands an axis or a dtype, which this loop then visits too
         for value in node.inputs:
             producer: Any = value.node
-            is_private = all(user in nodes for user in matcher.users(value))
-            if (
-                value is not x
-                and is_private
-                and producer in matcher.items
-                and producer not in nodes
-                and _prepares(producer)
-            ):
+            is_private = value is not x and all(user in nodes for user in matcher.users(value))
+            if is_private and producer in matcher.items and producer not in nodes and _prepares(producer):
                 nodes.append(producer)
     nodes.sort(key=matcher.items.index)
     made = [value for node in nodes for value in node.results]
