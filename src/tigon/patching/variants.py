@@ -1,9 +1,14 @@
-"""Chooses, at each call of a fused module, what was recognised under guards that still hold. Else it looks anew."""
+"""Chooses how each call of a fused module runs.
+
+A *variant* is the result of recognising a module once: the fused code to run, or the reason why there is none, with the
+guards under which that holds. A call takes a variant whose guards hold, or recognises the module again.
+"""
 
 import contextlib
 import functools
 import itertools
 import logging
+import sys
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
@@ -14,19 +19,19 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import BaseTorchDispatchMode, _disable_current_modes
 
-from tigon.patching.guards import Guards, Unrecognised, class_of, interference, reentrant_passes
+from tigon.patching.guards import Guards, Unrecognised, class_of, interference
 from tigon.patching.swap import Fusion, fusions_of, is_overridden
 from tigon.runtime.checkpoints import checkpoint_pass
-from tigon.runtime.operator import is_traced, run_while_compiling
+from tigon.runtime.operator import inside_autograd_function, is_traced, run_while_compiling
 
 UNSUITED = "the call's arguments, dtypes or shapes do not suit the kernel"
-_KEPT = 8  # variants of one module for one kind of call
+_MOST_VARIANTS = 8  # variants of one module for one kind of call
 _clock = itertools.count(1)
 _Found = TypeVar("_Found")
 
 
 class Obstacle(Unrecognised):
-    """It may be gone by the next call, as a hook may."""
+    """A refusal whose cause, such as a hook, may be gone by the next call. The module therefore stays patched."""
 
 
 @dataclass(eq=False)
@@ -35,14 +40,14 @@ class Variant:
     run: Callable[..., Any] | None = None
     reason: str | None = None  # why there is no `run`
     found: Any = None  # what the module was recognised as
-    is_passing: bool = False  # the reason is an `Obstacle`
-    # For the report, by names within the module: each feature with the part of `run` that has it, and what is left.
+    is_temporary: bool = False  # the reason is an `Obstacle`
+    # For the report, with names relative to the module. In `fused`: a feature, a name, and the number of a plan's step.
     fused: list[tuple[str, str, int | None]] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)
-    bypassed: set[str] = field(default_factory=set)
+    bypassed: set[str] = field(default_factory=set)  # the children whose work `run` does without calling them
     draws: tuple[Any, ...] = ()  # the steps whose dropout has other masks than the module's own code would draw
-    key: Hashable = None
-    holds: Any = None
+    key: Hashable = None  # modules with the same key may share the variant
+    holds: Any = None  # the compiled guards, `module -> bool`
     holds_in_dynamo: Any = None
 
 
@@ -57,7 +62,7 @@ class State:
         self.variants: dict[Hashable, list[Variant]] = {}  # by kind of call, the latest first
         self.compiled: dict[int, Variant] = {}
         self.calls = self.recordings = 0
-        self.time = self.end = 0  # of the last call, by a clock that all modules share
+        self.time = self.end = 0  # when the last call began and returned, by a counter that all modules share
         self.last, self.unsuited = Variant(), frozenset[int | None]()
 
     def begin(self, variant: Variant) -> None:
@@ -77,11 +82,21 @@ def attach_state(module: nn.Module, fusion: Fusion, name: str | None = None) -> 
 
 
 def note_call(module: nn.Module, name: str, reason: str | None, inner: str = "", is_end: bool = False) -> None:
-    """For the report, of a fusion that decides by itself. `inner` names the child that it is about."""
+    """Notes for `explain` that a fusion ran, or the `reason` why not. An empty reason reports nothing.
+
+    This is for fusions that decide without a variant. `inner` names the child concerned, and `is_end` marks a call's
+    return.
+    """
     if torch.compiler.is_compiling():
         _note_for_dynamo(type(module), name, reason, inner, is_end)
     elif (state := state_of(module, name)) is not None:
         (state.finish if is_end else state.begin)(_outcome(name, reason, inner))
+
+
+def note_first_pass(module: nn.Module, name: str, reason: str | None) -> None:
+    """`note_call`, unless this runs within backward, as a checkpoint's second pass does."""
+    if torch.compiler.is_compiling() or torch._C._current_graph_task_id() == -1:
+        note_call(module, name, reason)
 
 
 @run_while_compiling
@@ -101,26 +116,28 @@ def _instances(cls: type, name: str) -> list[tuple[nn.Module, State]]:
 
 
 def note_unsuited(module: nn.Module, name: str, part: int | None = None) -> None:
+    """Notes for `explain` that the call's arguments did not suit the kernel, or did not suit this step of a plan."""
     if not torch.compiler.is_compiling() and (state := state_of(module, name)) is not None:
         state.unsuited |= {part}
 
 
 @dataclass(frozen=True)
 class Guarded(Fusion):
-    """A fusion that holds only as long as its guards do."""
+    """A fusion whose module is recognised again whenever its guards fail."""
 
     is_probed: ClassVar[bool] = True  # a probe runs the class's `forward`, so that must be the one that is replaced
-    may_draw: ClassVar[bool] = False
+    may_draw: ClassVar[bool] = False  # its variants may draw dropout masks of their own
 
     def recognise(self, module: Any, base: Any, guards: Guards, call: Any) -> Variant:
-        """Adds to the guards all that it reads. May raise `Unrecognised`."""
+        """Finds out what the module computes, and adds all that it read to `guards`. May raise `Unrecognised`."""
         raise NotImplementedError
 
     def fingerprint(self, module: nn.Module) -> Hashable:
-        """What a probe depends on beyond the guards."""
+        """What a probe depends on beyond the guards. Only modules with equal fingerprints share a variant."""
         return None
 
     def kind_of_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
+        """What a recognition may know of a call's arguments. Each kind of call has its own variants."""
         return None
 
     def members(self, base: Any) -> dict[str, Any]:
@@ -130,6 +147,7 @@ class Guarded(Fusion):
         attach_state(module, self)
 
     def guarded(self, base: Any, plain: Callable[..., Any]) -> Callable[..., Any]:
+        """A `forward` that runs the current variant, and else `plain(module, args, kwargs)`."""
         name, kind_of_call = self.name, self.kind_of_call
 
         def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -144,13 +162,17 @@ class Guarded(Fusion):
 
 _attached: WeakSet[nn.Module] = WeakSet()
 _known: WeakKeyDictionary[type, WeakSet[Variant]] = WeakKeyDictionary()  # a deep model has few distinct layers
-_first_passes: WeakKeyDictionary[Any, dict[Any, Any]] = WeakKeyDictionary()
+_first_passes: WeakKeyDictionary[Any, dict[Any, Any]] = WeakKeyDictionary()  # by checkpoint, the variants that it took
 _compiled_calls: dict[Hashable, int] = {}
 _notes: list[list[tuple[nn.Module, Variant]]] = []
 _PLAIN = Variant()
 
 
 def choose(module: Any, name: str, call: Hashable, begins: bool = True) -> Variant:
+    """The variant for this call, which in a checkpoint's second pass is that of its first.
+
+    If the call `begins` here, it is noted for `explain`.
+    """
     if torch.compiler.is_compiling():
         if interference() or not hasattr(type(module), "_tigon_origin"):
             return _PLAIN
@@ -179,7 +201,7 @@ def choose(module: Any, name: str, call: Hashable, begins: bool = True) -> Varia
 
 def _with_the_same_masks(variant: Variant, key: Hashable) -> Variant:
     """A reentrant checkpoint's second pass may take another path than its first, but must drop the same inputs."""
-    node, firsts = reentrant_passes()
+    node, firsts = _reentrant_passes()
     if (known := getattr(node, "_tigon_first_pass", {}).get(key)) is not None:
         taken, was_traced = known
         variant = variant if any(each.draws == variant.draws for each in taken) else taken[0]
@@ -189,8 +211,22 @@ def _with_the_same_masks(variant: Variant, key: Hashable) -> Variant:
     return variant
 
 
+def _reentrant_passes() -> tuple[Any, list[Any]]:
+    """The autograd node in whose backward this call is, and those in whose forward it is.
+
+    Reentrant checkpoints are such nodes, be they PyTorch's, DeepSpeed's or a trainer's own.
+    """
+    firsts, frame = [], sys._getframe(1) if inside_autograd_function() else None
+    while frame is not None:
+        if (code := frame.f_code).co_name == "forward" and code.co_argcount and code.co_varnames[0] != "self":
+            node = frame.f_locals.get(code.co_varnames[0])
+            firsts += [node] if isinstance(node, torch.autograd.function.FunctionCtx) else []
+        frame = frame.f_back
+    return torch._C._current_autograd_node(), firsts  # type: ignore[attr-defined]
+
+
 def _as_traced(variant: Variant, was_traced: bool) -> Variant:
-    """Under a dispatch mode, steps save other tensors and draw other masks."""
+    """The variant, run with or without a dispatch mode as its first pass was. That decides what steps save and draw."""
     if variant.run is None or was_traced == is_traced():
         return variant
     return replace(variant, run=functools.partial(_run_in_mode, variant.run, was_traced))
@@ -203,7 +239,10 @@ def _run_in_mode(run: Callable[..., Any], has_mode: bool, *args: Any) -> Any:
 
 @run_while_compiling
 def _choose_for_dynamo(cls: type, name: str, call: Hashable) -> int:
-    """For every instance of the class, since Dynamo cannot hand this one over, and may use its code for the others."""
+    """Stores the current variant of each instance of the class in its `compiled`, and returns their key there.
+
+    Dynamo cannot pass the one module to this function, and may reuse the compiled code for the other instances.
+    """
     index = _compiled_calls.setdefault(call, len(_compiled_calls))
     for module, state in _instances(cls, name):
         state.compiled[index] = current(module, state, call)
@@ -213,7 +252,7 @@ def _choose_for_dynamo(cls: type, name: str, call: Hashable) -> int:
 
 @contextlib.contextmanager
 def noting_variants() -> Iterator[list[tuple[nn.Module, Variant]]]:
-    """Those that are chosen meanwhile, each with its module."""
+    """Collects a `(module, variant)` pair for each variant that is chosen within the context."""
     _notes.append(found := list[tuple[nn.Module, Variant]]())
     try:
         yield found
@@ -222,6 +261,7 @@ def noting_variants() -> Iterator[list[tuple[nn.Module, Variant]]]:
 
 
 def current(module: nn.Module, state: Any, call: Hashable = None) -> Variant:
+    """The variant whose guards hold now. If there is none, it recognises the module again."""
     variant = _current(module, state, call)
     for found in _notes:
         found.append((module, variant))
@@ -241,15 +281,15 @@ def _current(module: nn.Module, state: Any, call: Hashable) -> Variant:
     assert isinstance(fusion, Guarded)
     key = fusion, call, fusion.fingerprint(module)
     if (found := next((each for each in list(known) if each.key == key and each.holds(module)), None)) is None:
-        found = apart(_recognise, module, fusion, call, torch.is_grad_enabled())
+        found = in_own_thread(_recognise, module, fusion, call, torch.is_grad_enabled())
         found.key, state.recordings = key, state.recordings + 1
         known.add(found)
-    state.variants[call] = [found, *variants[: _KEPT - 1]]
+    state.variants[call] = [found, *variants[: _MOST_VARIANTS - 1]]
     return found
 
 
-def apart(probe: Callable[..., _Found], *args: Any) -> _Found:
-    """In a thread of its own, where no autocast, mode, compiler or checkpoint of the caller's sees it."""
+def in_own_thread(probe: Callable[..., _Found], *args: Any) -> _Found:
+    """Runs `probe(*args)` in a new thread, out of reach of the caller's autocast, modes, compiler and checkpoint."""
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(probe, *args).result()
 
@@ -265,7 +305,7 @@ def _recognise(module: nn.Module, fusion: Guarded, call: Hashable, with_grad: bo
             raise Obstacle("its class has been given another forward")
         variant = fusion.recognise(module, own.__bases__[0], guards, call)
     except Unrecognised as reason:
-        variant = Variant(reason=str(reason), is_passing=isinstance(reason, Obstacle))
+        variant = Variant(reason=str(reason), is_temporary=isinstance(reason, Obstacle))
     except Exception:  # this runs foreign code on made-up input, so anything can go wrong
         logging.getLogger("tigon").debug("%s was not recognised", type(module).__name__, exc_info=True)
         variant = Variant(reason="it does not run on test inputs, so Tigon cannot tell what it computes")

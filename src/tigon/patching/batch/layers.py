@@ -4,7 +4,6 @@ This is done around the layer's `__call__`. So hooks that place weights, and che
 checkpoint's second pass finds all that it needs in its arguments.
 """
 
-import contextlib
 import functools
 import inspect
 import weakref
@@ -18,33 +17,34 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from tigon.patching.batch import cache, layer_probe, padded_layers
+from tigon.patching.batch.argument_kinds import Constant, Other, RealTokens, Shared, Table, map_arguments
 from tigon.patching.batch.bounds import has_holes
 from tigon.patching.batch.calls import CHECKPOINTS, Call, current_call
 from tigon.patching.batch.layer_graph import LayerCall
-from tigon.patching.batch.layer_probe import Constant, Other, RealTokens, Shared, map_arguments
 from tigon.patching.batch.lazy import computed
 from tigon.patching.batch.masked_scores import Role
 from tigon.patching.batch.masks import InvertedMask, LazyMask, Sequences
 from tigon.patching.batch.outputs import UNSHOWN
-from tigon.patching.batch.padded_layers import Table
 from tigon.patching.batch.passes import History, Mode, Pass, autograd_modes
 from tigon.patching.batch.tokenwise import Tokens
 from tigon.patching.batch.unpadded import Unpadded
-from tigon.patching.guards import Guards, class_of
+from tigon.patching.guards import Guards, class_of, runs_users_code
 from tigon.patching.mixers import fusion as mixers
 from tigon.patching.swap import plain_class
 from tigon.patching.variants import Guarded, Variant, current, state_of
 from tigon.runtime.operator import saving_hooks
 
-_KINDS = 64  # of call, remembered for one model
-_KINDS_BY_PARTS = 8  # that are probed. An encoder's states make a new one with each of their lengths.
-_MASK = "attention_mask"  # how the name of a layer's argument for one ends
-_AHEAD = "hooks alone"  # a kind of call, for a layer that has had none
+_MOST_KINDS = 64  # kinds of call whose history is kept for one model
+_MOST_KINDS_BY_PARTS = 8  # kinds that are probed. Each length of an encoder's states makes a new one.
+_MASK = "attention_mask"  # the end of the name of a layer's mask argument
+_AHEAD = "hooks alone"  # the kind of call for a layer that has had none yet, where only its hooks can be checked
 _BY_PARTS = "by parts"  # ends the kind of a call that keeps the batch's layout
 
 
 @dataclass(frozen=True)
 class Tokenwise(Guarded):
+    """The fusion for a layer or a final norm. Its variants hold the proof that it can do without the padding."""
+
     name: ClassVar[str] = "tokenwise"
     is_probed: ClassVar[bool] = False
     is_reported: ClassVar[bool] = False
@@ -81,6 +81,7 @@ class Tokenwise(Guarded):
 
 
 def _call_layer(call: Call, layer: nn.Module, run: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """Calls the layer without the padding if the pass allows it, and else with plain tensors."""
     hidden = _hidden_states(args, kwargs)
     source = hidden.source if type(hidden) is Unpadded else _begin(call, layer, args, kwargs)
     if source is not None:
@@ -110,10 +111,10 @@ def _call_layer(call: Call, layer: nn.Module, run: Callable[..., Any], args: Any
 def _call_by_parts(
     source: Pass, layer: nn.Module, run: Callable[..., Any], kind: Any, found: padded_layers.Finding, given: Any
 ) -> Any:
+    """Calls a layer that keeps the batch's layout, and drops the padding only in its projections and MLP."""
     args, values = map_arguments(functools.partial(_held, source), given, kind[::2])
-    drops = source.mode is Mode.PARTS and found.parts
-    with padded_layers.twin_of(layer, found, source.padding) if drops else contextlib.nullcontext(layer) as twin:
-        leaves, structure = tree_flatten(run(twin, *args, **dict(zip(kind[1], values, strict=True))))
+    twin = padded_layers.twin_of(layer, found, source.padding) if source.mode is Mode.PARTS and found.parts else layer
+    leaves, structure = tree_flatten(run(twin, *args, **dict(zip(kind[1], values, strict=True))))
     source.is_through |= layer is source.last_layer
     for at, (x, place) in enumerate(zip(leaves, found.results, strict=True)):
         if place is not None:
@@ -142,12 +143,12 @@ def _replaced(args: Any, kwargs: dict[str, Any], new: dict[int | str, Any]) -> t
 
 
 def _mask_beside(call: Call, layer: nn.Module) -> LazyMask | None:
-    """For a layer with a convolution or a recurrence: the padded mask of its model's attention."""
+    """The padded mask of the model's attention, for a layer with a convolution or a recurrence, which gets another."""
     return call.padded.get(call.scopes[-1].model) if _has_mixer(layer) and call.scopes else None
 
 
 def _with_samples(call: Call, layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
-    """Packed samples' bounds go where the layer would get a padding mask, so that a checkpoint keeps them too."""
+    """Passes packed samples' bounds in place of the layer's absent padding mask, so a checkpoint keeps them too."""
     hidden, masks = _hidden_states(args, kwargs), _masks_given(layer, args, kwargs)
     is_whole = type(hidden) is Tensor or (type(hidden) is Unpadded and hidden.source.padding.is_full)
     if not is_whole or hidden.ndim < 3 or any(type(x) is Tensor for x in masks.values()):
@@ -169,7 +170,7 @@ def _as_plain(x: Any) -> Any:
 
 
 def _begin(call: Call, layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> Pass | None:
-    """At a stack's first layer, if its mask has padding that may be dropped, and no layer is known to need it."""
+    """Starts a pass at a stack's first layer, if its mask has padding that no layer is known to need. Else None."""
     given = *args, *kwargs.values(), _mask_beside(call, layer)
     mask = next((x for x in given if isinstance(x, LazyMask) and x.offered is not None), None)
     if mask is None or mask.offered is None or not call.scopes:
@@ -185,11 +186,16 @@ def _begin(call: Call, layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> P
     # If the first layer cannot take one row, its parts may.
     if reason is not None and len(source.checked) == 1 and not source.by_parts and scope.fusion.unpad is not False:
         source = Pass(padding, stack[-1], source.gives_zeros, by_parts=True)
-        reason = _obstacle(call, source, stack, mask, args, kwargs) and reason
+        if (other := _obstacle(call, source, stack, mask, args, kwargs)) is None:
+            reason = None
+        elif len(source.checked) != 1:  # else the first layer has refused this too, and its first reason says more
+            reason = f"{other} (the layers cannot run on one unpadded row, since {reason})"
     if reason is not None:
         call.keep(padding, reason)
         return None
-    source.mode = call.mode(source)
+    # A second attempt would run a user's hook before the layers twice, so a first call with one is only watched.
+    is_hooked = not source.history.is_confirmed and any(map(runs_users_code, call.scopes[0].model.modules()))
+    source.mode = Mode.WATCH if is_hooked else call.mode(source)
     if source.mode is Mode.PARTS:  # ahead of any checkpoint, whose passes must call the same operators
         padding.index(mask.device)
     call.begin(source, source.history.calls[layer], mask.device)
@@ -197,12 +203,15 @@ def _begin(call: Call, layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> P
 
 
 def _obstacle(call: Call, source: Pass, stack: Any, mask: LazyMask, args: Any, kwargs: dict[str, Any]) -> str | None:
-    """Given the first layer's arguments. It gives the pass its history, and the layers' findings."""
+    """Why this pass must keep its padding, or None, judging by the first layer's arguments.
+
+    It also gives the pass its history, and the variants of the layers that it has checked.
+    """
     layer, padding, given = stack[0], source.padding, (*args, *kwargs.values())
-    if source.by_parts and not padded_layers.pays(layer, padding, mask.device):
+    if source.by_parts and not padded_layers.is_worth_dropping(layer, padding, mask.device):
         return "it is too little to pay for the copies around each projection"
     kind, known = _kind_of_call(source, layer, args, kwargs), call.scopes[-1].model._tigon_history
-    if len(known) >= _KINDS:
+    if len(known) >= _MOST_KINDS:
         known.clear()
     source.history = history = known.setdefault((call.kind, padding.is_full, weakref.ref(layer), kind), History())
     history.calls[layer] = kind
@@ -235,7 +244,7 @@ def _variant(source: Pass, layer: nn.Module, kind: Hashable) -> Variant:
     if not source.by_parts or kind is _AHEAD:
         return current(layer, state, kind)
     probed = [each for each in state.variants if type(each) is tuple and each[-1] is _BY_PARTS]
-    if kind not in state.variants and len(probed) >= _KINDS_BY_PARTS:
+    if kind not in state.variants and len(probed) >= _MOST_KINDS_BY_PARTS:
         return Variant(reason="it takes arguments whose sizes change too often")
     variant, (rows, length) = current(layer, state, kind), source.padding.shape
     if variant.found is not None and (rows < variant.found.fewest_rows or length > variant.found.longest):
@@ -254,7 +263,11 @@ def _name(call: Call, layer: nn.Module) -> str:
 
 
 def _kind_of_call(source: Pass, layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, ...]:
-    """A collator's longest length changes from batch to batch, and only flash attention reads it."""
+    """The kinds of the arguments, the keywords' names, and their kinds.
+
+    A collator's `max_length_q` and the like change with each batch. They count as opaque, and a layer that reads one
+    keeps its padding.
+    """
     if source.by_parts:
         kind = functools.partial(_kind_by_parts, source, _hidden_states(args, kwargs))
         own = [Other.OBJECT if name.startswith(("max_", "num_items")) else kind(x) for name, x in kwargs.items()]
@@ -295,6 +308,7 @@ def _kind_by_parts(source: Pass, hidden: Any, x: Any) -> Hashable:
 
 
 def _held(source: Pass, x: Any, kind: Any) -> Any:
+    """What the layer gets for the argument `x` in this pass, such as a tensor's real tokens."""
     if type(kind) is Tokens:
         return source.held(x, kind)
     if kind is Other.BOOL_MASK or kind is Other.FLOAT_MASK or type(kind) is Role:

@@ -1,14 +1,16 @@
-"""For a layer whose attention must run its own code: it keeps the batch's layout, and its matmuls drop the padding.
+"""Unpadding for a layer whose attention must run its own code. It keeps the batch's layout, but its matmuls do not.
 
-So its mask, biases and positions stay as they are. Its projections and its MLP get the real tokens, and in their
-results each pad is a copy of a real token, which is as finite as that. `masked_scores.py` shows that none is read.
+Its mask, biases and positions stay as they are. Its *parts*, which are the projections and the MLP, get only the real
+tokens. In their results each pad is a copy of a real token, so that it stays finite. `masked_scores.py` proves that no
+real token reads one.
 """
 
 import contextlib
 import functools
 import sys
+import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -16,8 +18,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from tigon.patching.batch import cache, layer_probe
+from tigon.patching.batch.argument_kinds import Constant, Other, Table, leaf_kinds, map_arguments
 from tigon.patching.batch.bounds import Padding
-from tigon.patching.batch.layer_probe import Constant, Other, map_arguments
 from tigon.patching.batch.masked_scores import Flow, Role
 from tigon.patching.batch.masks import IMPLEMENTATIONS
 from tigon.patching.batch.passes import autograd_modes
@@ -33,24 +35,9 @@ _MANY_ROWS = 1009  # with `LONG` tokens each, the scores of 1024 heads still hav
 _NO_PLAN = "its calls are not fused with each other, because only its projections and MLP drop the padding"
 
 
-class Table(NamedTuple):
-    """An argument that is not made of the layers' results, such as a bias. None stands for the batch's length."""
-
-    shape: tuple[int | None, ...]
-    dtype: torch.dtype
-
-    @staticmethod
-    def of(x: Tensor, rows: int, length: int) -> "Table":
-        """A first axis that may hold the rows is 1, so that all batches have one kind of call."""
-        shape: list[int | None] = [*x.shape]
-        if x.ndim > 1 and len(x) % rows == 0:
-            shape[0] = 1
-        with contextlib.suppress(ValueError):
-            shape[shape.index(length, x.ndim > 2)] = None
-        return Table(tuple(shape), x.dtype)
-
-
 class Finding(NamedTuple):
+    """What the probe has found of a layer."""
+
     results: list[Tokens | Role | None]  # for each leaf. One with a role is of scores.
     parts: frozenset[str]  # the outermost modules that go token by token, and hold a matrix
     around: frozenset[str]  # the modules that hold those
@@ -58,23 +45,25 @@ class Finding(NamedTuple):
     fewest_rows: int  # and from this many rows on
 
 
-def pays(layer: nn.Module, padding: Padding, device: torch.device) -> bool:
+def is_worth_dropping(layer: nn.Module, padding: Padding, device: torch.device) -> bool:
+    """Whether the matmuls on the padding cost more than the copies that would leave it out."""
     if (dropped := padding.is_real.size - padding.kept) < _LEAST_PADDING * padding.is_real.size:
         return False
     return dropped * sum(x.numel() for x in layer.parameters()) >= limits(device).worth_unpadding
 
 
 def find_parts(module: nn.Module, guards: Guards, call: Any) -> Finding:
+    """Proves that no pad reaches a real token in this layer, and finds its parts. Raises `Unrecognised`."""
     if (plan := state_of(module, "layer")) is not None and getattr(plan.fusion, "fp8", False):
         raise Unrecognised("it would lose its FP8 projections")
-    parts, double, originals = layer_probe.doubled(module, guards, fusions=("experts", "experts_lora"))
+    parts, double, originals = layer_probe.meta_stand_in(module, guards, fusions=("experts", "experts_lora"))
     functions = sys.modules["transformers.modeling_utils"].ALL_ATTENTION_FUNCTIONS
     for name in IMPLEMENTATIONS:
         guards.require(f"{guards.constant(functions)}.get({name!r}) is {guards.constant(functions.get(name))}")
     args, names, kwargs, _ = call
     sizes = layer_probe.sizes_in(originals, (args, kwargs))
     sizes += [size for x in double.buffers() for size in x.shape]
-    sizes += [size for x in layer_probe.leaves((args, kwargs)) if type(x) is Table for size in x.shape if size]
+    sizes += [size for x in leaf_kinds((args, kwargs)) if type(x) is Table for size in x.shape if size]
     rows, length = primes_beside(sizes)
     flow, calls = Flow(rows, length, proves=True), dict[str, set[Any]]()
 
@@ -84,14 +73,14 @@ def find_parts(module: nn.Module, guards: Guards, call: Any) -> Finding:
         return forward(*args, **kwargs)
 
     def run(flow: Flow) -> Any:
-        given = map_arguments(lambda kind, _: _made(flow, kind), (args, kwargs), (args, kwargs))
+        given = map_arguments(lambda kind, _: _make_argument(flow, kind), (args, kwargs), (args, kwargs))
         with unchanged(list(originals)), torch.enable_grad(), flow:
             return double.forward(*given[0], **dict(zip(names, given[1], strict=True)))
 
     def goes_alike(rows: int, length: int) -> bool:
         with contextlib.suppress(Unrecognised, Exception):  # as past the end of a table
             run(other := Flow(rows, length, proves=False))
-            return other.calls == flow.calls if rows > 1 else _but_layout(other) == _but_layout(flow)
+            return other.calls == flow.calls if rows > 1 else _without_layout_ops(other) == _without_layout_ops(flow)
         return False
 
     for name, inner in double.named_modules():
@@ -120,8 +109,8 @@ def find_parts(module: nn.Module, guards: Guards, call: Any) -> Finding:
     return Finding(results, frozenset(chosen), around, longest, fewest_rows)
 
 
-def _but_layout(flow: Flow) -> list[tuple[Any, ...]]:
-    """One row needs fewer copies than several."""
+def _without_layout_ops(flow: Flow) -> list[tuple[Any, ...]]:
+    """The operators without views and copies, of which one row needs fewer than several."""
     return [call for call in flow.calls if call[0] not in LAYOUT]
 
 
@@ -129,7 +118,7 @@ def _has_matrix(double: nn.Module) -> bool:
     return any(x.ndim > 1 for x in double.parameters())
 
 
-def _made(flow: Flow, kind: Any) -> Any:
+def _make_argument(flow: Flow, kind: Any) -> Any:
     rows, length = flow.primes
     if type(kind) is Tokens:
         return flow.given(kind.made(rows, length), Role.TOKENS)
@@ -146,11 +135,11 @@ def _made(flow: Flow, kind: Any) -> Any:
 
         # Its length is 0 or the batch's, as other layers have run or not. The code must take one path for both.
         return cache.collector(note, layer_probe.refuse_argument, lambda layer_idx=0: 0 if flow.proves else length)
-    return layer_probe.made(kind, rows, length, {})
+    return layer_probe.make_argument(kind, rows, length, {})
 
 
 def _kind_in(flow: Flow, x: Any) -> Any:
-    """Of a part's argument. None is for one that the real tokens cannot be taken out of."""
+    """The kind of a part's argument. None if the padding cannot be taken out of it."""
     if x is None or type(x) is bool:
         return Constant(x)
     is_tokens = flow.role(x) is Role.TOKENS and x.shape[:2] == flow.primes
@@ -162,8 +151,10 @@ def _place(flow: Flow, x: Any) -> Tokens | Role | None:
 
 
 def _is_part(sizes: list[int], forward: Callable[..., Any], args: Any, names: Any, kwargs: Any) -> bool:
+    """Whether this call of a module goes token by token, and returns one tensor of [rows, length, ...]."""
+
     def run(rows: int, length: int) -> Any:
-        given = layer_probe.made((args, kwargs), rows, length, {})
+        given = layer_probe.make_argument((args, kwargs), rows, length, {})
         result = forward(*given[0], **dict(zip(names, given[1], strict=True)))
         if type(result) is not Tensor or any(x._version for x in tree_leaves(given) if type(x) is Tensor):
             raise Unrecognised("it returns more than a tensor, or writes to one that would be a copy")
@@ -177,50 +168,66 @@ def _is_part(sizes: list[int], forward: Callable[..., Any], args: Any, names: An
     return False
 
 
-@contextlib.contextmanager
-def twin_of(layer: nn.Module, found: Finding, padding: Padding) -> Iterator[nn.Module]:
-    """A shallow copy for one batch. A checkpoint holds on to it, so its second pass drops the same tokens."""
-    twin = _twin(layer, "", found, caller := _PartCaller(padding))
+def twin_of(layer: nn.Module, found: Finding, padding: Padding) -> nn.Module:
+    """A shallow copy of the layer whose parts drop this batch's padding.
 
-    def after(twin: nn.Module, *_: Any) -> None:
-        caller.last = None
+    A checkpoint holds on to the copy, so its second pass drops the same tokens.
+    """
+
+    def copy_back(twin: nn.Module, *_: Any) -> None:
         vars(layer).update({name: x for name, x in vars(twin).items() if name.startswith("_tigon_")})
 
-    twin.register_forward_hook(after)
-    try:
-        yield twin
-    finally:  # after an error too: through a checkpoint's graph, this is a cycle that no collector can see
-        caller.last = None
+    twin = _twin(layer, "", found, _PartCaller(padding))
+    twin.register_forward_hook(copy_back)
+    return twin
 
 
 class _PartCaller:
+    """Calls a part on the real tokens, and spreads its result over the batch.
+
+    Parts that read one input, as the projections of q, k and v do, share its real tokens and so save one tensor. That
+    tensor is held only while the module around them runs: a checkpoint's graph refers to this object, so any longer
+    reference would be a cycle that Python's collector cannot see.
+    """
+
     def __init__(self, padding: Padding) -> None:
         self.padding = padding
-        # An input, its state and its real tokens, so that the projections of q, k and v save one tensor.
-        self.last: tuple[Tensor, tuple[Any, ...], Tensor] | None = None
+        self.modes: object = None  # the `autograd_modes` in which the running outer module was entered
+        self.last: tuple[Tensor, int, Tensor] | None = None  # an input, its version and its real tokens
 
-    def __call__(self, part: nn.Module, /, *args: Any, **kwargs: Any) -> Tensor:
+    def call_outer(self, reference: weakref.ref[Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Calls the twin of a module that holds parts."""
+        twin: Any = reference()
+        before, self.modes, self.last = (self.modes, self.last), autograd_modes(), None
+        try:
+            return type(twin)._call_impl(twin, *args, **kwargs)
+        finally:  # a checkpoint ends its second pass with an exception
+            self.modes, self.last = before
+
+    def call_part(self, part: nn.Module, /, *args: Any, **kwargs: Any) -> Tensor:
         return self.padding.spread(part(*map(self._real, args), **{key: self._real(x) for key, x in kwargs.items()}))
 
     def _real(self, x: Any) -> Any:
         if not isinstance(x, Tensor):
             return x
-        if x.is_inference():  # it has no version
+        # An inference tensor has no version. In other modes, a checkpoint may repeat this call without the outer one.
+        if x.is_inference() or autograd_modes() != self.modes:
             return self.padding.drop(x)
-        state = x._version, autograd_modes()  # a checkpoint's second pass would not find what was dropped outside it
-        if self.last is None or self.last[0] is not x or self.last[1] != state:
-            self.last = x, state, self.padding.drop(x)
+        if self.last is None or self.last[0] is not x or self.last[1] != x._version:
+            self.last = x, x._version, self.padding.drop(x)
         return self.last[2]
 
 
 def _twin(module: Any, name: str, found: Finding, caller: _PartCaller) -> Any:
+    """A shallow copy of a module that is a part or holds one. Any other module is returned as it is."""
     if name not in found.parts and name not in found.around:
         return module
     own = vars(twin := object.__new__(type(module)))
     own.update(vars(module))
     if name in found.parts:
-        own["_call_impl"] = functools.partial(caller, module)
+        own["_call_impl"] = functools.partial(caller.call_part, module)
         return twin
+    own["_call_impl"] = functools.partial(caller.call_outer, weakref.ref(twin))
     children = module._modules.items()
     own["_modules"] = {key: _twin(child, f"{name}.{key}".lstrip("."), found, caller) for key, child in children}
     note_call(module, "layer", _NO_PLAN)  # it would not call the parts

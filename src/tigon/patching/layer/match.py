@@ -19,7 +19,7 @@ from tigon.ops.linear.projections import Projections
 from tigon.patching.guards import Unrecognised
 from tigon.patching.layer import fp8
 from tigon.patching.layer.leaves import ConnectionLeaf, GatingLeaf, LinearLeaf, NormLeaf, RopeLeaf, draws
-from tigon.patching.layer.streams import UNMIXED, filled, find_mixing
+from tigon.patching.layer.streams import UNMIXED, find_mixing, substitute
 from tigon.patching.recording.graph import Effect, Node, Value, Varies, values_in
 
 _VIEWS = "view", "reshape", "transpose", "permute"
@@ -28,6 +28,8 @@ _RANDOM = re.compile("dropout|rand|bernoulli|binomial|multinomial|normal(?!ize)|
 
 @dataclass(eq=False)
 class Match:
+    """A fused step, with the recorded values that it takes and gives."""
+
     step: Step
     tensors: list[Value]
     numbers: list[Any]
@@ -44,11 +46,13 @@ class Match:
 Item = Node | Match
 
 
-def same(x: Any) -> Any:
+def identity(x: Any) -> Any:
     return x
 
 
 class Matcher:
+    """Rewrites a recording's `items`, by one rule for each kind of step."""
+
     def __init__(self, nodes: Sequence[Node], output: Any, options: Any) -> None:
         self.items: list[Any] = []
         self.returned, self.options = list(values_in(output)), options
@@ -61,6 +65,10 @@ class Matcher:
                 self.items.insert(0, node)
 
     def segments(self) -> list[Node | list[Match]]:
+        """Applies the rules.
+
+        Returns the plan in order: single calls, and lists of steps that form one autograd node.
+        """
         options = self.options
         rules = [
             (ConnectionLeaf, self._connection, True),
@@ -78,18 +86,21 @@ class Matcher:
         return list(self._gather())
 
     def users(self, value: Value) -> list[Any]:
-        """None stands for the module's caller."""
+        """The items that read this value, and None for each time that the module returns it."""
         inside = [item for item in self.items for each in item.inputs if each is value]
         return inside + [None] * self.returned.count(value)
 
-    def _maker(self, value: Any) -> Any:
-        """The item that gives this value, if only one call reads it."""
+    def _producer(self, value: Any) -> Any:
+        """The item that produces this value, if the value has exactly one reader. Else None."""
         if type(value) is not Value or len(self.users(value)) != 1:
             return None
         return next((item for item in self.items if value in item.results), None)
 
     def _replace(self, old: Sequence[Item], match: Match, at: Item) -> None:
-        """The match takes the place of `at`, if no foreign code runs between the old ones, and no draws swap."""
+        """Replaces the `old` items by the match, at the position of `at`.
+
+        Does nothing if unknown code runs between them, or if the order of random draws would change.
+        """
         positions = [self.items.index(item) for item in old]
         between, drawing = self.items[min(positions) : max(positions) + 1], list(filter(_draws, old))
         keeps_draws = not drawing or drawing == list(filter(_draws, between))
@@ -104,15 +115,15 @@ class Matcher:
             self.unmixed[call.caller] = f"{UNMIXED}, because {why}"
         else:
             for node in nodes:
-                node.args, node.kwargs = filled((node.args, node.kwargs), {x: again})
-                node.inputs = filled(node.inputs, {x: again})
+                node.args, node.kwargs = substitute((node.args, node.kwargs), {x: again})
+                node.inputs = substitute(node.inputs, {x: again})
             own = [("hyper_connections", call.caller)]
             self._replace(nodes, Match(mix, [again, *tensors[1:]], dtypes, nodes[-1].results, nodes, own), nodes[-1])
-        nodes = [call, Node(same, (x,), {}, [again], Effect.NONE, call.caller)]
+        nodes = [call, Node(identity, (x,), {}, [again], Effect.NONE, call.caller)]
         self._replace([call], Match(step, [x, *weights], [], [*call.results, again], nodes, list(fused)), call)
 
     def _mlp(self, gating: Node) -> None:
-        ins = [self._maker(half) for half in gating.args if half is not None]
+        ins = [self._producer(half) for half in gating.args if half is not None]
         down = self.users(gating.results[0])
         if (
             len(down) != 1
@@ -151,7 +162,7 @@ class Matcher:
         return fp8.obstacles([node.leaf for node in layers]) if self.options.fp8 else ["not asked for"] * len(layers)
 
     def _operands(self, layers: Sequence[Node], reasons: Sequence[str | None]) -> tuple[Any, ...]:
-        """A step's layers, tensors and numbers, and its part of the report on FP8."""
+        """For a step over these linear layers: their `Parts`, tensors and LoRA scales, and the report's FP8 entries."""
         leaves, in_fp8 = [node.leaf for node in layers], not reasons[0]
         if self.options.fp8:
             self.in_16_bits |= {leaf.name: reason for leaf, reason in zip(leaves, reasons, strict=True) if reason}
@@ -175,10 +186,10 @@ class Matcher:
             )
 
     def _head_norm(self, heads: Value) -> list[Node]:
-        """The RMS norm that gives them, and any transpose after it."""
-        last = self._maker(heads)
+        """The nodes of the RMS norm that produces `heads`, and of any transpose after it. Empty if there is none."""
+        last = self._producer(heads)
         is_transpose = type(last) is Node and last.callee == "transpose" and last.args[1:] in ((1, 2), (2, 1))
-        chain = [self._maker(last.args[0]), last] if is_transpose else [last]
+        chain = [self._producer(last.args[0]), last] if is_transpose else [last]
         return chain if _is(chain[0], NormLeaf) and isinstance(chain[0].leaf.step.cast, str) else []
 
     def _norm(self, norm: Node) -> None:
@@ -199,7 +210,7 @@ class Matcher:
         for add in branches if self.options.residuals else ():
             add.args = tuple(total if term is x else term for term in add.args)
             add.inputs = list(add.args)
-        nodes = [norm, Node(same, (x,), {}, [total], Effect.NONE, norm.caller)]
+        nodes = [norm, Node(identity, (x,), {}, [total], Effect.NONE, norm.caller)]
         fused = fused[: 2 if branches and self.options.residuals else 1]
         self._replace([norm], Match(step, [x, *weights], [], [*norm.results, total], nodes, fused), norm)
 
@@ -207,7 +218,7 @@ class Matcher:
         if not _is_add(add):
             return
         for y, residual in (add.args[::-1], add.args):
-            if type(mlp := self._maker(y)) is Match and type(mlp.step) is GatedMLP and not mlp.step.has_residual:
+            if type(mlp := self._producer(y)) is Match and type(mlp.step) is GatedMLP and not mlp.step.has_residual:
                 tensors = [mlp.tensors[0], residual, *mlp.tensors[1:]]
                 step = dataclasses.replace(mlp.step, has_residual=True)
                 self._replace(
@@ -220,16 +231,18 @@ class Matcher:
         sizes = list(view.args[1] if len(view.args) == 2 and type(view.args[1]) is tuple else view.args[1:])
         if view.callee not in _VIEWS or view.kwargs or not all(getattr(x, "known", type(x)) is int for x in sizes):
             return
-        if type(maker := self._maker(view.args[0])) is not Match:
+        if type(producer := self._producer(view.args[0])) is not Match:
             return
-        method = (view.callee, len(sizes))
-        if type(maker.step) is View:
-            step, nodes = View((*maker.step.methods, method)), [*maker.nodes, view]
-            self._replace([maker, view], Match(step, maker.tensors, maker.numbers + sizes, view.results, nodes), view)
-        elif type(maker.step) is Projections or (type(maker.step) is Norm and maker.results[0] is view.args[0]):
+        method, kind = (view.callee, len(sizes)), type(producer.step)
+        if type(producer.step) is View:
+            step, nodes = View((*producer.step.methods, method)), [*producer.nodes, view]
+            match = Match(step, producer.tensors, producer.numbers + sizes, view.results, nodes)
+            self._replace([producer, view], match, view)
+        elif kind is Projections or (kind is Norm and producer.results[0] is view.args[0]):
             self._replace([view], Match(View((method,)), [view.args[0]], sizes, view.results, [view]), view)
 
     def _gather(self) -> Iterator[Node | list[Match]]:
+        """Groups neighbouring steps. A segment ends where a call outside it needs one of its results."""
         steps: list[Match] = []
         for item in self.items:
             made = [x for x in item.inputs if any(x in step.results for step in steps)]
@@ -250,7 +263,7 @@ class Matcher:
 def _as_segment(steps: list[Match]) -> Iterator[Node | list[Match]]:
     if any(step.fused for step in steps):
         yield steps
-    else:  # PyTorch does these as well, in less of the host's time
+    else:  # only adds and views, for which PyTorch takes less host time
         yield from (node for step in steps for node in step.nodes)
 
 

@@ -17,6 +17,7 @@ from tigon.patching import hub_kernels
 from tigon.patching.adapters import is_dense, is_lora, sizes_of
 from tigon.patching.batch.attention import attend, is_interface
 from tigon.patching.batch.masks import Sequences
+from tigon.patching.four_bit import QUANTISED
 from tigon.patching.guards import HOOKED, Guards, Unrecognised, class_of, runs_users_code
 from tigon.patching.layer import linears
 from tigon.patching.layer.leaves import ConnectionLeaf, DropoutLeaf, GatingLeaf, LinearLeaf, NormLeaf, RopeLeaf
@@ -28,14 +29,14 @@ from tigon.patching.swap import fusions_of
 from tigon.patching.variants import Variant, current, state_of
 from tigon.runtime.sharding import any_dtensor
 
-AHEAD = "a training call to come"  # a kind of call, for the report
+AHEAD = "a training call to come"  # the kind of call that `patch` records, with guessed arguments
 _USUALLY_GIVEN = re.compile("position_emb|rotary|rope|freqs|cos|sin")
 _OPENS_CHECKPOINTS = "forward_with_checkpointing"  # transformers' wrapper, which is idle within a checkpoint
 _ENTERED = frozenset({"norms", "mlp", "rope", "attention", "linear_attention", "hyper_connections", "layer"})
 
 
 def kind_of_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
-    """All that a recording knows of its arguments."""
+    """All that a recording may know of a call: the arguments' names, tensors' ranks, flags, strings and other types."""
     return tuple([_kind(x) for x in args]), tuple(kwargs), tuple([_kind(x) for x in kwargs.values()])
 
 
@@ -49,6 +50,8 @@ def _kind(x: Any) -> Hashable:
 
 
 class LayerRecorder(Recorder):
+    """Records a layer, and labels the calls that a fused step could replace."""
+
     refused_opcodes = Recorder.refused_opcodes | {"PUSH_EXC_INFO"}
 
     def __init__(self, module: nn.Module, guards: Guards, ahead: bool, tiles: bool) -> None:
@@ -57,13 +60,13 @@ class LayerRecorder(Recorder):
         self.reasons: dict[str, str] = {}  # why a child is called as it is
         self.entered: list[str] = []
         self._stack: list[StandIn] = []
-        self._ropes: dict[int, Any] = {}  # what stands for each rotary function of the running module
-        self._mixers: set[Value] = set()
+        self._ropes: dict[int, Any] = {}  # by id, the replacements of the running module's rotary functions
+        self._mixers: set[Value] = set()  # the functions that were taken from the attention interface
         self.is_stale = False  # a user's hook has run since the guards were checked
         self.reads_grad_mode = False
 
     def record(self, base: type, call: Any) -> Any:
-        """Returns what the module does, with values in place of its tensors."""
+        """Records the `forward` of `base` for this kind of call. Returns its result, with `Value`s for tensors."""
         args, kwargs = self._guess_arguments(base) if call is AHEAD else self._arguments(*call)
         with self.watching():
             result = self._enter(self.root, base, args, kwargs)
@@ -110,7 +113,7 @@ class LayerRecorder(Recorder):
                 self.check()
                 if _is_worth_entering(self.nodes[nodes:]):
                     return result
-                reason = "is not a plain nn.Linear"
+                reason = linears.NOT_PLAIN
             except Unrecognised as why:
                 reason = str(why)
             except Exception:  # foreign code on stand-ins
@@ -155,14 +158,14 @@ class LayerRecorder(Recorder):
             if state_of(module, "linear_attention") is not None:
                 return self._linear_attention(stand_in, args, kwargs)
             rope = self._variant(stand_in, "rope") if state_of(module, "rope") is not None else None
-            self._ropes = rope.found.serving if rope is not None and rope.run is not None else {}
+            self._ropes = rope.found.replaced if rope is not None and rope.run is not None else {}
             return self.bound(cls, "forward", stand_in)(*args, **kwargs)
         finally:
             self.caller, self._ropes = before
             self._stack.pop()
 
     def _variant(self, stand_in: StandIn, name: str) -> Variant:
-        """What a module was recognised as, under guards that become this recording's too."""
+        """The child's current variant of this fusion. Its guards become a part of this recording's."""
         _, module, source = held(stand_in)
         variant = current(module, state_of(module, name))
         if variant.holds is not None:
@@ -188,10 +191,7 @@ class LayerRecorder(Recorder):
         call = self.guards.constant(found.in_order)
         fused = tuple((feature, f"{name}.{inner}".rstrip(".")) for feature, inner, _ in variant.fused)
         self._leaf(Source(call, call), (stand_in, x), ConnectionLeaf(found.step, weights, fused), None)
-        results, node = [self.tensor(rank) for rank in (3, 3, 4)[: len(found.order)]], self.nodes[-1]
-        node.results = [value_of(each) for each in results]
-        for value in node.results:
-            value.node = node
+        results = self._results_of_last_node(*(3, 3, 4)[: len(found.order)])
         self.entered += [f"{name}.{inner}" for inner in variant.bypassed]
         return found.as_returned(results)
 
@@ -207,7 +207,7 @@ class LayerRecorder(Recorder):
         return y
 
     def _linear_attention(self, stand_in: StandIn, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Its projections become leaves, and all between them a few calls."""
+        """Records a mixer's formula. Its projections become leaves, and the work between them a few opaque calls."""
 
         def class_of_argument(x: Any) -> Any:
             return value_of(x).known if type(x) is Proxy else type(x)
@@ -228,12 +228,21 @@ class LayerRecorder(Recorder):
         return mixer.formula.run(stand_in, x, mask, cache, is_masked, emit)
 
     def _leaf(self, callee: Any, args: Any, leaf: Any, axes: Any, widens: bool = False) -> Proxy:
+        """Records a recognised call whose result has these `axes`, but for a new last one if it `widens`."""
         y = self.emit(callee, args, {}, Effect.PURE, Tensor)
         if type(leaf) is LinearLeaf:
             leaf = leaf._replace(name=held(self._stack[-1]).source.name or "")
         self.nodes[-1].leaf, value = leaf, value_of(y)
         value.axes = [*axes[:-1], (value, -1)] if axes and widens else axes
         return y
+
+    def _results_of_last_node(self, *ranks: int) -> tuple[Proxy, ...]:
+        """Declares that the last call returns a tuple of tensors with these ranks."""
+        results, node = tuple(map(self.tensor, ranks)), self.nodes[-1]
+        node.results = [value_of(each) for each in results]
+        for value in node.results:
+            value.node = node
+        return results
 
     def call(self, stand_in: StandIn, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if held(stand_in).real is torch.is_grad_enabled:  # the frame between is the stand-in's
@@ -243,15 +252,8 @@ class LayerRecorder(Recorder):
         name, rotations = self.guards.constant(rope[0]), dict(rope[1].rotations)
         result = self.emit(Source(name, name), args, kwargs, Effect.PURE if rotations else Effect.UNKNOWN)
         rotation = rotations.get((4, 4, 3, 3)) if [type(x) for x in args] == [Proxy] * 4 and not kwargs else None
-        node = self.nodes[-1]
-        node.leaf = RopeLeaf(rotation is not None and rotation.is_half_split() and not rotation.partial)
-        if rotation is None or not rotation.is_half_split():
-            return result
-        heads = self.tensor(4), self.tensor(4)
-        node.results = [value_of(x) for x in heads]
-        for value in node.results:
-            value.node = node
-        return heads
+        self.nodes[-1].leaf = RopeLeaf(rotation is not None and rotation.is_half_split() and not rotation.partial)
+        return self._results_of_last_node(4, 4) if rotation is not None and rotation.is_half_split() else result
 
     def call_torch(self, stand_in: StandIn, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if held(stand_in).real is F.dropout and any(is_lora(held(each).real) for each in self._stack):
@@ -268,7 +270,7 @@ class LayerRecorder(Recorder):
             self.guards.require(f"type({value.expression}) is {self.guards.constant(type(value.weight))}")
             # FSDP will have gathered the weights of a call to come.
             if not is_dense(value.weight._local_tensor if self.ahead and any_dtensor(value.weight) else value.weight):
-                raise Unrecognised("is sharded" if any_dtensor(value.weight) else "is quantised")
+                raise Unrecognised("is sharded" if any_dtensor(value.weight) else QUANTISED)
         leaf = LinearLeaf(Parts(bias=len(tensors) == 2), tuple(map(value_of, tensors)))
         return self._leaf(torch._C._nn.linear, (given["input"], *tensors), leaf, value_of(given["input"]).axes, True)
 
@@ -294,7 +296,7 @@ class LayerRecorder(Recorder):
         return result
 
     def _with_hub_kernel(self, function: StandIn) -> Any:
-        """The running module's own copy of a function that may have a Hub kernel."""
+        """What the plan calls for a function that may have a Hub kernel: the running module's route to it."""
         constant, real = self.guards.constant, held(function).real
         for _, module, source in map(held, reversed(self._stack)):
             if (route := hub_kernels.routing(type(module), real)) is not None:
@@ -304,8 +306,8 @@ class LayerRecorder(Recorder):
 
 
 def _is_worth_entering(nodes: list[Node]) -> bool:
+    """Whether a child has something to fuse: a norm or the like, several linear layers, or nothing but one."""
     working = [node for node in nodes if node.effect is not Effect.NONE]
     count = sum(type(node.leaf) is LinearLeaf for node in working)
-    return count in (len(working), *range(2, count + 1)) or any(
-        node.leaf for node in working if type(node.leaf) is not LinearLeaf
-    )
+    has_other_leaf = any(node.leaf for node in working if type(node.leaf) is not LinearLeaf)
+    return has_other_leaf or count > 1 or count == len(working)

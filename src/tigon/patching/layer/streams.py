@@ -1,4 +1,4 @@
-"""Finds the calls by which a layer mixes its streams after a branch, and tests what they compute."""
+"""Finds the calls by which a layer with hyper-connections mixes its residual streams, and tests what they compute."""
 
 import operator
 from collections.abc import Sequence
@@ -32,15 +32,15 @@ class Mixing(NamedTuple):
 
 
 def find_mixing(matcher: "Matcher", connection: Node) -> Mixing:
-    """After a `ConnectionLeaf`. Raises `Unrecognised`."""
+    """The calls that apply this hyper-connection's coefficients, as a `Mix` step. Raises `Unrecognised`."""
     x, coefficients = connection.args[1], connection.results[1:]
     nodes = _up_to_the_sum(matcher, coefficients)
     for node in nodes:  # and what gives their other operands an axis or a dtype, which this loop then visits too
         for value in node.inputs:
-            maker: Any = value.node
-            is_private = all(user in nodes for user in matcher.users(value))
-            if value is not x and is_private and maker in matcher.items and maker not in nodes and _prepares(maker):
-                nodes.append(maker)
+            producer: Any = value.node
+            is_private = value is not x and all(user in nodes for user in matcher.users(value))
+            if is_private and producer in matcher.items and producer not in nodes and _prepares(producer):
+                nodes.append(producer)
     nodes.sort(key=matcher.items.index)
     made = [value for node in nodes for value in node.results]
     others = [value for node in nodes for value in node.inputs if value not in (*made, x, *coefficients)]
@@ -87,6 +87,7 @@ def _casts(item: Any, source: Node) -> bool:
 
 
 def _prepares(node: Any) -> bool:
+    """Whether the call only casts its input, or adds an axis to it."""
     index = node.args[1] if node.callee is operator.getitem and type(node.args[1]) is tuple else ()
     return _is_plain(node) and (node.callee in (*_CASTS, "unsqueeze") or any(part is None for part in index))
 
@@ -96,10 +97,12 @@ def _is_dtype(value: Value) -> bool:
 
 
 def _probe(nodes: list[Node], tensors: list[Value], dtypes: list[Value], n: int, channels: int) -> Mix:
+    """Runs the nodes on test inputs with `n` streams, and returns the `Mix` that has their values and gradients."""
+
     def run(given: Sequence[Tensor], types: Sequence[torch.dtype]) -> Tensor:
         known: dict[Value, Any] = dict(zip((*tensors, *dtypes), (*given, *types), strict=True))
         for node in nodes:
-            args, kwargs = filled((node.args, node.kwargs), known)
+            args, kwargs = substitute((node.args, node.kwargs), known)
             function = getattr(Tensor, node.callee) if type(node.callee) is str else node.callee
             known[node.results[0]] = function(*args, **kwargs)
         return known[nodes[-1].results[0]]
@@ -118,10 +121,10 @@ def _probe(nodes: list[Node], tensors: list[Value], dtypes: list[Value], n: int,
     return Mix(tuple(shapes), found[0], table)
 
 
-def filled(tree: Any, known: dict[Value, Any]) -> Any:
-    """With what is known in place of its values."""
+def substitute(tree: Any, known: dict[Value, Any]) -> Any:
+    """A copy of nested containers, with each `Value` that is in `known` replaced by its entry."""
     if type(tree) is dict:
-        return {key: filled(item, known) for key, item in tree.items()}
+        return {key: substitute(item, known) for key, item in tree.items()}
     if type(tree) in (tuple, list):
-        return type(tree)(filled(item, known) for item in tree)
+        return type(tree)(substitute(item, known) for item in tree)
     return known.get(tree, tree) if type(tree) is Value else tree

@@ -1,11 +1,9 @@
-"""What the code that calls a model wants of its logits, and how to tell it that they were built after all."""
+"""Reads the call stack, to learn what `Trainer`, PEFT or TRL will do with a model's logits."""
 
 import sys
-import warnings
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -13,9 +11,6 @@ from torch import Tensor, nn
 CPT = "PEFT's CPT computes its loss from the logits"
 # These hand a model's output on without reading its logits, CPT aside.
 _WRAPPER_PACKAGES = frozenset({"tigon", "torch", "accelerate", "peft", "deepspeed"})
-_ACCEPT = "To accept this, pass skip_logits=False or patch with loss=False."
-
-_warned: WeakKeyDictionary[nn.Module, set[str]] = WeakKeyDictionary()
 
 
 def trainer_wants_only_loss() -> bool:
@@ -36,7 +31,10 @@ def trainer_wants_only_loss() -> bool:
 
 
 def trainer_call() -> tuple[dict[str, Any], bool] | None:
-    """The locals of `Trainer.compute_loss`, if only wrappers lie in between; and whether a hook sees their output."""
+    """The locals of a calling `Trainer.compute_loss`, and whether a user's hook sees the output on its way there.
+
+    None if there is no such caller, or if code other than known wrappers lies in between.
+    """
     if torch.compiler.is_compiling():
         return None
     calls: list[FrameType] = []
@@ -55,18 +53,18 @@ def trainer_call() -> tuple[dict[str, Any], bool] | None:
 
 
 def labels_given_to_peft() -> Tensor | None:
-    """Those of the PEFT model that makes this call. It may hand on longer ones."""
+    """The labels that the calling PEFT model was given. Prompt tuning hands longer ones on."""
     frame = _peft_call("forward")
     return None if frame is None else frame.f_locals.get("labels")
 
 
 def peft_reads_logits() -> bool:
-    """CPT passes labels to the model, and then scores the logits itself. It leaves no mark on the model."""
+    """Whether PEFT's CPT is calling. It passes labels but scores the logits itself, and leaves no mark on the model."""
     return _peft_call("_cpt_forward") is not None
 
 
 def _peft_call(method: str) -> FrameType | None:
-    """That of a PEFT model's method, if only wrappers lie in between."""
+    """The frame of a PEFT model's method of this name, if only wrappers lie between it and this call."""
     if torch.compiler.is_compiling():
         return None
     for module, frame in _frames():
@@ -78,35 +76,18 @@ def _peft_call(method: str) -> FrameType | None:
 
 
 def is_under_cpt(model: nn.Module) -> bool:
-    """The same, for a model that PEFT has wrapped already."""
+    """Whether PEFT has already wrapped the model for CPT."""
     wrappers = [module for module in model.modules() if hasattr(type(module), "_cpt_forward")]
     return any(getattr(wrapper.active_peft_config, "peft_type", None) == "CPT" for wrapper in wrappers)
 
 
 def nearest_caller() -> FrameType | None:
-    """The first that is not a wrapper's."""
+    """The innermost frame that is neither Tigon's nor that of a known wrapper."""
     return next((frame for module, frame in _frames() if module.partition(".")[0] not in _WRAPPER_PACKAGES), None)
 
 
 def is_called_from(module_name: str) -> bool:
     return any(module == module_name for module, _ in _frames())
-
-
-def is_training_step(module: nn.Module) -> bool:
-    """Whether a warning about logits is due. Compiled code cannot give one."""
-    return module.training and torch.is_grad_enabled() and not torch.compiler.is_compiling()
-
-
-def warn_of_logits(module: nn.Module, reason: str, remedy: str = _ACCEPT) -> None:
-    if not torch.compiler.is_compiling():
-        warn_once(module, f"Tigon builds the full logits, because {reason}. {remedy}")
-
-
-def warn_once(module: nn.Module, message: str) -> None:
-    """Once for each module. Python's own record of warnings is cleared by every `catch_warnings`."""
-    if message not in (given := _warned.setdefault(module, set())):
-        given.add(message)
-        warnings.warn(message, stacklevel=3)
 
 
 def _frames() -> Iterator[tuple[str, FrameType]]:

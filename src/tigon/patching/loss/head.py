@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from tigon.ops.linear_loss.op import linear_cross_entropy, linear_logprobs
 from tigon.patching.adapters import applied_adapters, is_dense, is_lora, saved_copy
-from tigon.patching.batch.outputs import for_loss
+from tigon.patching.batch.outputs import padded_for_head
 from tigon.patching.guards import (
     CONVERTED,
     awaits_conversion,
@@ -21,9 +21,10 @@ from tigon.patching.guards import (
     is_plain_linear,
     is_wrapped,
 )
-from tigon.patching.loss.callers import is_called_from, is_training_step, warn_of_logits
+from tigon.patching.loss.callers import is_called_from
 from tigon.patching.loss.lazy import LazyLogits, call_for_loss
 from tigon.patching.loss.parallel import column_style, lazy_logits
+from tigon.patching.loss.warn import is_training_step, warn_of_logits
 from tigon.patching.modules.embedding import passed_on
 from tigon.patching.swap import Fusion, fuse, fusion_of, is_overridden
 from tigon.runtime.sharding import any_dtensor
@@ -37,7 +38,11 @@ Keep = Callable[[Any], Any]  # see `call_for_loss`
 
 @dataclass(frozen=True)
 class Head(Fusion):
-    """For an `nn.Linear`. During a call, its `_tigon_loss` may hold a stand-in for `linear_cross_entropy`."""
+    """The fusion for an `nn.Linear` head.
+
+    During a model's call, `_tigon_defers` holds the `Deferral` that makes the head return lazy logits, and
+    `_tigon_loss` may hold a function to use in place of `linear_cross_entropy`.
+    """
 
     memory_budget: int | None
 
@@ -90,7 +95,7 @@ class Head(Fusion):
 
 @dataclass(frozen=True)
 class HeadWrapper(Fusion):
-    """For PEFT's LoRA layer over a `Head`, or its wrapper of a trained copy. Each part may be sharded on its own."""
+    """The fusion for PEFT's LoRA layer or `modules_to_save` wrapper around a `Head`. Its parts may be sharded apart."""
 
     name: ClassVar[str] = "head_wrapper"
 
@@ -138,6 +143,7 @@ def obstacle(head: Any) -> str | None:
 
 
 def linear_of(head: Any) -> nn.Module:
+    """The `nn.Linear` within a head that PEFT may have wrapped."""
     if (copy := saved_copy(head)) is not None:
         return copy
     return head.base_layer if _is_lora(head) else head
@@ -168,12 +174,14 @@ def _with_logprobs(
 
 
 def _with_padding(head: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    """The head's arguments, with unpadded hidden states put back into the batch's shape."""
     if torch.compiler.is_compiling() or len(args) != 1 or kwargs or not head._tigon_defers:
         return args
-    return (for_loss(args[0], head._tigon_defers),) if head._tigon_defers.is_open() else args
+    return (padded_for_head(args[0], head._tigon_defers),) if head._tigon_defers.is_open() else args
 
 
 def _defers(head: Any, args: tuple[Any, ...], kwargs: dict[str, Any], is_parallel: bool = False) -> bool:
+    """Whether this call of the head returns lazy logits."""
     if not head._tigon_defers:
         return False
     if head._tigon_defers.request is not None:

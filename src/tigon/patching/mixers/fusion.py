@@ -14,12 +14,12 @@ from tigon.patching.adapters import sizes_of
 from tigon.patching.batch.masks import Sequences
 from tigon.patching.guards import Guards, Unrecognised, class_of
 from tigon.patching.mixers import convolution, probe, states
-from tigon.patching.mixers.formulas import NAME, Formula, note_outcome
+from tigon.patching.mixers.formulas import NAME, Formula
 from tigon.patching.mixers.guess import guess
 from tigon.patching.modules.probe import FLOATS, settings
 from tigon.patching.recording.objects import is_constant
 from tigon.patching.swap import plain_class
-from tigon.patching.variants import UNSUITED, Guarded, Obstacle, Variant, choose, current, state_of
+from tigon.patching.variants import UNSUITED, Guarded, Obstacle, Variant, choose, current, note_first_pass, state_of
 
 _BOUNDS = frozenset({"cu_seq_lens_q", "cu_seqlens", "seq_idx"})  # keywords for the kernels of other packages
 _CACHED = "the cache holds tokens, or is of another kind than a plain call's"
@@ -44,7 +44,7 @@ class LinearAttention(Guarded):
             y = variant.reason or "" if variant.run is None else variant.run(self, args, kwargs)
             if type(y) is not str:
                 return y
-            note_outcome(self, y)
+            note_first_pass(self, NAME, y)
             return base.forward(self, *args, **kwargs)
 
         return {"forward": forward}
@@ -63,7 +63,7 @@ class LinearAttention(Guarded):
             try:
                 if len(convolutions) > 1 or (guessed := guess(module, convolutions[0], self.recompute)) is None:
                     raise Unrecognised(probe.DIFFERS)
-                formula, keywords = probe.confirmed(module, guessed, names[1:], probed)
+                formula, keywords = probe.check_formula(module, guessed, names[1:], probed)
             except Unrecognised as why:
                 return _convolution_alone(module, forward, guards, Arguments(names, order, _CACHES), str(why))
             finally:
@@ -86,10 +86,11 @@ def _require_plain(module: Any, name: str, guards: Guards) -> None:
 
 
 def _convolution_alone(module: Any, forward: Any, guards: Guards, arguments: "Arguments", reason: str) -> Variant:
+    """A variant that fuses only the convolution, for a mixer whose recurrence is unknown for this `reason`."""
     if packages := sorted(set(convolution.packages(forward))):
         reason += f"; {' or '.join(packages)} speeds up its recurrence"
     is_served = getattr(module, "activation", None) in (None, "silu")
-    if not is_served or (own := convolution.around_the_op(forward, guards)) is None:
+    if not is_served or (own := convolution.with_fused_convolution(forward, guards)) is None:
         raise Unrecognised(reason)
 
     def run(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -103,6 +104,8 @@ def _convolution_alone(module: Any, forward: Any, guards: Guards, arguments: "Ar
 
 @dataclass(frozen=True, eq=False)
 class Arguments:
+    """The signature of a mixer's `forward`."""
+
     names: tuple[str, str, str]  # of the arguments for the hidden states, the mask and the cache
     order: tuple[str, ...]  # the same, by position
     keywords: frozenset[str]  # the others that its code may read
@@ -123,6 +126,8 @@ class Arguments:
 
 @dataclass(frozen=True, eq=False)
 class Mixer:
+    """A recognised mixer. Its `run` returns the result, or the reason why the module's own code must run."""
+
     formula: Formula
     arguments: Arguments
 
@@ -145,6 +150,7 @@ class Mixer:
 
 
 def takes_bounds(module: nn.Module) -> bool:
+    """Whether it is a fused mixer, which can start afresh at each sequence in a row."""
     return (state := state_of(module, NAME)) is not None and current(module, state).found is not None
 
 
@@ -153,12 +159,13 @@ def _has_bounds(mask: Any) -> bool:
 
 
 def _convolutions(module: nn.Module) -> list[str]:
-    """The depthwise ones, also under an adapter."""
+    """The names of the module's depthwise convolutions, including any under an adapter."""
     inner = {name: getattr(child, "base_layer", child) for name, child in module._modules.items()}
     return [name for name, x in inner.items() if isinstance(x, nn.Conv1d) and 1 < x.groups == x.in_channels]
 
 
 def _parameter_names(cls: Any) -> tuple[str, str, str] | None:
+    """The names of the hidden states, the mask and the cache in the class's `forward`. None if it lacks one."""
     first, *others = [*inspect.signature(cls.forward).parameters][1:4] or [""]
     mask, cache = (next((x for x in others if re.search(role, x)), None) for role in ("mask", "cache|past"))
     return None if mask is None or cache is None else (first, mask, cache)

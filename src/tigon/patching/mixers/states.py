@@ -11,7 +11,7 @@ from tigon.patching.batch.cache import is_cache, is_collector_class
 
 
 class Empty:
-    """A cache that holds no token of the layer. A layer's plan knows no more of an argument than its class."""
+    """Wraps a cache that holds no token of this layer. A plan sees only an argument's class, so this tells it that."""
 
     def __init__(self, cache: Any) -> None:
         self.cache = cache
@@ -43,7 +43,7 @@ def cache_cuts() -> bool:
     return "conv_kernel_size" in inspect.signature(_home().LinearAttentionLayer.update_conv_state).parameters
 
 
-def for_one_layer() -> Any:
+def cache_of_one_layer() -> Any:
     cache = _home().DynamicCache()
     cache.layers = [_home().LinearAttentionLayer()]
     return cache

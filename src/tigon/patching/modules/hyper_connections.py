@@ -18,8 +18,7 @@ from tigon.ops.layer.streams import Connect, setting_of
 from tigon.patching.adapters import is_dense
 from tigon.patching.batch.tokenwise import meta, results_of
 from tigon.patching.guards import Guards, Unrecognised
-from tigon.patching.modules.norm_probe import parameter_shapes
-from tigon.patching.modules.probe import agree, describe, run_forward, stand_in, takes_one_input
+from tigon.patching.modules.probe import agree, describe, parameter_shapes, run_forward, stand_in, takes_one_input
 from tigon.patching.modules.stream_probe import TOKENS, InFloat64, leaves, result_dtypes
 from tigon.patching.recording.paths import Paths
 from tigon.patching.variants import Guarded, Obstacle, Variant, state_of
@@ -42,7 +41,7 @@ class HyperConnections(Guarded):
     def recognise(self, module: Any, base: Any, guards: Guards, call: None) -> Variant:
         guards.require(f"list(self._parameters) == {list(module._parameters)}")
         paths = Paths(module, guards, autocast=True)
-        paths.explore(lambda: paths.bound(base, "forward", paths.root)(paths.tensor(4)))
+        paths.explore_forward(base, 4)
         paths.require_bypassed(list(module._modules))
         if (layout := _layout(module)) is None:
             raise Obstacle("it has other parameters than a projection, its bias and its scales")
@@ -55,6 +54,8 @@ class HyperConnections(Guarded):
 
 @dataclass(frozen=True, eq=False)
 class Connection:
+    """A recognised hyper-connection module."""
+
     step: Connect
     names: tuple[str, ...]  # of the weight, the bias and the scales
     order: tuple[int, ...] | None  # which of h, post and res each item of its tuple is. None if it returns h alone.
@@ -78,7 +79,7 @@ class Connection:
 
 
 def _layout(module: nn.Module) -> tuple[tuple[str, ...], tuple[tuple[int, ...], ...]] | None:
-    """The parameters' names, and the shapes of a token's streams and of them, if they fit a hyper-connection."""
+    """The parameters' names, and the shapes of a token's streams and of each parameter. None if they do not fit."""
     shapes = parameter_shapes(module)
     if len(shapes) != 3 or any(True for child in module.children() for _ in child.parameters()):
         return None
@@ -125,7 +126,7 @@ def _probe(module: nn.Module, names: tuple[str, ...], shapes: tuple[tuple[int, .
 
 
 def _guesses(ops: InFloat64, res_shape: tuple[int, ...]) -> Iterator[Form]:
-    """From the numbers that the code adds and multiplies by, and from how often it divides res."""
+    """The forms to try, made of the code's added and multiplied constants and its count of Sinkhorn steps."""
     steps = sum(name == "div" and shape == res_shape for name, shape, _ in ops.calls)
     added, factors = sorted(ops.numbers("add") | {0.0}, reverse=True), sorted(ops.numbers("mul") | {1.0}, reverse=True)
     if len(added) <= 5 and len(factors) <= 2:

@@ -7,18 +7,17 @@ import math
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
 
 from tigon.ops.norm import reference
 from tigon.ops.norm.reference import Form
 from tigon.patching.guards import Unrecognised
+from tigon.patching.modules.dtype_probe import accelerator_autocast
 from tigon.patching.modules.memory_order import reversed_in_memory
-from tigon.patching.modules.probe import OnlyOps, agree, run_forward, sample, settings, stand_in
+from tigon.patching.modules.probe import OnlyOps, agree, parameter_shapes, run_forward, sample, settings, stand_in
 
 _OPS = (
     "add", "add_", "div", "mean", "mul", "pow", "reciprocal", "rsqrt", "sigmoid", "silu", "sqrt", "sub", "var",
@@ -33,7 +32,7 @@ _MORE_ROUNDING = 2 * torch.finfo(torch.bfloat16).eps  # the relative error of a 
 
 @dataclass(frozen=True)
 class Formula:
-    """What a module computes, whatever the dtypes."""
+    """What a norm module computes, whatever the dtypes."""
 
     shape: tuple[int, ...] | None  # of the last axes, which it norms; None for one axis of any size
     groups: int
@@ -55,7 +54,7 @@ class Formula:
 
 
 class Dtypes(NamedTuple):
-    """Those of a call, with None for what is absent."""
+    """The dtypes of one call, with None for what is absent."""
 
     x: torch.dtype
     gate: torch.dtype | None
@@ -86,7 +85,7 @@ class Trial(NamedTuple):
         return bool(flipped.float().mean() <= _OTHER_ROUNDING)
 
     def rounding(self, formula: Formula) -> torch.dtype | None:
-        """The module's early cast, if any. One that rounds at yet other steps gets the kernel that rounds least."""
+        """The dtype that the module rounds to before it scales, or None. Rounding at any other step also gives None."""
         for rounding in (None, torch.bfloat16):
             if self.rounds_as(formula, self.y.dtype, rounding):
                 return rounding
@@ -100,14 +99,8 @@ def eps_names(module: nn.Module) -> list[str]:
     return [name for name, value in settings(module).items() if "eps" in name and type(value) is float]
 
 
-def parameter_shapes(module: nn.Module) -> dict[str, tuple[int, ...]]:
-    """ZeRO-3 empties a parameter between its uses, and notes its shape."""
-    present = {name: value for name, value in module._parameters.items() if value is not None}
-    return {name: tuple(getattr(value, "ds_shape", value.shape)) for name, value in present.items()}
-
-
 def find_formula(module: nn.Module) -> Formula:
-    """The one that has the module's values and gradients in fp32, in both modes and for inputs of two ranks."""
+    """The formula that has the module's values and gradients in fp32, in both modes and for inputs of two ranks."""
     dtypes = next(_all_dtypes(module))
     try:
         trials = [_run(module, dtypes, training, axes) for training, axes in ((True, 2), (False, 1))]
@@ -133,7 +126,7 @@ def run_in_all_dtypes(module: nn.Module) -> list[Trial]:
 
 
 def keeps_order(module: nn.Module) -> bool:
-    """Whether its result lies in memory as its input does. Else it is contiguous, as that of `F.layer_norm` is."""
+    """Whether the result has its input's order in memory. If not, it is contiguous, as that of `F.layer_norm` is."""
     try:
         trial = _run(module, next(_all_dtypes(module)), training=True, leading_axes=2, laid_out=reversed_in_memory)
     except RuntimeError:  # it takes a view of its input
@@ -224,30 +217,3 @@ def _run(
     if not isinstance(y, Tensor) or y.shape != shape:
         raise Unrecognised("its result is not a tensor of its input's shape")
     return Trial(dtypes, x, gate, parameters, y.reshape(x.shape), leaves, y.is_contiguous())
-
-
-@contextlib.contextmanager
-def accelerator_autocast() -> Iterator[None]:
-    """What autocast to bf16 does on an accelerator, for CPU tensors."""
-    before = torch.is_autocast_enabled("cuda")
-    torch.set_autocast_enabled("cuda", True)  # for a module that asks without naming a device
-    try:
-        with torch.autocast("cpu", torch.bfloat16), _Widening():
-            yield
-    finally:
-        torch.set_autocast_enabled("cuda", before)
-
-
-class _Widening(TorchFunctionMode):
-    """Gives fp32 arguments to those of the probed functions that an accelerator's autocast runs in fp32."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.names = {"layer_norm", "pow", "__pow__", "square", "rsqrt", "reciprocal", "__rdiv__", "sum", "softmax"}
-        if torch._C._dispatch_has_kernel_for_dispatch_key("aten::rms_norm", "AutocastCUDA"):  # not in every release
-            self.names.add("rms_norm")
-
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func.__name__ in self.names and torch.is_autocast_enabled("cpu"):
-            args, kwargs = tree_map_only(Tensor, Tensor.float, (args, kwargs))
-        return func(*args, **(kwargs or {}))

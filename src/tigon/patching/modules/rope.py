@@ -71,6 +71,7 @@ class Rope(Guarded):
 
 
 def _method(base: type, name: str) -> property:
+    """A property for a rotary method, which gives the fused one while its guards hold, and else the original."""
     is_static = _is_static(base, name)
 
     def get(module: nn.Module) -> Any:
@@ -86,7 +87,7 @@ class _Attention:
 
     def __init__(self, module: nn.Module, base: Any, guards: Guards) -> None:
         self._module, self._guards, cls = module, guards, plain_class(base)
-        self.serving: dict[int, tuple[Callable[..., Any], Replacement]] = {}  # by the id of the function replaced
+        self.replaced: dict[int, tuple[Callable[..., Any], Replacement]] = {}  # by the id of the function replaced
         forward = guards.require_member(cls, "forward")
         replacements = [_replacement(name, each, forward) for name, each in _rotary_functions(forward).items()]
         self.forward, self.methods = self._rebuilt(forward, replacements) if replacements else base.forward, {}
@@ -95,17 +96,19 @@ class _Attention:
             replacement = _replacement(name, method, forward) if _is_static(cls, name) else _around(name, method)
             self.methods[name] = self._build(method, replacement)
             if not _is_static(cls, name):
-                del self.serving[id(method)]  # a layer plan follows it to the functions inside
+                del self.replaced[id(method)]  # a layer plan follows it to the functions inside
         del self._module, self._guards
-        if not self.serving:
+        if not self.replaced:
             raise Unrecognised("its code no longer calls a rotary function")
 
     def _build(self, original: Callable[..., Any], replacement: Replacement) -> Callable[..., Any]:
         for kind, _ in replacement.rotations:
             self._explore(pytorch_function(original), kind)
         rotations = dict(replacement.rotations)
-        built = rotation.serving(original, rotations) if rotations else self._rebuilt(original, replacement.inner)
-        self.serving[id(original)] = built, replacement
+        built = (
+            rotation.fused_function(original, rotations) if rotations else self._rebuilt(original, replacement.inner)
+        )
+        self.replaced[id(original)] = built, replacement
         return built
 
     def _rebuilt(self, function: Callable[..., Any], replacements: Sequence[Replacement]) -> Callable[..., Any]:
@@ -115,19 +118,18 @@ class _Attention:
         return rebuilt(self._guards, function, served | interfaces)
 
     def _explore(self, function: Callable[..., Any], kind: Any) -> None:
-        """The probe has tried each rank, and whole and partial heads."""
+        """Follows the function's code for its guards. It may branch on ranks and widths, which the probe has varied."""
         paths = Paths(self._module, self._guards, probed=(Varies.DTYPE, Varies.WIDTH), autocast=True)
         keywords = [part for part in kind if type(part) is str]
 
+        def argument(part: Any) -> Any:
+            """From a tensor's rank, a constant in a tuple, or a class: see `rotation.kind_of_call`."""
+            if type(part) is int:
+                return paths.tensor(part)
+            return part[0] if type(part) is tuple else Proxy(paths, Value(part, Varies.WIDTH))
+
         def run() -> None:
-            values = [
-                paths.tensor(part)
-                if type(part) is int
-                else part[0]
-                if type(part) is tuple
-                else Proxy(paths, Value(part, Varies.WIDTH))
-                for part in kind[len(keywords) :]
-            ]
+            values = [argument(part) for part in kind[len(keywords) :]]
             count = len(values) - len(keywords)
             paths.inline(function, tuple(values[:count]), dict(zip(keywords, values[count:], strict=True)))
 
@@ -144,7 +146,7 @@ def _rotary_functions(caller: Callable[..., Any]) -> dict[str, Callable[..., Any
 
 
 def _rotary_methods(cls: type[nn.Module]) -> dict[str, Callable[..., Any]]:
-    """Those that forward calls. One that takes `self` cannot be probed, so it counts only for the functions in it."""
+    """The rotary methods that `forward` calls. One that takes `self` counts only if it calls a rotary function."""
     named = {name: getattr(cls, name, None) for name in names_read(cls.forward) if _ROTARY_NAME.search(name)}
     return {
         name: method
@@ -158,6 +160,7 @@ def _is_static(cls: type, name: str) -> bool:
 
 
 def _replacement(name: str, function: Callable[..., Any], caller: Callable[..., Any]) -> Replacement:
+    """How to replace the function: by the kernel if it is a rotation, and else by a copy with fused ones inside."""
     try:
         return _probed(name, function, caller)
     except Unrecognised:
@@ -167,7 +170,10 @@ def _replacement(name: str, function: Callable[..., Any], caller: Callable[..., 
 
 
 def _probed(name: str, function: Callable[..., Any], caller: Callable[..., Any]) -> Replacement:
-    """Every call must be known, or the report could name a module that never reaches the kernel."""
+    """Probes each call of the function in `caller`.
+
+    All must match, or the report could name a kernel that never runs.
+    """
     with torch.enable_grad():
         plain = pytorch_function(function)
         found = [rotations_of(plain, site) for site in call_sites(caller, name, plain)]
@@ -177,6 +183,7 @@ def _probed(name: str, function: Callable[..., Any], caller: Callable[..., Any])
 
 
 def _around(name: str, function: Callable[..., Any]) -> Replacement:
+    """The replacement for a function that is no rotation itself, but calls some."""
     check_rebindable(function)
     inner = _rotary_functions(function).items()
     return Replacement(name, inner=tuple(_probed(key, value, function) for key, value in inner))

@@ -1,4 +1,4 @@
-"""Follows every path through a small module's code. A numeric probe sees one, and cannot tell what that one read."""
+"""Follows every path through a small module's code, to guard all that it reads. A numeric probe sees only one path."""
 
 import contextlib
 from collections.abc import Callable, Collection, Iterator
@@ -23,10 +23,12 @@ _CASTS = "to", "type", "type_as", "float", "double", "half", "bfloat16", "contig
 
 
 class Paths(Recorder):
-    """Only the guards are kept. Children with no parameters, such as an activation, count as part of the code.
+    """A recorder that runs the code once for each choice of branches, and keeps only the guards.
+
+    Children with no parameters, such as an activation, count as part of the code.
 
     Args:
-        probed: The branches that the module's probe takes both ways.
+        probed: The kinds of branch that the module's numeric probe takes both ways.
         autocast: Whether the probe also sees what a change of autocast does.
     """
 
@@ -41,9 +43,10 @@ class Paths(Recorder):
         self._free: list[bool] = []  # the choices at branches whose sides may differ in more than casts
 
     def explore(self, run: Callable[[], object]) -> None:
-        """A branch that is not probed is refused, unless one of its sides raises, as an assertion's does.
+        """Calls `run` once for each path. Raises `Unrecognised` at a branch that the numeric probe does not cover.
 
-        A probe has only some dtypes, and one device and grad mode. So a branch on those may decide only on casts.
+        A branch with a side that raises, as an assertion has, is allowed. A probe tries only some dtypes, and one
+        device and grad mode, so the sides of a branch on those may differ only in casts.
         """
         pending: list[list[bool]] = [[]]
         complete = []
@@ -54,7 +57,7 @@ class Paths(Recorder):
             with self.watching(), _unless_raised():
                 run()
                 complete.append(self._taken)
-                if calls.setdefault(tuple(self._free), made := _calls_but_casts(self.nodes)) != made:
+                if calls.setdefault(tuple(self._free), made := _calls_without_casts(self.nodes)) != made:
                     raise Unrecognised("it computes something else in 16 bits, on some device or without gradients")
             choices = [choice for choice, _ in self._taken]
             pending += [[*choices[:at], True] for at in range(given, len(choices))]
@@ -68,12 +71,15 @@ class Paths(Recorder):
         if pending or not complete:
             raise Unrecognised("it has too many branches" if pending else "it raises an error on test inputs")
 
+    def explore_forward(self, cls: type, *ranks: int) -> None:
+        """Explores the `forward` of this class, given one tensor of each rank."""
+        self.explore(lambda: self.bound(cls, "forward", self.root)(*map(self.tensor, ranks)))
+
     def require_bypassed(self, names: Collection[str]) -> None:
+        """Raises if one of these children, which the kernel would bypass, has to be called."""
         for name, reason in self.called.items():
             if name.partition(".")[0] in names:
-                raise (Unrecognised if reason.startswith("it") else Obstacle)(
-                    reason if reason.startswith("it") else f"{name} {reason}"
-                )
+                raise Unrecognised(reason) if reason.startswith("it") else Obstacle(f"{name} {reason}")
 
     def attribute(self, stand_in: StandIn, name: str) -> Any:
         found = super().attribute(stand_in, name)
@@ -146,7 +152,9 @@ class Paths(Recorder):
         raise Unrecognised(f"it calls {getattr(real, '__qualname__', 'code')}, which the kernel does not")
 
 
-def _calls_but_casts(nodes: list[Node]) -> object:
+def _calls_without_casts(nodes: list[Node]) -> object:
+    """The recorded calls on tensors, with their constant arguments, in a form that two paths can be compared in."""
+
     def constants(x: Any) -> Any:
         if type(x) in (dict, slice):
             return constants(list(x.items()) if type(x) is dict else [x.start, x.stop, x.step])
@@ -167,5 +175,5 @@ def _unless_raised() -> Iterator[None]:
         while last is not None and last.tb_next is not None:
             last = last.tb_next
         is_models = last is not None and type(last.tb_frame.f_globals) is Scope
-        if not (is_models and bytecode.running(last.tb_frame, last.tb_lasti).opname == "RAISE_VARARGS"):  # type: ignore[union-attr]
+        if not (is_models and bytecode.current_instruction(last.tb_frame, last.tb_lasti).opname == "RAISE_VARARGS"):  # type: ignore[union-attr]
             raise
