@@ -1,6 +1,17 @@
 """Fills the marked regions of the README and the docs, and draws the README's chart, from a stored result.
 
-A region that ends in `from=FILE` shows a later result of the same folder, in which some workloads were measured again.
+A region runs from a line `<!-- generated: KIND NAME... -->` to a line `<!-- end -->`. A name is an op, a scenario,
+`steps` for all scenarios, `ops` for all ops, or `-NAME` to take one out again. A region that ends in `from=FILE` shows
+another result of the same folder. The kinds are:
+
+    source      the device, the versions, and a link to the result
+    table       each implementation's time and memory
+    first-pass  the same, on lengths that a step has not met
+    cold-start  the seconds to the end of the first step, with empty caches
+    peer-wins   the workloads on which a peer is faster
+    chart       docs/steps.svg
+    verify      a summary of `tigon verify --json`, which lies gzipped beside the result as `.verify.json.gz`
+    loops       the output of `benchmarks/training_loops.py`, which lies beside the result as `.loops.jsonl`
 """
 
 import argparse
@@ -9,15 +20,17 @@ import functools
 import gzip
 import io
 import json
+import math
 import os
 import re
 import statistics
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 from urllib.parse import quote, unquote
 
 from tigon.bench.jobs import choose_jobs, known_names
-from tigon.bench.results import FIRST_PASS, TIGON, Pass, ResultsError, Row, Status
+from tigon.bench.results import COLD_START, FIRST_PASS, TIGON, UNSLOTH, Pass, ResultsError, Row, Status, family
 from tigon.bench.scenarios import SCENARIOS
 from tigon.report.stored import Result, load
 
@@ -27,9 +40,11 @@ CHART = Path("docs/steps.svg")
 _OPENING = re.compile(r"^<!-- generated\b", re.MULTILINE)
 _REGION = re.compile(r"^(<!-- generated: (.+) -->\n)((?:(?!<!-- generated\b).*\n)*?)(<!-- end -->)$", re.MULTILINE)
 _TITLES = {"eager": "Eager", "compile": "`torch.compile`"}
-_FIRST = f", {FIRST_PASS}"
+_SAID_IN_THE_TEXT = re.compile(r" of up to 2048 tokens| of rank 16")  # of every scenario that has them
+_TIE = 1.02  # a peer that is faster by less has not won
 _TELLING_BYTES = 2 * 10**6  # below this, whole megabytes compare nothing
-_COLOURS = {TIGON: "#d9480f", "eager": "#adb5bd", "compile": "#1971c2", "Liger": "#2f9e44"}
+_COLOURS = {TIGON: "#d9480f", "eager": "#adb5bd", "compile": "#1971c2", "Liger": "#2f9e44", UNSLOTH: "#7048e8"}
+_OTHER_COLOUR = "#0c8599"
 
 
 @dataclasses.dataclass
@@ -50,21 +65,24 @@ def generate(root: Path, path: Path) -> dict[Path, str]:
         if len(regions) != len(_OPENING.findall(text)):
             raise ResultsError(f"{page}: a region needs a line `<!-- generated: KIND -->` and a line `<!-- end -->`")
         for region in reversed(regions):
-            words, _, later = region[2].partition(" from=")
-            (kind, *names), result = words.split(), load(path.with_name(later)) if later else whole
+            words, _, other = region[2].partition(" from=")
+            (kind, *names), result = words.split(), load(path.with_name(other)) if other else whole
             if kind == "source":
                 body = _source(result, _link(result.path, page))
-            elif kind == "table":
-                ops = _ops(result, names, page)
-                shown.update(ops)
-                body = _table(_lines(result, ops))
             elif kind == "verify":
-                body = _verified(path.with_suffix(".verify.json.gz"), page)
+                body = _verified(_beside(path, ".verify.json.gz", page), page)
+            elif kind == "loops":
+                body = _loops(_beside(path, ".loops.jsonl", page))
             elif kind == "chart" and root / CHART not in files:
                 files[root / CHART] = _chart(_lines(result, _ops(result, names, page)), result.device)
                 body = f"![Time and peak memory of Tigon and its peers]({_link(root / CHART, page)})"
+            elif kind in _TABLES:
+                (draw, setting), ops = _TABLES[kind], _ops(result, names, page)
+                shown.update(ops if kind == "table" else ())
+                body = draw(_lines(result, ops, setting))
             else:
-                raise ResultsError(f"{page}: a region's kind is {kind!r}; expected source, table, verify or one chart")
+                kinds = ", ".join(["source", *_TABLES, "verify", "loops"])
+                raise ResultsError(f"{page}: a region's kind is {kind!r}; expected {kinds} or one chart")
             files[page] = text = f"{text[: region.start(3)]}\n{body}\n\n{text[region.end(3) :]}"
     if hidden := sorted({row.op for row in whole.rows} - shown):
         raise ResultsError(f"no table shows {', '.join(hidden)}; name each in a `<!-- generated: table NAME -->`")
@@ -104,10 +122,24 @@ def _source(result: Result, link: str) -> str:
     return f"Measured at [{result.label}]({link}) on one {_plain(result.device)}{versions and ', with '}{versions}."
 
 
+def _beside(result: Path, suffix: str, page: Path) -> Path:
+    if not (path := result.with_suffix(suffix)).exists():
+        raise ResultsError(f"{page}: {path} is missing; `python docs/figures.py --help` says what it holds")
+    return path
+
+
+def _loops(path: Path) -> str:
+    runs = [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
+    cells = {(x["scenario"], x["loop"], x["graphs"]): f"{x['ms']:.1f} / {x['reserved_bytes'] / 1e9:.1f}" for x in runs}
+    columns = [(loop, graphs) for loop in ("plain loop", "Trainer") for graphs in (False, True)]
+    grid = [["", "Plain loop", "With `graphs=True`", "`Trainer`", "With `graphs=True`"]]
+    for name in dict.fromkeys(run["scenario"] for run in runs):
+        label = _SAID_IN_THE_TEXT.sub("", str(SCENARIOS[name]))
+        grid.append([label, *(cells.get((name, *column), "") for column in columns)])
+    return _markdown(grid)
+
+
 def _verified(path: Path, page: Path) -> str:
-    """A summary of `tigon verify --json`, which is stored beside the result."""
-    if not path.exists():
-        raise ResultsError(f"{page}: {path} is missing; it is the report of `tigon verify --json`, gzipped")
     report = json.loads(gzip.decompress(path.read_bytes()))
     grid = [["dtype", "Checks passed", "Tigon's error over PyTorch's: the median", "The 90th percentile"]]
     for dtype in sorted({check["dtype"] for check in report["checks"]}):
@@ -143,8 +175,11 @@ def _series_only() -> set[tuple[str, str]]:
     return every - own
 
 
-def _lines(result: Result, ops: list[str]) -> list[Line]:
-    """Forward plus backward, or the one pass that a workload has. The sizes that only fill a series are left out."""
+def _lines(result: Result, ops: list[str], setting: str | None = None) -> list[Line]:
+    """Forward plus backward, or the one pass that a workload has. The sizes that only fill a series are left out.
+
+    `setting` chooses the rows of first passes or of cold starts, in place of the ordinary ones.
+    """
     shown = [row for row in result.by_series() if row.op in ops and (row.op, row.workload) not in _series_only()]
     workloads: dict[tuple[str, str, str], list[Row]] = {}
     for row in sorted(shown, key=lambda row: ops.index(row.op)):
@@ -157,15 +192,18 @@ def _lines(result: Result, ops: list[str]) -> list[Line]:
         other_dtype = dtype != "bf16" and not workload.endswith(dtype)
         parts = {
             op: len(ops) > 1 and not is_step,
-            workload: True,
+            _SAID_IN_THE_TEXT.sub("", workload) if is_step else workload: True,
             dtype: other_dtype,
             pass_: mixed_passes and pass_ is not Pass.BOTH,
         }
         label = ", ".join(part for part, wanted in parts.items() if wanted)
-        found = {row.rival: row for row in rows if row.pass_ is pass_}
-        first = {name.removesuffix(_FIRST): found.pop(name) for name in list(found) if name.endswith(_FIRST)}
-        lines += [Line(label, is_step, found), *([Line(label + _FIRST, is_step, first)] if first else [])]
-    return lines
+        chosen = [row for row in rows if row.pass_ is pass_ and _setting_of(row) == setting]
+        lines.append(Line(label, is_step, {row.rival.removesuffix(f", {setting}"): row for row in chosen}))
+    return [line for line in lines if line.rows]
+
+
+def _setting_of(row: Row) -> str | None:
+    return next((setting for setting in (FIRST_PASS, COLD_START) if row.rival.endswith(setting)), None)
 
 
 def _implementations(lines: list[Line]) -> list[str]:
@@ -173,7 +211,7 @@ def _implementations(lines: list[Line]) -> list[str]:
     return [implementation for implementation in _COLOURS | present if implementation in present]
 
 
-def _table(lines: list[Line]) -> str:
+def _table(lines: list[Line], cells_of: Callable[[Line], dict[str, str]]) -> str:
     """Implementations that few lines have share a last column, so none is left out and the table stays narrow."""
     counts = Counter(implementation for line in lines for implementation in line.rows)
     columns = [
@@ -184,7 +222,7 @@ def _table(lines: list[Line]) -> str:
     grid = [["", "Floor, ms", *map(_title, columns), "Others"]]
     for line in lines:
         floor = next((row.floor_ms for row in line.rows.values() if row.floor_ms), None)
-        cells = _cells(line)
+        cells = cells_of(line)
         others = "; ".join(
             f"{_title(implementation)}: {cell}"
             for implementation, cell in cells.items()
@@ -233,6 +271,29 @@ def _cells(line: Line) -> dict[str, str]:
     }
 
 
+def _seconds(line: Line) -> dict[str, str]:
+    return {name: f"{row.gpu_ms / 1000:.0f}" if row.gpu_ms else row.status for name, row in line.rows.items()}
+
+
+def _peer_wins(lines: list[Line]) -> str:
+    """Beside Tigon's plain row, so a flag that would turn the result does not hide it."""
+    grid = [["", "Fastest peer", "Its time over Tigon's"]]
+    for line in lines:
+        peers = [row for row in line.rows.values() if not row.is_tigon and row.gpu_ms]
+        ours, best = line.rows.get(TIGON), min(peers, key=lambda row: row.gpu_ms, default=None)
+        if ours and ours.gpu_ms and best and _TIE * best.gpu_ms < ours.gpu_ms:
+            grid.append([_plain(line.label), _title(best.rival), f"{best.gpu_ms / ours.gpu_ms:.2f}"])
+    return _markdown(grid) if grid[1:] else "No peer is faster."
+
+
+_TABLES = {
+    "table": (functools.partial(_table, cells_of=_cells), None),
+    "first-pass": (functools.partial(_table, cells_of=_cells), FIRST_PASS),
+    "cold-start": (functools.partial(_table, cells_of=_seconds), COLD_START),
+    "peer-wins": (_peer_wins, None),
+}
+
+
 def _title(implementation: str) -> str:
     return _TITLES.get(implementation) or _plain(implementation)
 
@@ -242,48 +303,38 @@ def _number(value: float | None) -> str:
 
 
 def _chart(lines: list[Line], device: str) -> str:
+    """A panel for each step, with a bar for each implementation's time."""
     import matplotlib
     from matplotlib.figure import Figure
-    from matplotlib.patches import Patch
 
-    lines = [line for line in lines if not line.label.endswith(_FIRST)]
-    implementations = _implementations(lines)
-    spare = iter(matplotlib.color_sequences["tab10"][4:] * len(implementations))
-    colours = {implementation: _COLOURS.get(implementation) or next(spare) for implementation in implementations}
-    bars, middles = [], []  # one unit down for each bar, and one between lines
-    for number, line in enumerate(lines):
-        middles.append(len(bars) + number + (len(line.rows) - 1) / 2)
-        rows = [line.rows[implementation] for implementation in implementations if implementation in line.rows]
-        bars += enumerate(rows, len(bars) + number)
-    panels = {
-        "Step time, ms": (lambda row: row.gpu_ms, "{:.0f}"),
-        "Peak memory, GB": (lambda row: row.peak_bytes and row.peak_bytes / 1e9, "{:.1f}"),
-    }
     # Text stays text, and a rerun changes nothing.
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "tigon", "text.parse_math": False}):
-        figure = Figure(figsize=(9, 1.1 + 0.19 * (len(bars) + len(lines))), layout="constrained")
-        for axes, (title, (value_of, form)) in zip(figure.subplots(1, 2, sharey=True), panels.items(), strict=True):
-            for place, row in bars:
-                value = value_of(row) if row.status is Status.OK else None
-                label = form.format(value) if value else "" if row.status is Status.OK else row.status.value
-                axes.bar_label(axes.barh(place, value or 0, 1, color=colours[row.rival]), [label], padding=3, size=9)
-            axes.set(title=title, xticks=[])
-            axes.margins(x=0.1, y=0.02)
+        panels = math.ceil(len(lines) / 2)
+        figure = Figure(figsize=(10, 0.4 + 1.65 * panels), layout="constrained")
+        for place, line in enumerate(lines, 1):
+            axes = figure.add_subplot(panels, 2, place)
+            rows = sorted(line.rows.values(), key=lambda row: row.gpu_ms or math.inf)
+            names = [_title(row.rival).strip("`") for row in rows]
+            colours = [_COLOURS.get(family(row.rival), _OTHER_COLOUR) for row in rows]
+            bars = axes.barh(names, [row.gpu_ms or 0 for row in rows], 0.8, color=colours)
+            axes.bar_label(bars, [*map(_bar_label, rows)], padding=3, size=9)
+            axes.set_title(line.label, size=10, weight="bold", loc="right")
+            axes.set_xticks([])
+            axes.tick_params(length=0, labelsize=9)
+            axes.margins(x=0.42)
+            axes.invert_yaxis()
             axes.spines[["top", "right", "bottom"]].set_visible(False)
-        figure.axes[0].set_yticks(middles, [line.label.replace(", ", "\n") for line in lines])
-        figure.axes[0].invert_yaxis()
-        keys = [
-            Patch(color=colours[implementation], label=_TITLES.get(implementation, implementation).strip("`"))
-            for implementation in implementations
-        ]
-        figure.legend(handles=keys, loc="outside lower center", ncols=min(len(keys), 5), frameon=False)
-        figure.suptitle(f"A training step on one {device}", weight="bold")
+        figure.suptitle(f"A training step on one {device}: time and peak memory")
         figure.savefig(svg := io.StringIO(), format="svg", metadata={"Date": None, "Creator": None})
     return svg.getvalue()
 
 
+def _bar_label(row: Row) -> str:
+    return f"{row.gpu_ms:.0f} ms, {row.peak_bytes / 1e9:.1f} GB" if row.status is Status.OK else row.status.value
+
+
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("result", nargs="?", type=Path, help="by default, the one that the docs show now")
     try:
         for file, content in generate(ROOT, parser.parse_args().result or shown_result(ROOT)).items():

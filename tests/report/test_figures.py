@@ -104,6 +104,45 @@ def test_a_table_leaves_out_what_only_the_charts_need_and_what_all_its_rows_shar
     assert f"|---|---|---|\n| {own} | 1.00 | 2.00 |\n\n" in page
 
 
+def generated(tmp_path, result, marker):
+    (tmp_path / "README.md").write_text(region("source") + region("table steps") + region(marker))
+    [page] = figures.generate(tmp_path, result).values()
+    return [part.partition("<!-- end")[0].strip() for part in re.split(r"<!-- generated: .*", page)[2:]]
+
+
+def test_first_passes_and_cold_starts_have_tables_of_their_own(tmp_path, result):
+    step = {"op": "padded", "workload": "8 chat samples of up to 2048 tokens", "floor": None}
+    times = {"Tigon": 70.0, "Tigon, first pass": 90.0, "Tigon, cold start": 21400.0}
+    stored = store(tmp_path / "others", *[row(ms, rival=name, peak_bytes=None, **step) for name, ms in times.items()])
+    for marker, cell in {"first-pass": "90.0", "cold-start": "21"}.items():
+        tables = generated(tmp_path, stored, f"{marker} steps")
+        assert tables == [f"| | Tigon |\n|---|---|\n| 8 chat samples | {x} |" for x in ("70.0", cell)]
+
+
+def test_every_win_of_a_peer_is_listed(tmp_path, result):
+    (tmp_path / "docs" / "ops.md").write_text(region("table ops"))
+    (page := tmp_path / "README.md").write_text(
+        region("source") + region("table steps") + region("peer-wins steps ops")
+    )
+    wins = figures.generate(tmp_path, result)[page].partition("Its time over Tigon's |\n|---|---|---|\n")[2]
+    assert wins.splitlines()[:3] == [
+        "| Qwen3-0.6B, 512 tokens | `torch.compile` | 0.80 |",
+        "| rope, a\\|b \\<i\\> \\* | unfused | 0.83 |",
+        "",
+    ]
+
+
+def test_the_table_of_training_loops(tmp_path, result):
+    stored = store(tmp_path / "others", row(9.0, op="short", workload="512 tokens"))
+    run = {"scenario": "short", "loop": "Trainer", "graphs": True, "ms": 30.04, "reserved_bytes": 10**10}
+    stored.with_suffix(".loops.jsonl").write_text(
+        json.dumps(run) + "\n" + json.dumps(run | {"graphs": False, "ms": 40})
+    )
+    assert generated(tmp_path, stored, "loops")[1].endswith(
+        "| Llama-3.2-1B, 1 x 512 tokens | 40.0 / 10.0 | 30.0 / 10.0 |"
+    )
+
+
 def test_the_summary_of_verify_counts_failures(tmp_path, result):
     def check(dtype, passed, *errors):
         tensors = [{"error": ours, "reference_error": theirs, "limits": {"size": 3}} for ours, theirs in errors]
@@ -127,11 +166,10 @@ def test_the_chart(tmp_path, result):
     files = figures.generate(tmp_path, result)
     assert "](docs/steps.svg)" in files[tmp_path / "README.md"]
     assert labels(files[tmp_path / "docs" / "steps.svg"]) == [
-        *("Qwen3-0.6B", "512 tokens"),
-        *("100", "80", "out of memory", "Step time, ms"),
-        *("10.0", "20.0", "out of memory", "Peak memory, GB"),
-        "A training step on one Made-up GPU",
-        *("Tigon", "torch.compile", "Liger"),
+        *("torch.compile", "Tigon", "Liger"),
+        *("80 ms, 20.0 GB", "100 ms, 10.0 GB", "out of memory"),
+        "Qwen3-0.6B, 512 tokens",
+        "A training step on one Made-up GPU: time and peak memory",
     ]
 
 

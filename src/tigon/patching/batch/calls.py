@@ -24,7 +24,7 @@ from tigon.patching.batch.own_positions import OwnPositions, is_one_range
 from tigon.patching.batch.passes import Mode, PaddingIsRead, Pass, autograd_modes
 from tigon.patching.batch.scored import Scored, trl_labels
 from tigon.patching.collectives import may_communicate
-from tigon.patching.guards import Unrecognised, has_global_hooks, interference
+from tigon.patching.guards import Unrecognised, has_global_hooks, interference, runs_users_code
 from tigon.patching.loss import logprobs
 from tigon.patching.swap import Fusion
 from tigon.patching.variants import attach_state, note_call, state_of
@@ -39,7 +39,7 @@ CHECKPOINTS = "the model checkpoints its layers by code of its own"
 
 @dataclass(frozen=True)
 class Batches(Fusion):
-    """For each transformers model around a stack of layers, apart from a language model, which has the loss."""
+    """The fusion for a transformers model around a stack of layers. A language model has the loss's instead."""
 
     unpad: bool | None
     stacks: tuple[str, ...]  # looked up at every call, because wrappers replace layers
@@ -73,7 +73,7 @@ class Batches(Fusion):
 
 
 class Scope:
-    """A model that the call is in."""
+    """One of the nested transformers models that a call has entered, with the keywords that it was given."""
 
     def __init__(self, model: Any, fusion: Batches, kwargs: dict[str, Any]) -> None:
         self.model, self.fusion, self.kwargs = model, fusion, kwargs
@@ -108,6 +108,8 @@ class Scope:
 
 
 class Call:
+    """One call of the outermost model, through its first attempt and, if that was wrong, its second."""
+
     def __init__(
         self, scored: Scored | None, inputs: Iterable[Any], kind: Hashable = None, is_trls: bool = False
     ) -> None:
@@ -195,7 +197,7 @@ class Call:
         return output
 
     def mask(self, build: Callable[..., Any], given: dict[str, Any]) -> masks.LazyMask | None:
-        """Raises `Unrecognised`."""
+        """An unbuilt mask in place of `build(**given)`, or None if that must be built. Raises `Unrecognised`."""
         scope = self.scopes[-1]
         if scope.fusion.has_own_attention and given.get("attention_mask") is None:
             return None
@@ -251,7 +253,7 @@ class Call:
         return self.packed.get(scope.model)
 
     def _wants_one_row(self, device: torch.device, tokens: int, causal: bool | None) -> bool:
-        """For a batch with no padding. As one row, it is served by the graphs of any batch of about as many tokens."""
+        """Whether a batch with no padding is to run as one row, which lets it share graphs with other shapes."""
         if not (scope := self.scopes[-1]).fusion.graphs:
             return False
 
@@ -287,8 +289,9 @@ class Call:
             raise Unrecognised(reason)
 
     def _has_side_effects(self) -> bool:
-        """Whether a second attempt would repeat collectives, or update running statistics twice."""
-        return may_communicate(self.scopes[-1].model) or _has_running_statistics(self.scopes[0].model)
+        """Whether a second attempt would repeat collectives, a user's hooks, or an update of running statistics."""
+        parts = self.scopes[0].model.modules()
+        return may_communicate(self.scopes[-1].model) or any(runs_users_code(x) or _keeps_statistics(x) for x in parts)
 
     def _require_unread(self, padding: Padding, unpad: bool | None) -> None:
         self._require_repeatable()
@@ -320,7 +323,7 @@ class Call:
             self.outcomes[model] = reason and KEPT + reason
 
     def begin(self, source: Pass, kind: Hashable, device: torch.device) -> None:
-        """`kind` is that of the first layer's call."""
+        """Starts a pass through a stack, from graphs if it may. `kind` describes the first layer's arguments."""
         scope, tokens = self.scopes[-1], source.padding.kept
         self.passes.append((scope.model, source))
         if source.mode is Mode.DROP and scope.graphs.wants(tokens, device, self._require_replayable):
@@ -358,7 +361,7 @@ def _child(module: Any, name: str) -> Any:
 
 
 def _attentions(module: nn.Module) -> Iterator[nn.Module]:
-    """It looks no deeper than the first level that has any, since adapters make a layer's modules many."""
+    """A layer's attention modules. The search stops at the first level that has any, above all adapters."""
     children = [x for x in module._modules.values() if x is not None]
     if found := [x for x in children if state_of(x, "attention")]:
         yield from found
@@ -366,8 +369,8 @@ def _attentions(module: nn.Module) -> Iterator[nn.Module]:
         yield from itertools.chain.from_iterable(map(_attentions, children))
 
 
-def _has_running_statistics(model: nn.Module) -> bool:
-    return any(part.training and part.__dict__.get("track_running_stats") for part in model.modules())
+def _keeps_statistics(module: nn.Module) -> bool:
+    return module.training and bool(module.__dict__.get("track_running_stats"))
 
 
 def _is_compiled(layer: nn.Module) -> bool:
@@ -379,7 +382,7 @@ def _is_compiled(layer: nn.Module) -> bool:
 
 
 def _saved_generators(device: torch.device | None) -> Callable[[], None]:
-    """Returns what sets them back, so that a second attempt draws what the plain model would."""
+    """Returns what rewinds the random generators, so that a second attempt draws what the plain model would."""
     if device is None or device.type == "meta" or is_capturing(device):
         return lambda: None
     module: Any = None if device.type == "cpu" else torch.get_device_module(device.type)

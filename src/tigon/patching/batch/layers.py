@@ -28,7 +28,7 @@ from tigon.patching.batch.outputs import UNSHOWN
 from tigon.patching.batch.passes import History, Mode, Pass, autograd_modes
 from tigon.patching.batch.tokenwise import Tokens
 from tigon.patching.batch.unpadded import Unpadded
-from tigon.patching.guards import Guards, class_of, runs_users_code
+from tigon.patching.guards import Guards, class_of
 from tigon.patching.mixers import fusion as mixers
 from tigon.patching.swap import plain_class
 from tigon.patching.variants import Guarded, Variant, current, state_of
@@ -193,9 +193,7 @@ def _begin(call: Call, layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> P
     if reason is not None:
         call.keep(padding, reason)
         return None
-    # A second attempt would run a user's hook before the layers twice, so a first call with one is only watched.
-    is_hooked = not source.history.is_confirmed and any(map(runs_users_code, call.scopes[0].model.modules()))
-    source.mode = Mode.WATCH if is_hooked else call.mode(source)
+    source.mode = call.mode(source)
     if source.mode is Mode.PARTS:  # ahead of any checkpoint, whose passes must call the same operators
         padding.index(mask.device)
     call.begin(source, source.history.calls[layer], mask.device)
