@@ -16,6 +16,7 @@ from tigon.ops.delta_rule import reference
 from tigon.ops.delta_rule.spec import inputs, mamba2_inputs
 from tigon.ops.spec import Draw
 from tigon.runtime import launch
+from tigon.runtime.device import force_limits
 from tigon.runtime.dispatch import kernels_on_cpu
 from tigon.testing import assert_accurate
 
@@ -117,6 +118,21 @@ def test_zero_keys_and_queries_as_at_padding(place):
     for name in "qkv":
         given[name].detach()[:, :6] = 0
     assert_accurate(tigon.gated_delta_rule, reference.gated_delta_rule, **given)
+
+
+@pytest.mark.parametrize(
+    ("build", "name", "hopper", "width", "value_width"),
+    [
+        (inputs, "gated_delta_rule", False, 64, 96),
+        (inputs, "gated_delta_rule", True, 256, 32),
+        (mamba2_inputs, "mamba2_scan", False, 128, 32),
+    ],
+)
+def test_value_heads_that_end_a_whole_block_before_their_padding(build, name, hopper, width, value_width, device):
+    """The scans take 32 channels at a time and the gradient kernels 64, so a scan's last block is all padding."""
+    given = build(1, 9, 2, width, value_width, state=True)(Draw(torch.bfloat16, device))
+    with force_limits(**{"matches_cublas": hopper} if device.type == "cpu" else {}):  # a GPU keeps its own tiles
+        assert_accurate(getattr(tigon, name), getattr(reference, name), **given)
 
 
 @pytest.mark.gpu

@@ -43,7 +43,7 @@ class Plan(NamedTuple):
 
 # By the most bytes of a key. On Hopper, ptxas before 13.1 can miscompile a kernel whose wgmma operands are swizzled in
 # two ways. So a kernel's tiles are all at least 64 x 64 in bf16, or its matmuls have under 64 rows and use no wgmma.
-HOPPER = {
+_HOPPER = {
     256: Settings(64, Tile(128, 4, 1), Tile(64, 4, 3), Tile(64, 4, 3), Tile(64, 4, 2), Tile(64, 4, 2)),
     512: Settings(64, Tile(128, 4, 1), Tile(32, 8, 2), Tile(32, 8, 2), Tile(64, 4, 2), Tile(64, 8, 2)),
 }
@@ -56,6 +56,7 @@ _FP32 = {
     1024: Settings(16, Tile(32, 4, 1), Tile(16, 8, 1), Tile(16, 8, 1), Tile(16, 4, 1), Tile(16, 4, 1)),
 }
 _ROOM_FOR_STAGES = 96 * 1024
+MAX_VALUE_BLOCK = max(tile.block for table in (_HOPPER, _OTHERS, _FP32) for row in table.values() for tile in row[2:])
 
 
 def plan(q: Tensor, v: Tensor) -> Plan:
@@ -70,7 +71,7 @@ def _plan(
     limits = devices.limits(device)
     # A state has no bound, nor has its gradient under a loss scale. fp16 could hold neither.
     operands = torch.bfloat16 if dtype == torch.bfloat16 else torch.float32
-    table = _FP32 if operands == torch.float32 else HOPPER if limits.matches_cublas else _OTHERS
+    table = _FP32 if operands == torch.float32 else _HOPPER if limits.matches_cublas else _OTHERS
     found = next(row for most, row in table.items() if width * operands.itemsize <= most)
     most = limits.matmul_tile[0]  # only the tests' cramped limits are below the tables
     chunk = min(found.chunk, most)

@@ -29,6 +29,7 @@ BY_FADE = tl.constexpr(6)  # in the first column
 TERMS = tl.constexpr(7)
 
 EPS = tl.constexpr(reference.EPS)
+MAX_VALUE_BLOCK = tl.constexpr(settings.MAX_VALUE_BLOCK)
 
 
 @triton.jit
@@ -51,7 +52,8 @@ def store_tokens(x, token, head, rows, column, tile, STRIDE: tl.constexpr, WIDTH
 @triton.jit
 def _inside(rows, column, ROWS: tl.constexpr, COLUMNS: tl.constexpr, WIDTH: tl.constexpr):
     mask = tl.arange(0, ROWS)[:, None] < rows
-    if WIDTH // COLUMNS * COLUMNS < WIDTH:
+    # Values are padded to the widest kernel's block, so a narrower block may lie wholly past the width.
+    if WIDTH // COLUMNS * COLUMNS < WIDTH or WIDTH // MAX_VALUE_BLOCK * MAX_VALUE_BLOCK < WIDTH:
         mask = mask & (column + tl.arange(0, COLUMNS)[None, :] < WIDTH)
     return mask
 
