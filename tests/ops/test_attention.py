@@ -96,6 +96,26 @@ def test_wide_heads_under_windows_that_end_at_a_step_or_just_past_it(window, dev
         assert_accurate(tigon.attention, reference.attention, **given)
 
 
+def test_wide_heads_are_accurate_where_the_band_would_be_too_large(device):
+    given = inputs((45, 7), 2, 1, 136, window=20)(Draw(torch.bfloat16, device))
+    with force_limits(**CRAMPED, beats_flash=True, max_band_bytes=0):
+        assert_accurate(tigon.attention, reference.attention, **given)
+
+
+@pytest.mark.parametrize(("tokens", "has_band"), [(8192, True), (16384, False), (131072, False)])
+def test_backward_stores_a_band_only_up_to_a_gigabyte(tokens, has_band, monkeypatch):
+    """With Gemma 3 12B's heads and window, where the bands take 72 KiB a token."""
+    from tigon.ops.attention import launchers
+
+    launched = []
+    monkeypatch.setattr(launchers, "_launch", lambda kernel, _, __, arguments, *___: launched.append(arguments))
+    q, k = (torch.empty(tokens, heads, 256, dtype=torch.bfloat16, device="meta") for heads in (16, 8))
+    lse, cu_seqlens = torch.empty(16, tokens, device="meta"), torch.empty(2, dtype=torch.int32, device="meta")
+    launchers.backward(q, q, k, k, None, cu_seqlens, q, lse, tokens, True, 1.0, 1024, None, q, k, k, None)
+    largest = max(x.nbytes for x in tree_leaves(launched) if isinstance(x, torch.Tensor))
+    assert largest == (tokens * 36 * 1024 if has_band else q.nbytes)
+
+
 @pytest.mark.parametrize("window", [20, None], ids=["band", "branch"])
 def test_wide_heads_give_each_gradient_alone(window, device):
     given = inputs((37,), 2, 1, 136, window=window)(Draw(torch.bfloat16, device))

@@ -11,6 +11,7 @@ from tigon.ops.delta_rule.spec import inputs as delta_rule_inputs
 from tigon.ops.moe.spec import inputs as moe_inputs
 from tigon.ops.skinny.spec import int2_inputs
 from tigon.ops.spec import Draw, all_specs
+from tigon.runtime.device import force_limits
 from tigon.testing import assert_accurate
 
 pytestmark = pytest.mark.gpu
@@ -335,7 +336,8 @@ def test_attention_by_a_band(draw):
         bounds = torch.cat((torch.arange(0, filler, 64, device=q.device), cu_seqlens + filler))
         return tigon.attention(behind(filler, q), behind(filler, k), behind(filler, v), bounds, **others)[filler:]
 
-    assert_accurate(huge, REFERENCE["attention"], **attention_inputs((150, 9), 4, 1, 256, window=512)(draw))
+    with force_limits(max_band_bytes=2**40):
+        assert_accurate(huge, REFERENCE["attention"], **attention_inputs((150, 9), 4, 1, 256, window=512)(draw))
 
 
 def test_causal_conv1d(draw):

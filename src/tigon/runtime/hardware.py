@@ -42,6 +42,7 @@ class Limits:
     worth_unpadding: int = 10**11
     fp8_width: int = 1024  # of a linear layer's inputs and outputs. Below it, the casts cost what FP8 saves.
     four_bit_tokens: int = 256  # up to here bitsandbytes' matmul, which unpacks inside, may beat unpacking first
+    max_band_bytes: int = 2**30  # that attention's backward may spend on stored scores, to save two matmuls
     many_classes: int = 8192  # from here on, a pass over the logits costs more than a few over the hidden states
 
 

@@ -39,7 +39,7 @@ def backward(
         return zero(d_sinks)
     chosen, shared = _arguments((d_out, q, k, v), cu_seqlens, causal, scale, window, softcap)
     for_keys = d_k is not None or d_v is not None
-    steps = _band_steps(chosen, causal, window) if for_keys else None
+    steps = _band_steps(q, chosen, causal, window) if for_keys else None
     statistics = lse.new_empty(lse.shape, dtype=torch.int64) if for_keys and steps is None else None
     bands = [
         None if x is None or steps is None else q.new_empty((heads, steps, tokens, chosen.backward_q.step))
@@ -72,11 +72,14 @@ def backward(
             )
 
 
-def _band_steps(chosen: Settings, causal: bool, window: int | None) -> int | None:
-    """The most steps that a block of queries takes, if dK and dV come from a band."""
+def _band_steps(q: Tensor, chosen: Settings, causal: bool, window: int | None) -> int | None:
+    """The most steps that a block of queries takes, if dK and dV are to come from stored bands. Else None."""
     if chosen.band is None or not causal or window is None or window > MAX_BAND_WINDOW:
         return None
-    return ceil_div(window - 1 + chosen.backward_q.block, chosen.backward_q.step)
+    steps = ceil_div(window - 1 + chosen.backward_q.block, chosen.backward_q.step)
+    # Both bands count, so that freezing k or v does not change how the other's gradient is rounded.
+    size = 2 * q.shape[0] * q.shape[1] * steps * chosen.backward_q.step * q.element_size()
+    return steps if size <= devices.limits(q.device).max_band_bytes else None
 
 
 def _programs(tile: Tile, q: Tensor, cu_seqlens: Tensor, heads: int) -> int:

@@ -40,7 +40,7 @@ _OTHERS = {
 # Two more ways to dK and dV, beside Hopper's tiles for 512 bytes.
 _BOTH_SUMS = Tile(64, 64, 8, 2, rounds=4, branch=True)  # it gains only where keys and values are both that wide
 _BAND = Tile(64, 64, 4, 4, rounds=1)
-MAX_BAND_WINDOW = 1024  # backward then holds 4.5 KiB more for each token of each query head
+MAX_BAND_WINDOW = 1024  # backward then holds 4.5 KiB more for each token of each query head, up to a limit
 _LEAST_PARTS = 4  # programs for a block of keys. With fewer, a batch's longest blocks would leave most processors idle.
 
 

@@ -115,6 +115,12 @@ SPECS = (
             _large("model-sized-gemma", inputs(_RAGGED, 4, 1, 256, window=512, softcap=50.0)),
             _large("model-sized-gemma-global", inputs(_RAGGED, 4, 1, 256), dtypes=HALVES),
             _large("model-sized-band", inputs(_RAGGED, 4, 2, 192, 128, window=200), dtypes=HALVES),
+            _large(
+                "model-sized-past-the-band",
+                inputs(_RAGGED, 4, 2, 256, window=512),
+                dtypes=(torch.bfloat16,),
+                limits={"max_band_bytes": 0},
+            ),
             _large("model-sized-encoder", inputs(_RAGGED, 4, 4, 80, causal=False), dtypes=HALVES),
             _large("model-sized-latent", inputs(_RAGGED, 4, 4, 192, 128), dtypes=HALVES),
             _large("model-sized-widest", inputs(_RAGGED, 4, 1, 512)),
