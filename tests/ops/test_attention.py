@@ -81,7 +81,7 @@ def test_unchecked_bounds_keep_the_kernels_inside_their_tensors(bounds, device):
 
     x, memory = torch.ones(9, 1, 16, device=device), torch.zeros(1200, 1, 16, device=device)
     cu_seqlens, lse = torch.tensor(bounds, dtype=torch.int32, device=device), x.new_empty(1, 9)
-    launchers.forward(x, x, x, None, cu_seqlens, 9, True, 1.0, None, None, memory[600:609], lse)
+    launchers.forward(x, x, x, None, cu_seqlens, True, 1.0, None, None, memory[600:609], lse)
     assert not memory[:600].any() and not memory[609:].any()
 
 
@@ -111,7 +111,7 @@ def test_backward_stores_a_band_only_up_to_a_gigabyte(tokens, has_band, monkeypa
     monkeypatch.setattr(launchers, "_launch", lambda kernel, _, __, arguments, *___: launched.append(arguments))
     q, k = (torch.empty(tokens, heads, 256, dtype=torch.bfloat16, device="meta") for heads in (16, 8))
     lse, cu_seqlens = torch.empty(16, tokens, device="meta"), torch.empty(2, dtype=torch.int32, device="meta")
-    launchers.backward(q, q, k, k, None, cu_seqlens, q, lse, tokens, True, 1.0, 1024, None, q, k, k, None)
+    launchers.backward(q, q, k, k, None, cu_seqlens, q, lse, True, 1.0, 1024, None, q, k, k, None)
     largest = max(x.nbytes for x in tree_leaves(launched) if isinstance(x, torch.Tensor))
     assert largest == (tokens * 36 * 1024 if has_band else q.nbytes)
 

@@ -3,7 +3,8 @@
 import dataclasses
 import importlib
 import importlib.resources
-from collections.abc import Callable, Mapping
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -35,6 +36,15 @@ class Draw:
 
     def integers(self, *shape: int, below: int) -> Tensor:
         return torch.randint(below, shape, device=self.device, generator=self.generator)
+
+    def cu_seqlens(self, lengths: Sequence[int]) -> Tensor:
+        """The int32 bounds of sequences of these lengths, packed end to end."""
+        return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=self.device)
+
+
+def two_lengths(tokens: int) -> tuple[int, int]:
+    """Splits a count of tokens into two sequences of unequal length."""
+    return tokens // 3, tokens - tokens // 3
 
 
 @dataclasses.dataclass(frozen=True)

@@ -33,6 +33,13 @@ def check_integers(name: str, value: Tensor, beside: Tensor) -> None:
     _check_tensor(name, value, beside, _INTEGERS)
 
 
+def check_cu_seqlens(cu_seqlens: Tensor, beside: Tensor) -> None:
+    """Checks the dtype, device and shape. `indices.safe_bounds` checks the values."""
+    check_integers("cu_seqlens", cu_seqlens, beside)
+    if cu_seqlens.ndim != 1 or cu_seqlens.shape[0] == 0:
+        raise ValueError(f"cu_seqlens has shape {list(cu_seqlens.shape)}; expected [sequences + 1]")
+
+
 def check_shape(name: str, value: Tensor, shape: Sequence[int], meaning: str) -> None:
     if value.shape != shape:
         raise ValueError(f"{name} has shape {list(value.shape)}; expected {list(shape)}, {meaning}")

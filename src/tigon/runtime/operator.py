@@ -7,10 +7,12 @@ something is watching.
 
 import contextlib
 import functools
+import importlib
 import inspect
 import pkgutil
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -89,6 +91,28 @@ def refuse_second_order(name: str) -> None:
 def wanted_dtypes(inputs: Values) -> list[torch.dtype | None]:
     """The dtype of each input's gradient, or None where it has none."""
     return [x.dtype if x is not None and x.requires_grad else None for x in inputs]
+
+
+def require_grad(inputs: Values) -> list[bool]:
+    """Whether each input needs a gradient. An absent one is None, and needs none."""
+    return [x is not None and x.requires_grad for x in inputs]
+
+
+def new_gradient(x: Tensor | None, dtype: torch.dtype | None) -> Tensor | None:
+    """An empty contiguous tensor with the shape of `x`, for one of `wanted_dtypes`. None if that is None."""
+    return None if x is None or dtype is None else x.new_empty(x.shape, dtype=dtype)
+
+
+def new_gradients(inputs: Sequence[Tensor | None], wanted: Sequence[bool]) -> Values:
+    """An empty contiguous tensor for each input whose gradient is wanted, and None for the others."""
+    return tuple(
+        [x.new_empty(x.shape) if want and x is not None else None for x, want in zip(inputs, wanted, strict=True)]
+    )
+
+
+def lazy_import(name: str) -> Callable[[], ModuleType]:
+    """A function that returns this module, and imports it at the first call. Importing Tigon must not need Triton."""
+    return functools.cache(lambda: importlib.import_module(name))
 
 
 class Operator:

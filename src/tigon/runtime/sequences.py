@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from tigon.runtime.checks import check_integers
+from tigon.runtime.checks import check_cu_seqlens
 from tigon.runtime.indices import safe_bounds
 from tigon.runtime.replay import as_one_call
 
@@ -12,9 +12,7 @@ def checked_bounds(cu_seqlens: Tensor | None, x: Tensor) -> Tensor | None:
     """A dense int32 copy. The bounds count the tokens of all rows, end to end."""
     if cu_seqlens is None:
         return None
-    check_integers("cu_seqlens", cu_seqlens, x)
-    if cu_seqlens.ndim != 1 or cu_seqlens.shape[0] == 0:
-        raise ValueError(f"cu_seqlens has shape {list(cu_seqlens.shape)}; expected [sequences + 1]")
+    check_cu_seqlens(cu_seqlens, x)
     tokens = x.shape[0] * x.shape[1]
     return safe_bounds(cu_seqlens, tokens, tokens)
 

@@ -19,7 +19,7 @@ _MAX_WINDOW = 2**30  # so have positions. A cap at the token count would let oth
 
 
 def forward(
-    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, cu_seqlens: Tensor, max_seqlen: int,
+    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, cu_seqlens: Tensor,
     causal: bool, scale: float, window: int | None, softcap: float | None, out: Tensor, lse: Tensor,
 ) -> None:  # fmt: skip
     if q.shape[0] == 0:
@@ -31,7 +31,7 @@ def forward(
 
 def backward(
     d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, cu_seqlens: Tensor, out: Tensor, lse: Tensor,
-    max_seqlen: int, causal: bool, scale: float, window: int | None, softcap: float | None,
+    causal: bool, scale: float, window: int | None, softcap: float | None,
     d_q: Tensor | None, d_k: Tensor | None, d_v: Tensor | None, d_sinks: Tensor | None,
 ) -> None:  # fmt: skip
     heads, tokens = lse.shape

@@ -1,7 +1,5 @@
 """Attention by the sequences' bounds: checks, autograd, the choice of kernels, and the public function."""
 
-import functools
-import importlib
 from typing import Any
 
 import torch
@@ -9,17 +7,19 @@ from torch import Tensor
 
 from tigon.ops.attention import flash, plain
 from tigon.ops.attention.settings import fits_fp32
-from tigon.runtime.checks import check_flag, check_floats, check_integer, check_integers, check_positive, check_shape
+from tigon.runtime.checks import check_cu_seqlens, check_flag, check_floats, check_integer, check_positive, check_shape
 from tigon.runtime.device import limits
 from tigon.runtime.dispatch import runs_kernels
 from tigon.runtime.indices import safe_bounds
-from tigon.runtime.operator import Operator, Values, on_device_of
+from tigon.runtime.operator import Operator, Values, lazy_import, new_gradients, on_device_of, require_grad
 from tigon.runtime.precision import matmul_dtype, without_autocast
 from tigon.runtime.replay import replayed
 from tigon.runtime.sharding import refuse_dtensors
 from tigon.runtime.tiles import matmul_precision
 
 MAX_WIDTH = 512
+
+_launchers = lazy_import("tigon.ops.attention.launchers")
 
 
 def attention(
@@ -92,9 +92,7 @@ def _check_tensors(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, sinks: T
     if k.shape[0] != tokens or heads % k.shape[1] != 0 or k.shape[2] != width:
         raise ValueError(f"k has shape {list(k.shape)}; expected [{tokens}, a divisor of {heads}, {width}], to match q")
     check_shape("v", v, (tokens, k.shape[1], v.shape[2]), "with the tokens and heads of k")
-    check_integers("cu_seqlens", cu_seqlens, q)
-    if cu_seqlens.ndim != 1 or cu_seqlens.shape[0] == 0:
-        raise ValueError(f"cu_seqlens has shape {list(cu_seqlens.shape)}; expected [sequences + 1]")
+    check_cu_seqlens(cu_seqlens, q)
     if sinks is not None:
         check_floats("sinks", sinks, q)
         check_shape("sinks", sinks, (heads,), "one logit a head of q")
@@ -105,31 +103,29 @@ def _runs_kernels(q: Tensor, v: Tensor) -> bool:
     return runs_kernels(q) and (q.dtype != torch.float32 or fits_fp32(max(q.shape[2], v.shape[2]), limits(q.device)))
 
 
-@functools.cache
-def _launchers() -> Any:
-    """Imported late, because importing Tigon must not need Triton."""
-    return importlib.import_module("tigon.ops.attention.launchers")
-
-
-def _allocate(
+def _fake_forward(
     q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, cu_seqlens: Tensor, max_seqlen: int,
     causal: bool, scale: float, window: int | None, softcap: float | None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """The result, and the natural logarithm of each softmax's denominator as [heads, tokens]."""
+    return _new_results(q, v)
+
+
+def _new_results(q: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """Allocates the result and `lse`: the natural logarithm of each softmax's denominator, as [heads, tokens]."""
     tokens, heads, _ = q.shape
     wide = torch.float64 if q.dtype == torch.float64 else torch.float32
     return q.new_empty((tokens, heads, v.shape[2])), q.new_empty((heads, tokens), dtype=wide)
 
 
-def _run(*inputs: Any) -> tuple[Tensor, Tensor]:
+def _run_forward(*inputs: Any) -> tuple[Tensor, Tensor]:
     q, k, v, sinks, cu_seqlens, max_seqlen, causal, scale, window, softcap = inputs
     kernels = _runs_kernels(q, v)
     if kernels and flash.serves(q, v, sinks, cu_seqlens, softcap):
         with without_autocast(q):
             return flash.forward(q, k, v, cu_seqlens, max_seqlen, causal, scale, window)
     if kernels:
-        return _launch(matmul_precision(q), q, k, v, sinks, cu_seqlens, 0, causal, scale, window, softcap)
-    outputs = _allocate(*inputs)
+        return _launch_forward(matmul_precision(q), q, k, v, sinks, cu_seqlens, causal, scale, window, softcap)
+    outputs = _new_results(q, v)
     if not q.is_meta:
         with without_autocast(q):
             plain.forward(q, k, v, sinks, cu_seqlens, max_seqlen, causal, scale, window, softcap, *outputs)
@@ -137,55 +133,54 @@ def _run(*inputs: Any) -> tuple[Tensor, Tensor]:
 
 
 @replayed
-def _launch(precision: str, *inputs: Any) -> tuple[Tensor, Tensor]:
-    """A replay is kept for each `precision`, which the launchers read. They ignore `max_seqlen`, so it comes as 0."""
-    outputs = _allocate(*inputs)
-    with on_device_of(inputs[0]):
-        _launchers().forward(*inputs, *outputs)
+def _launch_forward(precision: str, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    """The launchers look `precision` up themselves. It is an argument so that each value gets its own replay."""
+    outputs = _new_results(q, v)
+    with on_device_of(q):
+        _launchers().forward(q, k, v, *rest, *outputs)
     return outputs
 
 
-def _allocate_gradients(
+def _fake_backward(
     d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, cu_seqlens: Tensor, out: Tensor, lse: Tensor,
     max_seqlen: int, causal: bool, scale: float, window: int | None, softcap: float | None, wanted: list[bool],
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]:  # fmt: skip
-    pairs = zip((q, k, v, sinks), wanted, strict=True)
-    d_q, d_k, d_v, d_sinks = [x.new_empty(x.shape) if want and x is not None else None for x, want in pairs]
-    return d_q, d_k, d_v, d_sinks
+    return new_gradients((q, k, v, sinks), wanted)
 
 
 def _run_backward(*inputs: Any) -> Values:
-    d_out, q, k, v, sinks, cu_seqlens, out, lse, *options, softcap, wanted = inputs
+    *tensors, max_seqlen, causal, scale, window, softcap, wanted = inputs
+    d_out, q, k, v, sinks, cu_seqlens, out, lse = tensors
     kernels = _runs_kernels(q, v)
     # Flash sums the queries' gradient with atomics. The Triton kernels read the same `lse`, and use none.
     if kernels and flash.serves(q, v, sinks, cu_seqlens, softcap) and not torch.are_deterministic_algorithms_enabled():
         with without_autocast(q):
-            found = flash.backward(d_out, q, k, v, cu_seqlens, out, lse, *options)
+            found = flash.backward(d_out, q, k, v, cu_seqlens, out, lse, max_seqlen, causal, scale, window)
         return tuple([x if want else None for x, want in zip((*found, None), wanted, strict=True)])
     if kernels:
-        return _launch_backward(matmul_precision(q), *inputs[:8], 0, *inputs[9:])
-    outputs = _allocate_gradients(*inputs)
+        return _launch_backward(matmul_precision(q), wanted, *tensors, causal, scale, window, softcap)
+    outputs = new_gradients((q, k, v, sinks), wanted)
     if not q.is_meta:
-        arguments: list[Any] = [*inputs[:-1], *outputs]
         with without_autocast(q):
-            plain.backward(*arguments)
+            plain.backward(*inputs[:-1], *outputs)
     return outputs
 
 
 @replayed
-def _launch_backward(precision: str, *inputs: Any) -> Values:
-    outputs = _allocate_gradients(*inputs)
-    with on_device_of(inputs[0]):
-        _launchers().backward(*inputs[:-1], *outputs)
+def _launch_backward(precision: str, wanted: list[bool], d_out: Tensor, *rest: Any) -> Values:
+    """`rest` starts with q, k, v and the sinks."""
+    outputs = new_gradients(rest[:4], wanted)
+    with on_device_of(d_out):
+        _launchers().backward(d_out, *rest, *outputs)
     return outputs
 
 
-_forward = Operator("attention", _run, _allocate)
-_backward = Operator("attention_backward", _run_backward, _allocate_gradients)
+_forward = Operator("attention", _run_forward, _fake_forward)
+_backward = Operator("attention_backward", _run_backward, _fake_backward)
 
 
 def _save(ctx: Any, inputs: Values, outputs: Values) -> None:
-    ctx.options = *inputs[5:], [x is not None and x.requires_grad for x in inputs[:4]]
+    ctx.options = *inputs[5:], require_grad(inputs[:4])
     ctx.mark_non_differentiable(outputs[1])
     ctx.save_for_backward(*inputs[:5], *outputs)
 

@@ -1,6 +1,5 @@
 """Attention's cases, workloads and peers."""
 
-import itertools
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tigon.ops.attention import op, reference
-from tigon.ops.spec import HALVES, Arguments, Case, Draw, Spec, Workload
+from tigon.ops.spec import HALVES, Arguments, Case, Draw, Spec, Workload, two_lengths
 from tigon.runtime.device import CRAMPED
 
 
@@ -28,12 +27,12 @@ def inputs(
     """`spread` is the scaled scores' standard deviation. There are sinks if they have a mean."""
 
     def build(draw: Draw) -> Arguments:
-        tokens, bounds = sum(lengths), [0, *itertools.accumulate(lengths)]
+        tokens = sum(lengths)
         given = {
             "q": draw.normal(tokens, heads, width, scale=spread, dtype=dtype),
             "k": draw.normal(tokens, kv_heads, width, dtype=dtype),
             "v": draw.normal(tokens, kv_heads, value_width or width, dtype=dtype),
-            "cu_seqlens": torch.tensor(bounds, dtype=torch.int32, device=draw.device),
+            "cu_seqlens": draw.cu_seqlens(lengths),
             "max_seqlen": max(lengths, default=0),
         }
         if sink_mean is not None:
@@ -44,7 +43,7 @@ def inputs(
 
 
 def _sample(draw: Draw, tokens: int) -> Arguments:
-    return inputs((tokens // 3, tokens - tokens // 3), 2, 1, 32, sink_mean=0.0)(draw)
+    return inputs(two_lengths(tokens), 2, 1, 32, sink_mean=0.0)(draw)
 
 
 def _rows(tokens: int, length: int, heads: int, kv_heads: int, width: int) -> Callable[[Draw], Arguments]:

@@ -8,7 +8,7 @@ from torch import Tensor
 from tigon.ops.attention_residual import reference
 from tigon.runtime.checks import check_floats, check_number, check_shape
 from tigon.runtime.dispatch import runs_kernels
-from tigon.runtime.operator import Values, kernel_operator, wanted_dtypes
+from tigon.runtime.operator import Values, kernel_operator, new_gradient, wanted_dtypes
 from tigon.runtime.sharding import refuse_dtensors
 
 
@@ -51,11 +51,7 @@ def _backward(
     d_blocks: torch.dtype | None, d_query: torch.dtype | None, d_weight: torch.dtype | None,
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:  # fmt: skip
     """Gives the gradients that have a dtype."""
-    return (
-        None if d_blocks is None else blocks.new_empty(blocks.shape, dtype=d_blocks),
-        None if d_query is None else query.new_empty(query.shape, dtype=d_query),
-        None if d_weight is None else query.new_empty(query.shape, dtype=d_weight),
-    )
+    return new_gradient(blocks, d_blocks), new_gradient(query, d_query), new_gradient(weight, d_weight)
 
 
 def _save(ctx: Any, inputs: Values, outputs: Values) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor
 from tigon.ops.causal_conv import reference
 from tigon.runtime.checks import check_floats, check_shape
 from tigon.runtime.dispatch import runs_kernels
-from tigon.runtime.operator import Values, kernel_operator, wanted_dtypes
+from tigon.runtime.operator import Values, kernel_operator, new_gradient, wanted_dtypes
 from tigon.runtime.sequences import checked_bounds
 from tigon.runtime.sharding import refuse_dtensors
 
@@ -68,9 +68,7 @@ def _backward(
     d_y: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, cu_seqlens: Tensor | None, silu: bool,
     x_dtype: torch.dtype | None, weight_dtype: torch.dtype | None, bias_dtype: torch.dtype | None,
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:  # fmt: skip
-    wanted = (x.shape, x_dtype), (weight.shape, weight_dtype), (x.shape[2:], bias_dtype)
-    d_x, d_weight, d_bias = [None if dtype is None else x.new_empty(shape, dtype=dtype) for shape, dtype in wanted]
-    return d_x, d_weight, d_bias
+    return new_gradient(x, x_dtype), new_gradient(weight, weight_dtype), new_gradient(bias, bias_dtype)
 
 
 def _save(ctx: Any, inputs: Values, _: Tensor) -> None:

@@ -1,13 +1,12 @@
 """The convolution's cases and workloads."""
 
-import itertools
 from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
 
 from tigon.ops.causal_conv import op, reference
-from tigon.ops.spec import HALVES, Arguments, Case, Draw, Spec, Workload, passes
+from tigon.ops.spec import HALVES, Arguments, Case, Draw, Spec, Workload, passes, two_lengths
 from tigon.runtime.device import CRAMPED
 
 
@@ -33,14 +32,14 @@ def inputs(
             "activation": activation,
         }
         if not isinstance(tokens, int):
-            given["cu_seqlens"] = torch.tensor([0, *itertools.accumulate(tokens)], device=draw.device).int()
+            given["cu_seqlens"] = draw.cu_seqlens(tokens)
         return given
 
     return build
 
 
 def _sample(draw: Draw, tokens: int) -> Arguments:
-    return inputs(1, (tokens // 3, tokens - tokens // 3), 96)(draw)
+    return inputs(1, two_lengths(tokens), 96)(draw)
 
 
 def _workload(label: str, channels: int, width: int, bias: bool, activation: str | None) -> Workload:

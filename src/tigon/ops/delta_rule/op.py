@@ -1,7 +1,5 @@
 """The gated delta rule and Mamba-2's scan: checks, autograd and the public functions. One operator serves both."""
 
-import functools
-import importlib
 from typing import Any
 
 import torch
@@ -11,12 +9,14 @@ from torch.nn.functional import pad
 from tigon.ops.delta_rule import plain, reference, settings
 from tigon.runtime.checks import check_flag, check_floats, check_positive, check_shape
 from tigon.runtime.dispatch import runs_kernels
-from tigon.runtime.operator import Operator, Values, on_device_of
+from tigon.runtime.operator import Operator, Values, lazy_import, new_gradients, on_device_of, require_grad
 from tigon.runtime.precision import matmul_dtype, without_autocast
 from tigon.runtime.sequences import checked_bounds, count_sequences
 from tigon.runtime.sharding import refuse_dtensors
 
 MAX_KEY_WIDTH = 256
+
+_launchers = lazy_import("tigon.ops.delta_rule.launchers")
 
 
 def gated_delta_rule(
@@ -138,12 +138,6 @@ def _check_beside(name: str, x: Tensor, first: Tensor, shape: tuple[int, ...], m
     check_shape(name, x, shape, meaning)
 
 
-@functools.cache
-def _launchers() -> Any:
-    """Imported late, because importing Tigon must not need Triton."""
-    return importlib.import_module("tigon.ops.delta_rule.launchers")
-
-
 def _fill(name: str, kernels: bool, first: Tensor, *arguments: Any) -> None:
     if not first.is_meta:
         with on_device_of(first) if kernels else without_autocast(first):
@@ -189,8 +183,7 @@ def _allocate_gradients(
     cu_seqlens: Tensor | None, factors: Tensor | None, scores: Tensor | None, inverses: Tensor | None,
     scale: float, normalize: bool, delta: bool, kernels: bool, wanted: list[bool],
 ) -> tuple[_Gradient, _Gradient, _Gradient, _Gradient, _Gradient, _Gradient, _Gradient]:  # fmt: skip
-    pairs = zip((q, k, v, g, beta, skip, initial), wanted, strict=True)
-    return tuple([x.new_empty(x.shape) if want and x is not None else None for x, want in pairs])  # type: ignore[return-value]
+    return new_gradients((q, k, v, g, beta, skip, initial), wanted)
 
 
 def _run_backward(*inputs: Any) -> Values:
@@ -204,7 +197,7 @@ _backward = Operator("delta_rule_backward", _run_backward, _allocate_gradients)
 
 
 def _save(ctx: Any, inputs: Values, outputs: Values) -> None:
-    ctx.options = *inputs[8:], [x is not None and x.requires_grad for x in inputs[:7]]
+    ctx.options = *inputs[8:], require_grad(inputs[:7])
     ctx.mark_non_differentiable(*(x for x in outputs[2:] if x is not None))
     ctx.save_for_backward(*inputs[:8], *outputs[2:])
 

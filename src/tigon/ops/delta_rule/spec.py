@@ -1,7 +1,6 @@
 """The scans' cases, workloads and peers."""
 
 import importlib
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -11,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tigon.ops.delta_rule import op, reference
-from tigon.ops.spec import HALVES, Arguments, Case, Draw, Spec, Workload
+from tigon.ops.spec import HALVES, Arguments, Case, Draw, Spec, Workload, two_lengths
 from tigon.runtime.device import CRAMPED
 
 
@@ -55,7 +54,7 @@ def inputs(
             sequences = batch if isinstance(tokens, int) else len(tokens)
             given["initial_state"] = draw.normal(sequences, heads, width, value_width or width, dtype=torch.float32)
         if not isinstance(tokens, int):
-            given["cu_seqlens"] = torch.tensor([0, *itertools.accumulate(tokens)], device=draw.device).int()
+            given["cu_seqlens"] = draw.cu_seqlens(tokens)
         return given | options
 
     return build
@@ -81,10 +80,6 @@ def mamba2_inputs(*shape: Any, skip: bool = True, **options: Any) -> Callable[[D
         return found
 
     return build
-
-
-def _halves(tokens: int) -> tuple[int, int]:
-    return tokens // 3, tokens - tokens // 3
 
 
 def _bytes_moved(*names: str) -> Callable[[Arguments], tuple[int, int]]:
@@ -151,7 +146,7 @@ SPECS = (
             _large("model-sized-olmo", inputs(1, _RAGGED, 4, 96, 192, rates=(0.0, 2.0)), dtypes=(torch.bfloat16,)),
             _large("model-sized-widest", inputs(1, _RAGGED, 2, 256), dtypes=(torch.bfloat16,)),
         ),
-        sample=lambda draw, tokens: inputs(1, _halves(tokens), 2, 32, 16, group=2)(draw),
+        sample=lambda draw, tokens: inputs(1, two_lengths(tokens), 2, 32, 16, group=2)(draw),
         bad_arguments=(
             ("q", lambda given: given["q"][0]),
             ("q", lambda given: given["q"][:, 1:]),
@@ -186,7 +181,7 @@ SPECS = (
             _large("model-sized", mamba2_inputs(1, _RAGGED, 32, 128, 64, group=16), dtypes=HALVES),
             _large("model-sized-widest", mamba2_inputs(2, 500, 8, 256, 128, group=4), dtypes=(torch.bfloat16,)),
         ),
-        sample=lambda draw, tokens: mamba2_inputs(1, _halves(tokens), 2, 32, 16, group=2, skip=False)(draw),
+        sample=lambda draw, tokens: mamba2_inputs(1, two_lengths(tokens), 2, 32, 16, group=2, skip=False)(draw),
         bad_arguments=(
             ("x", lambda given: given["x"][0]),
             ("dt", lambda given: given["dt"][:, 1:]),

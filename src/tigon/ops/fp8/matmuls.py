@@ -3,10 +3,8 @@
 A weight is cast for one matmul at a time, so no FP8 copy can be stale.
 """
 
-import functools
 import itertools
 from collections.abc import Sequence
-from types import ModuleType
 
 import torch
 import torch.nn.functional as F
@@ -15,8 +13,11 @@ from torch import Tensor
 from tigon.ops.fp8.operands import Operand, Unwritten, new_operand
 from tigon.ops.fp8.reference import BLOCK
 from tigon.runtime.device import limits
+from tigon.runtime.operator import lazy_import
 from tigon.runtime.replay import as_one_call
 from tigon.runtime.sizes import round_up
+
+_kernels = lazy_import("tigon.ops.fp8.kernels")
 
 
 def by_rows(x: Tensor | Operand) -> Operand:
@@ -91,11 +92,3 @@ def _by_cublas(a: Tensor, b: Tensor, a_scales: Tensor, b_scales: Tensor, square_
     thin, square = F.ScalingType.BlockWise1x128, F.ScalingType.BlockWise128x128
     of_a, of_b = (square, thin) if square_a else (thin, square)
     return F.scaled_mm(a, b, a_scales, of_a, b_scales, of_b, output_dtype=dtype)
-
-
-@functools.cache
-def _kernels() -> ModuleType:
-    """Imported at first use, because importing Tigon must not need Triton."""
-    from tigon.ops.fp8 import kernels
-
-    return kernels

@@ -9,7 +9,7 @@ from tigon.ops.hyper_connection import reference
 from tigon.ops.hyper_connection.reference import Connection, Form, coefficient_counts
 from tigon.runtime.checks import check_flag, check_floats, check_integer, check_number, check_shape
 from tigon.runtime.dispatch import runs_kernels
-from tigon.runtime.operator import Values, is_traced, kernel_operator, wanted_dtypes
+from tigon.runtime.operator import Values, is_traced, kernel_operator, new_gradient, wanted_dtypes
 from tigon.runtime.sharding import refuse_dtensors
 
 # The kernels keep a token's coefficients, and each step of Sinkhorn's, in registers.
@@ -136,7 +136,12 @@ def _connect_backward(
     d_x: torch.dtype | None, d_weight: torch.dtype | None, d_bias: torch.dtype | None, d_scale: torch.dtype | None,
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]:  # fmt: skip
     """Gives the gradients that have a dtype. Takes that of `h` or that of `pre`, and not both."""
-    return _like(x, d_x), _like(weight, d_weight), _like(bias, d_bias), _like(scale, d_scale)
+    return (
+        new_gradient(x, d_x),
+        new_gradient(weight, d_weight),
+        new_gradient(bias, d_bias),
+        new_gradient(scale, d_scale),
+    )
 
 
 @kernel_operator("mix_streams", "tigon.ops.hyper_connection.launchers:mix", replay=True)
@@ -153,14 +158,10 @@ def _mix_backward(
     tokens, channels = d_mixed.shape[:-2], d_mixed.shape[-1]
     return (
         None if d_x is None or res is None else res.new_empty((*tokens, res.shape[-1], channels), dtype=d_x),
-        _like(res, d_res),
+        new_gradient(res, d_res),
         None if d_y is None else d_mixed.new_empty((*tokens, channels), dtype=d_y),
-        _like(post, d_post),
+        new_gradient(post, d_post),
     )
-
-
-def _like(x: Tensor | None, dtype: torch.dtype | None) -> Tensor | None:
-    return None if x is None or dtype is None else x.new_empty(x.shape, dtype=dtype)
 
 
 def _save_connection(ctx: Any, inputs: Values, outputs: Values) -> None:

@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from types import ModuleType
 from typing import Any, ClassVar
 
 import torch
@@ -17,12 +16,15 @@ from tigon.ops.norm_rope import op as norm_rope
 from tigon.ops.rope import op as rope
 from tigon.ops.rope.reference import HALVES
 from tigon.runtime.layout import empty_heads
-from tigon.runtime.operator import Values, wanted_dtypes
+from tigon.runtime.operator import Values, lazy_import, wanted_dtypes
 from tigon.runtime.precision import autocast_widens
 
 # For each dtype of input and of weight, and autocast's if it widens norms: those of `Form.dtype` and `Form.rounding`.
 DtypeTable = tuple[tuple[torch.dtype | None, ...], ...]
 _WIDEST_IN_FP8 = 16384  # that kernel holds a whole row
+
+_norm_fp8_kernels = lazy_import("tigon.ops.norm.fp8_kernels")
+_rope_fp8_kernels = lazy_import("tigon.ops.rope.fp8_kernels")
 
 
 @dataclass(frozen=True)
@@ -88,7 +90,7 @@ class Norm:
         def forward(*inputs: Tensor) -> Any:
             x, other, weight, bias = named(*inputs)
             if in_fp8:
-                y, total, mean, inverse_rms = _fp8_kernels().forward(x, other, weight, bias, form)
+                y, total, mean, inverse_rms = _norm_fp8_kernels().forward(x, other, weight, bias, form)
             else:
                 y, total, mean, inverse_rms = norm._forward.run(x, other, weight, bias, *form)
             saved = total, weight.detach() if offset and weight is not None else weight, mean, inverse_rms
@@ -109,18 +111,11 @@ class Norm:
 
         def recompute(saved: Sequence[Any]) -> Any:
             if in_fp8:
-                return _fp8_kernels().again(saved[0], *saved[2:], form)
+                return _norm_fp8_kernels().again(saved[0], *saved[2:], form)
             return norm._forward.run(saved[0], None, *saved[4:], *form)[0]
 
         total = x if other is None else on_meta(shape, promoted(x.dtype, other.dtype), x, other)
         return Bound((on_meta(shape, declared, *inputs), total), forward, backward, recompute if recomputed else None)
-
-
-def _fp8_kernels() -> ModuleType:
-    """Imported at first use, because importing Tigon must not need Triton."""
-    from tigon.ops.norm import fp8_kernels
-
-    return fp8_kernels
 
 
 def as_saved(weight: Any, offset: float) -> Any:
@@ -227,11 +222,10 @@ def _row_width(heads: Tensor) -> int | None:
 
 
 def _unrotated(d_y: Tensor | None, cos: Tensor, sin: Tensor) -> Unwritten | None:
-    from tigon.ops.rope.fp8_kernels import backward  # late, because importing Tigon must not need Triton
-
     if d_y is None:
         return None
-    return Unwritten(len(d_y) * d_y.shape[2], d_y.dtype, functools.partial(backward, d_y.transpose(1, 2), cos, sin))
+    write = functools.partial(_rope_fp8_kernels().backward, d_y.transpose(1, 2), cos, sin)
+    return Unwritten(len(d_y) * d_y.shape[2], d_y.dtype, write)
 
 
 @dataclass(frozen=True)

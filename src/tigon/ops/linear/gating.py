@@ -1,8 +1,6 @@
 """A gated MLP's two steps around its activation: in a matmul's epilogue where that pays, and else after it."""
 
-import functools
 from collections.abc import Sequence
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -17,8 +15,12 @@ from tigon.ops.linear import group
 from tigon.ops.linear.group import Group, Kept, Upstream
 from tigon.runtime.dispatch import runs_kernels
 from tigon.runtime.layout import describable
-from tigon.runtime.operator import on_device_of
+from tigon.runtime.operator import lazy_import, on_device_of
 from tigon.runtime.replay import as_one_call, replayed
+
+_matmul_kernels = lazy_import("tigon.ops.linear.kernels")
+_gated_kernels = lazy_import("tigon.ops.gated.kernels")
+_fp8_kernels = lazy_import("tigon.ops.gated.fp8_kernels")
 
 
 class Gating(NamedTuple):
@@ -39,7 +41,7 @@ class Gating(NamedTuple):
         """From a matrix: the activation, the halves, and what else the layers keep."""
         kept, weights = group.low_ranks(x, ins, key), [layer.weight for layer in ins.layers]
         is_bare = self._may_fuse and ins.is_bare and all(layer.bias is None for layer in ins.layers)
-        if is_bare and runs_kernels(x) and _kernels()[0].pays(x, sum(map(len, weights))):
+        if is_bare and runs_kernels(x) and _matmul_kernels().pays(x, sum(map(len, weights))):
             activated, *halves = _matmul_and_gate(self, x, *weights)
             return activated, halves, kept
         halves = group.results(x, kept, ins)
@@ -50,7 +52,7 @@ class Gating(NamedTuple):
         gate, up = _apart(halves, 1)
         activated = new_operand(gate, *gate.shape)._replace(plain=gate.new_empty(gate.shape) if plain_too else None)
         with on_device_of(gate):
-            _kernels()[2].forward(gate, up, self.activation, activated)
+            _fp8_kernels().forward(gate, up, self.activation, activated)
         return activated
 
     def casts_backward(self, ins: Group) -> bool:
@@ -70,7 +72,7 @@ class Gating(NamedTuple):
         if reads_plain := ins.adapters is not None or any(layer.bias is not None for layer in ins.layers):
             d_halves = halves if overwrite and again is None else [torch.empty_like(half) for half in halves]
         with on_device_of(d_activated):
-            _kernels()[2].backward(
+            _fp8_kernels().backward(
                 d_activated, *_apart(halves, 1), self.activation, cast, again,
                 *(_apart(d_halves, 1) if reads_plain else (None, None)), activated,
             )  # fmt: skip
@@ -91,7 +93,7 @@ class Gating(NamedTuple):
 
         halves = [half.contiguous() for half in halves]  # a hook on saved tensors may have changed their layout
         d_halves = halves if overwrite else [torch.empty_like(half) for half in halves]
-        if self._may_fuse and down.group.is_bare and _kernels()[0].pays(d_y, weight.shape[1]):
+        if self._may_fuse and down.group.is_bare and _matmul_kernels().pays(d_y, weight.shape[1]):
             return d_halves, _matmul_and_ungate(self, d_y, weight, halves, d_halves, want_activated)
         return d_halves, self.ungate(group.input_gradient(down, d_y.dtype), halves, d_halves, want_activated)
 
@@ -99,7 +101,7 @@ class Gating(NamedTuple):
         """Fills `d_halves`. With `again`, the activation takes its gradient's place, and is returned."""
         activated, options = d_activated if again else None, (self.activation, self.interleaved, True, len(halves) == 2)
         with on_device_of(d_activated):
-            _kernels()[1].backward(d_activated, *_pair(halves), *options, *_pair(d_halves), activated)
+            _gated_kernels().backward(d_activated, *_pair(halves), *options, *_pair(d_halves), activated)
         return activated
 
 
@@ -112,7 +114,7 @@ def _matmul_and_gate(gating: Gating, x: Tensor, *weights: Tensor) -> tuple[Tenso
 
 @replayed
 def _matmul_and_gate_at(gating: Gating, distance: int, x: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
-    kernels, apart = _kernels()[0], _apart(weights, 0)
+    kernels, apart = _matmul_kernels(), _apart(weights, 0)
     if not kernels.can_load(x, *apart, distance):
         halves = [x.mm(weight.t()) for weight in weights]
         return gating.apply(halves), *halves
@@ -129,7 +131,7 @@ def _matmul_and_ungate(
         return gating.ungate(d_y.mm(weight), halves, d_halves, again)
     activated = d_y.new_empty(len(d_y), weight.shape[1]) if again else None
     with on_device_of(d_y):
-        _kernels()[0].backward(d_y, weight, *_apart(halves, 1), gating.activation, *_apart(d_halves, 1), activated)
+        _matmul_kernels().backward(d_y, weight, *_apart(halves, 1), gating.activation, *_apart(d_halves, 1), activated)
     return activated
 
 
@@ -139,13 +141,3 @@ def _pair(halves: Sequence[Tensor]) -> tuple[Tensor, Tensor | None]:
 
 def _apart(halves: Sequence[Tensor], axis: int) -> Sequence[Tensor]:
     return halves if len(halves) == 2 else halves[0].tensor_split(2, axis)
-
-
-@functools.cache
-def _kernels() -> tuple[ModuleType, ModuleType, ModuleType]:
-    """Imported at first use, because importing Tigon must not need Triton."""
-    from tigon.ops.gated import fp8_kernels
-    from tigon.ops.gated import kernels as gated_kernels
-    from tigon.ops.linear import kernels
-
-    return kernels, gated_kernels, fp8_kernels

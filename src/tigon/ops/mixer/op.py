@@ -14,7 +14,7 @@ from tigon.ops.causal_conv.op import convolve
 from tigon.ops.delta_rule.op import allocate_results, scan
 from tigon.ops.mixer.reference import Form, as_heads, recur
 from tigon.runtime.dispatch import runs_kernels
-from tigon.runtime.operator import Values, kernel_operator
+from tigon.runtime.operator import Values, kernel_operator, new_gradients, require_grad
 from tigon.runtime.precision import matmul_dtype
 from tigon.runtime.sequences import checked_bounds
 from tigon.runtime.sharding import refuse_dtensors
@@ -76,12 +76,11 @@ def _backward(
     factors: Tensor, scores: Tensor, inverses: Tensor | None, mixed: Tensor | None,
     key_heads: int, width: int, min_step: float, max_step: float, max_beta: float, wanted: list[bool],
 ) -> tuple[_Optional, _Optional, _Optional, _Optional, _Optional, _Optional, _Optional, _Optional]:  # fmt: skip
-    pairs = zip((x, a, b, weight, bias, A_log, dt_bias, D), wanted, strict=True)
-    return tuple([t.new_empty(t.shape) if want and t is not None else None for t, want in pairs])  # type: ignore[return-value]
+    return new_gradients((x, a, b, weight, bias, A_log, dt_bias, D), wanted)
 
 
 def _save(ctx: Any, inputs: Values, outputs: Values) -> None:
-    ctx.options = *inputs[9:-1], [x is not None and x.requires_grad for x in inputs[:8]]
+    ctx.options = *inputs[9:-1], require_grad(inputs[:8])
     ctx.shape = outputs[0].shape
     ctx.mark_non_differentiable(*[x for x in outputs[2:] if x is not None])
     ctx.save_for_backward(*inputs[:9], *outputs[2:])

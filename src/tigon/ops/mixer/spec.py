@@ -1,6 +1,5 @@
 """The recurrent mixer's cases and workloads. The convolution's and the scans' own specs have their hard inputs."""
 
-import itertools
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import torch
 
 from tigon.ops.mixer import op, reference
-from tigon.ops.spec import Arguments, Case, Draw, Spec, Workload
+from tigon.ops.spec import Arguments, Case, Draw, Spec, Workload, two_lengths
 from tigon.runtime.device import CRAMPED
 
 
@@ -40,7 +39,6 @@ def inputs(
         else:
             packed = draw.normal(*rows, channels + heads, dtype=dtype, grad=False)
             x, a = (part.requires_grad_() for part in packed.split([channels, heads], 2))
-        bounds = None if isinstance(tokens, int) else [0, *itertools.accumulate(tokens)]
         return {
             "x": x,
             "a": a,
@@ -50,7 +48,7 @@ def inputs(
             "A_log": parameter(heads, scale=0.5),
             "dt_bias": parameter(heads, scale=0.5, mean=dt_bias),
             "D": None if delta else parameter(heads),
-            "cu_seqlens": None if bounds is None else torch.tensor(bounds, device=draw.device).int(),
+            "cu_seqlens": None if isinstance(tokens, int) else draw.cu_seqlens(tokens),
             "key_heads": heads // group,
             "width": width,
         } | options
@@ -88,7 +86,7 @@ SPECS = (
             Case("model-sized-grouped", inputs(2, 500, 16, 128, group=2), dtypes=_BF16, large=True),
             Case("model-sized-mamba2", _mamba2(1, _RAGGED, 32, 128, 64, group=16), dtypes=_BF16, large=True),
         ),
-        sample=lambda draw, tokens: inputs(1, (tokens // 3, tokens - tokens // 3), 2, 32, 16, group=2)(draw),
+        sample=lambda draw, tokens: inputs(1, two_lengths(tokens), 2, 32, 16, group=2)(draw),
         workloads=(
             _workload("{} x {}, {} delta heads of {}", inputs, (4, 2048, 16, 128)),
             _workload(

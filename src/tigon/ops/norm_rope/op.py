@@ -11,7 +11,7 @@ from tigon.ops.norm_rope import reference
 from tigon.runtime.checks import check_choice, check_floats, check_number, check_shape
 from tigon.runtime.dispatch import runs_kernels
 from tigon.runtime.layout import empty_heads
-from tigon.runtime.operator import Values, kernel_operator
+from tigon.runtime.operator import Values, kernel_operator, new_gradients, require_grad
 
 MAX_CHANNELS = 512  # a warp then holds a whole head
 
@@ -93,15 +93,14 @@ def _backward(
     return (
         empty_heads(q, token_major, q.dtype) if wanted[0] else None,
         empty_heads(k, token_major, k.dtype) if wanted[1] else None,
-        q_weight.new_empty(q_weight.shape) if wanted[2] and q_weight is not None else None,
-        k_weight.new_empty(k_weight.shape) if wanted[3] and k_weight is not None else None,
+        *new_gradients((q_weight, k_weight), wanted[2:]),
     )
 
 
 def _save(ctx: Any, inputs: Values, outputs: Values) -> None:
     ctx.save_for_backward(*inputs[:6])
     ctx.options = inputs[6:10]
-    trained = [x is not None and x.requires_grad for x in inputs[:4]]
+    trained = require_grad(inputs[:4])
     ctx.mark_non_differentiable(*[outputs[i] for i in (0, 1) if not (trained[i] or trained[i + 2])])
 
 

@@ -4,18 +4,19 @@ Those that share `x` are cast into one tensor, with their ranks padded alike. Th
 autograd saves only that tensor. Their matmuls may have another dtype than the layer's.
 """
 
-import functools
 from collections.abc import Sequence
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from tigon.ops.linear.lora import masks, plain
+from tigon.runtime.operator import lazy_import
 from tigon.runtime.sizes import power_of_two_above, round_up
 
 _MOST_RANKS = 64  # past it, a matmul with no mask is cuBLAS's
+
+_launchers = lazy_import("tigon.ops.linear.lora.launchers")
 
 
 class Lora(NamedTuple):
@@ -102,11 +103,3 @@ class Adapters(NamedTuple):
 
     def _matmuls(self, key: Tensor | None = None) -> Any:
         return _launchers() if self.kernels and (key is not None or self.rank <= _MOST_RANKS) else plain
-
-
-@functools.cache
-def _launchers() -> ModuleType:
-    """Imported at first use, because importing Tigon must not need Triton."""
-    from tigon.ops.linear.lora import launchers
-
-    return launchers
