@@ -113,14 +113,14 @@ def fused_calls():
 @contextlib.contextmanager
 def recordings():
     """For each pass of a segment that is recorded, whether it can be replayed."""
-    found, record = [], replay._Recorder.record
+    found, record = [], replay.Recorder.record
 
     def noting(self, function, args):
         result, run = record(self, function, args)
         found.append(run is not None)
         return result, run
 
-    with mock.patch.object(replay._Recorder, "record", noting):
+    with mock.patch.object(replay.Recorder, "record", noting):
         yield found
 
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from tigon.runtime import device as devices
 from tigon.runtime.dispatch import INTERPRETED
 from tigon.runtime.hardware import Limits
-from tigon.runtime.replay import STREAM, this_thread
+from tigon.runtime.recorder import STREAM, this_thread
 from tigon.runtime.windows import fits, launch_in_windows
 
 try:

@@ -9,8 +9,9 @@ A band is [heads, steps, tokens, Q_STEP]. A query's steps count from the first k
 import triton
 import triton.language as tl
 
-from tigon.ops.attention.triton_utils import UNIT, VARYING, corner, find_block, load_rows, store_rows, window_start
+from tigon.ops.attention.triton_utils import VARYING, load_rows, store_rows, window_start
 from tigon.runtime.launch import kernel
+from tigon.runtime.varlen import UNIT, find_block, head_at
 
 
 @triton.jit
@@ -88,6 +89,8 @@ def _sums(
         tile = tl.load(
             band + ((head.to(tl.int64) * steps + step) * tokens + start + at) * Q_STEP + offsets, written, 0.0
         )
-        rows = load_rows(corner(x, x_token, x_head, start, head), x_token * UNIT, at, length, STEP, WIDTH, PADDED, True)
+        rows = load_rows(
+            head_at(x, x_token, x_head, start, head), x_token * UNIT, at, length, STEP, WIDTH, PADDED, True
+        )
         sums = tl.dot(tile.T, rows, sums)
     return _in_order(sums, Q_STEP)

@@ -18,11 +18,8 @@ import triton.language as tl
 
 from tigon.ops.attention.band import store_step
 from tigon.ops.attention.triton_utils import (
-    UNIT,
     VARYING,
     capped,
-    corner,
-    find_block,
     find_range,
     load_rows,
     pack,
@@ -33,6 +30,7 @@ from tigon.ops.attention.triton_utils import (
 )
 from tigon.runtime.launch import kernel
 from tigon.runtime.triton_utils import LOG2_E, LOWEST, span
+from tigon.runtime.varlen import UNIT, find_block, head_at
 
 HIDDEN = tl.constexpr(-math.inf)
 LN_2 = tl.constexpr(math.log(2))
@@ -50,9 +48,9 @@ def tigon_attention_forward(
     start, length, first = find_block(slot, cu_seqlens, tokens, sequences, search_steps, BLOCK, ROUNDS, True)
     if first >= length:
         return
-    q = corner(q, q_token, q_head, start, head)
-    k = corner(k, k_token, k_head, start, head // GROUP)
-    v = corner(v, v_token, v_head, start, head // GROUP)
+    q = head_at(q, q_token, q_head, start, head)
+    k = head_at(k, k_token, k_head, start, head // GROUP)
+    v = head_at(v, v_token, v_head, start, head // GROUP)
     queries = load_rows(q, q_token * UNIT, first, length, BLOCK, WIDTH, D, True)
 
     peak, total = tl.full((BLOCK,), LOWEST, tl.float32), tl.zeros((BLOCK,), tl.float32)
@@ -99,7 +97,7 @@ def tigon_attention_backward_q(
     start, length, first = find_block(slot, cu_seqlens, tokens, sequences, search_steps, BLOCK, ROUNDS, True)
     if first >= length:
         return
-    d_out = corner(d_out, d_out_token, d_out_head, start, head)
+    d_out = head_at(d_out, d_out_token, d_out_head, start, head)
     upstream = load_rows(d_out, d_out_token * UNIT, first, length, BLOCK, V_WIDTH, DV, True)
     out += (start.to(tl.int64) * HEADS + head) * V_WIDTH
     result = load_rows(out, HEADS * V_WIDTH, first, length, BLOCK, V_WIDTH, DV, True)
@@ -113,9 +111,9 @@ def tigon_attention_backward_q(
         tl.store(sink_terms + (head_start + start) + row, -sink_weight * delta, row < length)
 
     if d_q is not None or band_steps is not None:
-        q = corner(q, q_token, q_head, start, head)
-        k = corner(k, k_token, k_head, start, head // GROUP)
-        v = corner(v, v_token, v_head, start, head // GROUP)
+        q = head_at(q, q_token, q_head, start, head)
+        k = head_at(k, k_token, k_head, start, head // GROUP)
+        v = head_at(v, v_token, v_head, start, head // GROUP)
         queries = load_rows(q, q_token * UNIT, first, length, BLOCK, WIDTH, D, True)
         sums, token, rows = tl.zeros((BLOCK, D), tl.float32), start + first, length - first
         low, inner, inner_end, edges = find_range(first, length, behind, ahead, BLOCK, STEP)
@@ -165,10 +163,10 @@ def tigon_attention_backward_kv(
     start, length, first = find_block(slot, cu_seqlens, tokens, sequences, search_steps, BLOCK, ROUNDS, False)
     if first >= length:
         return
-    k = corner(k, k_token, k_head, start, part // SPLITS)
+    k = head_at(k, k_token, k_head, start, part // SPLITS)
     keys = load_rows(k, k_token * UNIT, first, length, BLOCK, WIDTH, D, True)
     if d_k is not None:
-        v = corner(v, v_token, v_head, start, part // SPLITS)
+        v = head_at(v, v_token, v_head, start, part // SPLITS)
         values = load_rows(v, v_token * UNIT, first, length, BLOCK, V_WIDTH, DV, True)
 
     k_sums, v_sums = tl.zeros((BLOCK, D), tl.float32), tl.zeros((BLOCK, DV), tl.float32)
@@ -180,8 +178,8 @@ def tigon_attention_backward_kv(
         # One loop over steps and heads, so that the pipeline of loads fills once.
         for turn in range(SHARE * (edges if EDGE else (inner_end - inner) // STEP)):
             at, head = step_start(turn // SHARE, low, inner, inner_end, STEP, EDGE), part * SHARE + turn % SHARE
-            q_rows = corner(q, q_token, q_head, start, head)
-            d_out_rows = corner(d_out, d_out_token, d_out_head, start, head)
+            q_rows = head_at(q, q_token, q_head, start, head)
+            d_out_rows = head_at(d_out, d_out_token, d_out_head, start, head)
             queries = load_rows(q_rows, q_token * UNIT, at, length, STEP, WIDTH, D, EDGE)
             upstream = load_rows(d_out_rows, d_out_token * UNIT, at, length, STEP, V_WIDTH, DV, EDGE)
             products = tl.dot(keys, queries.T, input_precision=PRECISION)

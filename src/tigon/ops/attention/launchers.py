@@ -9,11 +9,11 @@ from torch import Tensor
 from tigon.ops.attention import kernels
 from tigon.ops.attention.band import tigon_attention_backward_band
 from tigon.ops.attention.settings import MAX_BAND_WINDOW, Settings, Tile, settings
-from tigon.ops.attention.strides import with_strides
 from tigon.runtime import device as devices
 from tigon.runtime.layout import dense_vector, zero
 from tigon.runtime.sizes import ceil_div, power_of_two_above, row_tile
 from tigon.runtime.tiles import matmul_precision
+from tigon.runtime.varlen import with_strides
 
 _MAX_WINDOW = 2**30  # so have positions. A cap at the token count would let other sequences reorder a block's steps.
 

@@ -10,7 +10,7 @@ class Tile(NamedTuple):
     step: int  # tokens of the other side that it meets at a time
     warps: int
     stages: int
-    rounds: int = 2  # see `triton_utils.find_block`
+    rounds: int = 2  # see `varlen.find_block`
     apart: bool = False  # dK and dV take a launch each, since the registers cannot hold both sums
     branch: bool = False  # see `tigon_attention_backward_kv`
     registers: int | None = None  # a cap for each thread, so that one more program fits a processor

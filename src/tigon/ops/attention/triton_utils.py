@@ -5,39 +5,8 @@ import triton.language as tl
 
 from tigon.runtime.triton_utils import LOG2_E, tanh, tile_from
 
-UNIT = tl.constexpr(8)  # elements, which are 16 bytes or more
 VARYING = ["tokens", "sequences", "search_steps", "behind", "ahead"]
 VARYING += [f"{name}_{axis}" for name in ("q", "k", "v") for axis in ("token", "head")]
-
-
-@triton.jit
-def find_block(
-    slot, cu_seqlens, tokens, sequences, search_steps,
-    BLOCK: tl.constexpr, ROUNDS: tl.constexpr, FROM_END: tl.constexpr,
-):  # fmt: skip
-    """The start and length of the slot's sequence, and its block's place in it. A spare slot gets `first >= length`.
-
-    In each round, sequence s has the slots from `cu_seqlens[s] // (BLOCK * ROUNDS) + s` on. That leaves room for any
-    lengths, and needs no running sum. A round takes its share of every sequence's blocks, so that under a causal mask
-    the longest blocks of all sequences start first, and short ones fill the end of the launch.
-    """
-    slots = tokens // (BLOCK * ROUNDS) + sequences
-    turn, slot = slot // slots, slot % slots
-    low, high = slot * 0, slot * 0 + sequences
-    for _ in range(search_steps):
-        middle = low + (high - low) // 2
-        reached = tl.load(cu_seqlens + middle) // (BLOCK * ROUNDS) + middle <= slot
-        low, high = tl.where(reached, middle, low), tl.where(reached, high, middle)
-    # Whatever the bounds hold, the sequence lies inside the tensors.
-    start = tl.minimum(tl.maximum(tl.load(cu_seqlens + low), 0), tokens)
-    length = tl.minimum(tl.maximum(tl.load(cu_seqlens + low + 1), start), tokens) - start
-    blocks = tl.cdiv(length, BLOCK)
-    share, within = tl.cdiv(blocks, ROUNDS), slot - start // (BLOCK * ROUNDS) - low
-    block = turn * share + within
-    exists = (within >= 0) & (within < share) & (block < blocks)
-    if FROM_END:
-        block = blocks - 1 - block
-    return start, length, tl.where(exists, block * BLOCK, length)
 
 
 @triton.jit
@@ -83,12 +52,6 @@ def visible(first, at, length, behind, ahead, BLOCK: tl.constexpr, STEP: tl.cons
     if behind is not None:
         seen = seen & (other >= own - behind)
     return seen
-
-
-@triton.jit
-def corner(x, token_stride, head_stride, token, head):
-    """A head's channels at a token. Strides come in `UNIT`s, from which the compiler knows their alignment."""
-    return x + (token.to(tl.int64) * token_stride + head.to(tl.int64) * head_stride) * UNIT
 
 
 @triton.jit

@@ -13,7 +13,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tigon.ops.attention.triton_utils import find_block
 from tigon.ops.skinny.overlap import let_next_start, overlapping, wait_for_previous
 from tigon.runtime.device import limits
 from tigon.runtime.launch import kernel
@@ -21,6 +20,7 @@ from tigon.runtime.layout import as_rows, dense_vector, zero
 from tigon.runtime.sequences import bounds_for_kernels, count_sequences
 from tigon.runtime.sizes import ceil_div
 from tigon.runtime.triton_utils import exp, load_or, load_tile, span
+from tigon.runtime.varlen import find_block
 
 _FORWARD_BLOCK = tl.constexpr(16)  # the tokens that its kernel spells out
 _BACKWARD_BLOCK, _STAGES = 128, 4  # a longer block writes fewer partial sums

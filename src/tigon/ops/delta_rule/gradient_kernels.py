@@ -14,7 +14,6 @@ dG has terms that cancel, and whose rounding would drown the gradient of a steep
 import triton
 import triton.language as tl
 
-from tigon.ops.attention.triton_utils import UNIT, corner, find_block
 from tigon.ops.delta_rule.kernels import VARYING
 from tigon.ops.delta_rule.triton_utils import (
     BETA,
@@ -45,6 +44,7 @@ from tigon.ops.delta_rule.triton_utils import (
 )
 from tigon.runtime.launch import kernel
 from tigon.runtime.triton_utils import load_or, tile_from
+from tigon.runtime.varlen import UNIT, find_block, head_at
 
 _VARYING = [*VARYING, "d_out_token", "d_out_head"]
 
@@ -65,12 +65,12 @@ def tigon_delta_rule_backward_pairs(
     if first >= length:
         return
     dtype: tl.constexpr = scores.dtype.element_ty
-    d_out, v = corner(d_out, d_out_token, d_out_head, start, head), corner(v, v_token, v_head, start, head)
+    d_out, v = head_at(d_out, d_out_token, d_out_head, start, head), head_at(v, v_token, v_head, start, head)
     rates = factor(factors, index, BETA, CHUNK)
     d_scores, d_lower = tl.zeros((CHUNK, CHUNK), tl.float32), tl.zeros((CHUNK, CHUNK), tl.float32)
     d_rates, d_skip = tl.zeros((CHUNK, CHUNK), tl.float32), tl.zeros((CHUNK, CHUNK), tl.float32)  # on the diagonals
     if terms is not None:
-        q, k = corner(q, q_token, q_head, start, head // GROUP), corner(k, k_token, k_head, start, head // GROUP)
+        q, k = head_at(q, q_token, q_head, start, head // GROUP), head_at(k, k_token, k_head, start, head // GROUP)
         queries = load_tokens(q, q_token * UNIT, first, length, 0, CHUNK, D, WIDTH).to(dtype)
         keys = load_tokens(k, k_token * UNIT, first, length, 0, CHUNK, D, WIDTH).to(dtype)
     for column in range(0, V_WIDTH, BLOCK):
@@ -139,7 +139,7 @@ def tigon_delta_rule_backward_keys(
     if first >= length:
         return
     dtype: tl.constexpr = scores.dtype.element_ty
-    q, k = corner(q, q_token, q_head, start, key_head), corner(k, k_token, k_head, start, key_head)
+    q, k = head_at(q, q_token, q_head, start, key_head), head_at(k, k_token, k_head, start, key_head)
     queries = load_tokens(q, q_token * UNIT, first, length, 0, CHUNK, D, WIDTH).to(dtype)
     keys = load_tokens(k, k_token * UNIT, first, length, 0, CHUNK, D, WIDTH).to(dtype)
     total = tl.zeros((CHUNK, D), tl.float32)
@@ -147,7 +147,7 @@ def tigon_delta_rule_backward_keys(
         for member in range(GROUP):
             index = owner.to(tl.int64) * GROUP + member
             read, fade = factor(factors, index, READ_Q, CHUNK), fade_of(factors, index, CHUNK)
-            d_out_rows = corner(d_out, d_out_token, d_out_head, start, key_head * GROUP + member)
+            d_out_rows = head_at(d_out, d_out_token, d_out_head, start, key_head * GROUP + member)
             found, overlap = tl.zeros((CHUNK, D), tl.float32), tl.zeros((BLOCK, BLOCK), tl.float32)
             for column in range(0, V_WIDTH, BLOCK):
                 upstream = load_tokens(d_out_rows, d_out_token * UNIT, first, length, column, CHUNK, BLOCK, V_WIDTH)

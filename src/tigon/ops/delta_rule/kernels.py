@@ -21,7 +21,6 @@ In bf16, T is kept as two parts: over a run of equal keys its rounding errors wo
 import triton
 import triton.language as tl
 
-from tigon.ops.attention.triton_utils import UNIT, corner, find_block
 from tigon.ops.delta_rule.triton_utils import (
     BETA,
     EPS,
@@ -47,6 +46,7 @@ from tigon.ops.delta_rule.triton_utils import (
 )
 from tigon.runtime.launch import kernel
 from tigon.runtime.triton_utils import exp, tile_from
+from tigon.runtime.varlen import UNIT, find_block, head_at
 
 VARYING = ["tokens", "sequences", "search_steps"]
 VARYING += [f"{name}_{axis}" for name in ("q", "k", "v") for axis in ("token", "head")]
@@ -76,7 +76,7 @@ def tigon_delta_rule_prepare(
     gates = tl.load(g + token * g_token + head.to(tl.int64) * g_head, live, 0.0).to(tl.float32)
     rates = tl.load(beta + token * beta_token + head.to(tl.int64) * beta_head, live, 0.0).to(tl.float32)
 
-    q, k = corner(q, q_token, q_head, start, head // GROUP), corner(k, k_token, k_head, start, head // GROUP)
+    q, k = head_at(q, q_token, q_head, start, head // GROUP), head_at(k, k_token, k_head, start, head // GROUP)
     qk, kk = tl.zeros((CHUNK, CHUNK), tl.float32), tl.zeros((CHUNK, CHUNK), tl.float32)
     q_scale, k_scale = tl.full((CHUNK,), 1.0, tl.float32), tl.full((CHUNK,), 1.0, tl.float32)
     q_squares, k_squares = tl.zeros((CHUNK,), tl.float32), tl.zeros((CHUNK,), tl.float32)
@@ -168,8 +168,8 @@ def _scan(
 ):  # fmt: skip
     dtype: tl.constexpr = scores.dtype.element_ty
     owner, head, column, start, length, first_index = _place(program, cu_seqlens, tokens, HEADS, DV, CHUNK, BLOCK)
-    q, k = corner(q, q_token, q_head, start, head // GROUP), corner(k, k_token, k_head, start, head // GROUP)
-    v = corner(v, v_token, v_head, start, head)
+    q, k = head_at(q, q_token, q_head, start, head // GROUP), head_at(k, k_token, k_head, start, head // GROUP)
+    v = head_at(v, v_token, v_head, start, head)
     state = _load_state(initial, owner, column, WIDTH, V_WIDTH, D, BLOCK)
     if skip is not None:
         passed = tl.load(skip + head).to(tl.float32)
@@ -218,8 +218,8 @@ def _scan_back(
 ):  # fmt: skip
     dtype: tl.constexpr = scores.dtype.element_ty
     owner, head, column, start, length, first_index = _place(program, cu_seqlens, tokens, HEADS, DV, CHUNK, BLOCK)
-    q, k = corner(q, q_token, q_head, start, head // GROUP), corner(k, k_token, k_head, start, head // GROUP)
-    d_out = corner(d_out, d_out_token, d_out_head, start, head)
+    q, k = head_at(q, q_token, q_head, start, head // GROUP), head_at(k, k_token, k_head, start, head // GROUP)
+    d_out = head_at(d_out, d_out_token, d_out_head, start, head)
     d_state = _load_state(d_final, owner, column, WIDTH, V_WIDTH, D, BLOCK)
     chunks = tl.cdiv(length, CHUNK)
     for step in tl.range(chunks, num_stages=STAGES):

@@ -4,12 +4,12 @@ from typing import Any
 
 from torch import Tensor
 
-from tigon.ops.attention.strides import with_strides
 from tigon.ops.delta_rule import gradient_kernels, kernels
 from tigon.ops.delta_rule.settings import Plan, Tile, plan
 from tigon.ops.delta_rule.triton_utils import TERMS
 from tigon.runtime.layout import dense_vector, zero
 from tigon.runtime.sequences import bounds_for_kernels
+from tigon.runtime.varlen import with_strides
 
 
 def forward(
