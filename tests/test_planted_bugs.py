@@ -85,7 +85,7 @@ BUGS = {
     ),
     "attention": (
         Bug("sums-not-faded", "softcap", "attention.kernels:tigon_attention_forward",
-            "sums * fade[:, None]", "sums", BF16_ONLY),
+            "sums * rescale[:, None]", "sums", BF16_ONLY),
         Bug("window-off-by-one", "gpt-oss", "attention.launchers:_arguments",
             "_MAX_WINDOW) - 1", "_MAX_WINDOW)", BF16_ONLY),
         Bug("sink-left-out-of-the-sum", "dominant-sinks", "attention.kernels:tigon_attention_forward",

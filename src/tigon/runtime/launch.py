@@ -35,7 +35,7 @@ if INTERPRETED:
 else:
     from triton import JITFunction as Function
 
-_REMEMBERED = 4096  # distinct launches of one kernel
+_MAX_VARIANTS = 4096  # distinct launches of one kernel
 _UNKNOWN: Any = None, None
 
 
@@ -135,7 +135,7 @@ class _Kernel(Function):
         compiled, limits = self._variants.get(key, _UNKNOWN)
         if compiled is None or not fits(grid, limits) or _is_hooked():  # only Triton's own launch calls the hooks
             compiled = self._launch_afresh(grid, *args, **options)
-            if len(self._variants) >= _REMEMBERED:
+            if len(self._variants) >= _MAX_VARIANTS:
                 self._variants.clear()
             # AMD's back end also specialises on the size of each tensor's storage.
             if compiled is None or compiled.metadata.target.backend != "cuda":

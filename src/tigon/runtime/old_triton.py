@@ -9,7 +9,7 @@ import triton.language as tl
 from triton.compiler.code_generator import CodeGenerator, ContainsReturnChecker
 
 
-def bridge() -> None:
+def backport_syntax() -> None:
     make_range, assign, combine = tl.range.__init__, CodeGenerator.visit_Assign, CodeGenerator.visit_BoolOp
     broadcast = tl.semantic.broadcast_impl_shape
 

@@ -11,9 +11,9 @@ if INTERPRETED:
 
     mend_interpreter()
 elif triton.__version__.startswith(("3.2.", "3.3.")):
-    from tigon.runtime.old_triton import bridge
+    from tigon.runtime.old_triton import backport_syntax
 
-    bridge()
+    backport_syntax()
 
 TRITON_DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 LOG2_E = tl.constexpr(1.4426950408889634)

@@ -29,10 +29,10 @@ def launch_in_windows(
     kernel: Any, grid: tuple[int, ...], device: Limits, args: tuple[Any, ...], options: dict[str, Any]
 ) -> None:
     """Each program runs once, and sees the ids and the grid that one launch would have given it."""
-    twin, programs = _twin(kernel), math.prod(grid)
+    windowed, programs = _windowed(kernel), math.prod(grid)
     for start in range(0, programs, device.max_programs):
         window = (min(programs - start, device.max_programs),)
-        twin.run(start, *(*grid, 1, 1)[:3], *args, grid=window, warmup=False, **options)
+        windowed.run(start, *(*grid, 1, 1)[:3], *args, grid=window, warmup=False, **options)
 
 
 @triton.jit
@@ -46,11 +46,11 @@ def _num_programs(window_start, grid_x, grid_y, grid_z, axis: tl.constexpr):  # 
     return grid_x if axis == 0 else grid_y if axis == 1 else grid_z
 
 
-_STAND_INS = {"tl.program_id": _program_id, "tl.num_programs": _num_programs}
+_BUILTINS = {"tl.program_id": _program_id, "tl.num_programs": _num_programs}
 
 
 @functools.cache
-def _twin(function: Any) -> Any:
+def _windowed(function: Any) -> Any:
     """The same function, with the window as its first arguments."""
     tree: Any = ast.parse(textwrap.dedent(inspect.getsource(function.fn))).body[0]
     tree.decorator_list, scope = [], dict(function.fn.__globals__)
@@ -74,5 +74,5 @@ def _replacement(name: str, scope: dict[str, Any]) -> Any:
     first, *attributes = name.split(".")
     callee = functools.reduce(lambda owner, attribute: getattr(owner, attribute, None), attributes, scope.get(first))
     if isinstance(callee, KernelInterface) and not callee.fn.__module__.startswith("triton."):
-        return _twin(callee)
-    return _STAND_INS.get(name)
+        return _windowed(callee)
+    return _BUILTINS.get(name)

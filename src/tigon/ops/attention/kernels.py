@@ -32,7 +32,7 @@ from tigon.runtime.launch import kernel
 from tigon.runtime.triton_utils import LOG2_E, LOWEST, span
 from tigon.runtime.varlen import UNIT, find_block, head_at
 
-HIDDEN = tl.constexpr(-math.inf)
+MASKED = tl.constexpr(-math.inf)
 LN_2 = tl.constexpr(math.log(2))
 
 
@@ -53,7 +53,7 @@ def tigon_attention_forward(
     v = head_at(v, v_token, v_head, start, head // GROUP)
     queries = load_rows(q, q_token * UNIT, first, length, BLOCK, WIDTH, D, True)
 
-    peak, total = tl.full((BLOCK,), LOWEST, tl.float32), tl.zeros((BLOCK,), tl.float32)
+    row_max, total = tl.full((BLOCK,), LOWEST, tl.float32), tl.zeros((BLOCK,), tl.float32)
     sums = tl.zeros((BLOCK, DV), tl.float32)
     low, inner, inner_end, edges = find_range(first, length, behind, ahead, BLOCK, STEP)
     for EDGE in tl.static_range(2):
@@ -62,22 +62,22 @@ def tigon_attention_forward(
             keys = load_rows(k, k_token * UNIT, at, length, STEP, WIDTH, D, EDGE)
             scores, factor = capped(tl.dot(queries, keys.T, input_precision=PRECISION), scale, softcap)
             if EDGE:
-                scores = tl.where(visible(first, at, length, behind, ahead, BLOCK, STEP), scores, HIDDEN)
-            higher = tl.maximum(peak, tl.max(scores, 1) * factor)
-            weights, fade = tl.exp2(scores * factor - higher[:, None]), tl.exp2(peak - higher)
-            peak, total = higher, total * fade + tl.sum(weights, 1)
+                scores = tl.where(visible(first, at, length, behind, ahead, BLOCK, STEP), scores, MASKED)
+            new_max = tl.maximum(row_max, tl.max(scores, 1) * factor)
+            weights, rescale = tl.exp2(scores * factor - new_max[:, None]), tl.exp2(row_max - new_max)
+            row_max, total = new_max, total * rescale + tl.sum(weights, 1)
             values = load_rows(v, v_token * UNIT, at, length, STEP, V_WIDTH, DV, EDGE)
-            sums = tl.dot(weights.to(values.dtype), values, sums * fade[:, None], input_precision=PRECISION)
+            sums = tl.dot(weights.to(values.dtype), values, sums * rescale[:, None], input_precision=PRECISION)
 
     share = 1.0
     if sinks is not None:
         sink = tl.load(sinks + head).to(tl.float32) * LOG2_E
-        with_sink = tl.maximum(peak, sink)
-        share = tl.exp2(peak - with_sink)
-        peak, total = with_sink, total * share + tl.exp2(sink - with_sink)
+        with_sink = tl.maximum(row_max, sink)
+        share = tl.exp2(row_max - with_sink)
+        row_max, total = with_sink, total * share + tl.exp2(sink - with_sink)
     store_rows(out, start + first, head, length - first, sums * (share / total)[:, None], HEADS, V_WIDTH)
     row = first + tl.arange(0, BLOCK)
-    tl.store(lse + (head.to(tl.int64) * tokens + start) + row, (peak + tl.log2(total)) * LN_2, row < length)
+    tl.store(lse + (head.to(tl.int64) * tokens + start) + row, (row_max + tl.log2(total)) * LN_2, row < length)
 
 
 @kernel(
@@ -103,11 +103,11 @@ def tigon_attention_backward_q(
     result = load_rows(out, HEADS * V_WIDTH, first, length, BLOCK, V_WIDTH, DV, True)
     delta = tl.sum(upstream.to(tl.float32) * result.to(tl.float32), 1)
     row, head_start = first + tl.arange(0, BLOCK), head.to(tl.int64) * tokens
-    level = tl.load(lse + (head_start + start) + row, row < length, 0.0) * LOG2_E
+    lse_2 = tl.load(lse + (head_start + start) + row, row < length, 0.0) * LOG2_E
     if statistics is not None:
-        tl.store(statistics + (head_start + start) + row, pack(level, delta), row < length)
+        tl.store(statistics + (head_start + start) + row, pack(lse_2, delta), row < length)
     if sink_terms is not None:
-        sink_weight = tl.exp2(tl.load(sinks + head).to(tl.float32) * LOG2_E - level)
+        sink_weight = tl.exp2(tl.load(sinks + head).to(tl.float32) * LOG2_E - lse_2)
         tl.store(sink_terms + (head_start + start) + row, -sink_weight * delta, row < length)
 
     if d_q is not None or band_steps is not None:
@@ -125,7 +125,7 @@ def tigon_attention_backward_q(
                 products = tl.dot(queries, keys.T, input_precision=PRECISION)
                 d_weights = tl.dot(upstream, values.T, input_precision=PRECISION)
                 scores, factor = capped(products, scale, softcap)
-                weights = tl.exp2(scores * factor - level[:, None])
+                weights = tl.exp2(scores * factor - lse_2[:, None])
                 if EDGE:
                     weights = tl.where(visible(first, at, length, behind, ahead, BLOCK, STEP), weights, 0.0)
                 d_scores = weights * (d_weights - delta[:, None])
@@ -186,9 +186,9 @@ def tigon_attention_backward_kv(
             if d_k is not None:
                 d_weights = tl.dot(values, upstream.T, input_precision=PRECISION)
             pairs = statistics + (head.to(tl.int64) * tokens + start + at) + tl.arange(0, STEP)
-            level, delta = unpack(tl.load(pairs, tl.arange(0, STEP) < length - at, 0) if EDGE else tl.load(pairs))
+            lse_2, delta = unpack(tl.load(pairs, tl.arange(0, STEP) < length - at, 0) if EDGE else tl.load(pairs))
             scores, factor = capped(products, scale, softcap)
-            weights = tl.exp2(scores * factor - level[None, :])
+            weights = tl.exp2(scores * factor - lse_2[None, :])
             if BRANCH:
                 if (at < clear) | (at >= clear_end):
                     seen = visible(first, at, length, ahead, behind, BLOCK, STEP)

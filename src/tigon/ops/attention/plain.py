@@ -18,7 +18,7 @@ class _Block(NamedTuple):
     queries: slice
     keys: slice
     batch: int
-    hidden: Tensor | None  # [queries, keys]. None for whole sequences that PyTorch's fused CPU kernel serves.
+    masked: Tensor | None  # [queries, keys]. None for whole sequences that PyTorch's fused CPU kernel serves.
 
 
 def forward(
@@ -26,14 +26,14 @@ def forward(
     causal: bool, scale: float, window: int | None, softcap: float | None, out: Tensor, lse: Tensor,
 ) -> None:  # fmt: skip
     for block in _blocks(q, v, cu_seqlens, max_seqlen, causal, window, softcap):
-        if block.hidden is None:
+        if block.masked is None:
             inputs = (_batched(x, block) for x in (q, k, v))
             found, sums = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(*inputs, 0.0, causal, scale=scale)
             found, sums = _unbatched(found), _unbatched(sums)
         else:
             keys, values = (_grouped(x[block.keys], k) for x in (k, v))
             scores = _scores(_grouped(q[block.queries], k), keys, scale, softcap)
-            peak = _hide(scores, block.hidden).amax(-1, keepdim=True)
+            peak = _mask(scores, block.masked).amax(-1, keepdim=True)
             total = scores.sub_(peak).exp_().sum(-1, keepdim=True)
             found = _ungrouped((scores @ values).div_(total), q.shape[1])
             sums = _ungrouped(total.log_().add_(peak), q.shape[1])[..., 0]
@@ -55,7 +55,7 @@ def backward(
         return
     k_sum, v_sum = (None if x is None else torch.zeros_like(x, dtype=lse.dtype) for x in (d_k, d_v))
     for block in _blocks(q, v, cu_seqlens, max_seqlen, causal, window, softcap):
-        if block.hidden is None:
+        if block.masked is None:
             inputs = (_batched(x, block) for x in (d_out, q, k, v, out, lse.T))
             fused = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
             for target, found in zip((d_q, k_sum, v_sum), fused(*inputs, 0.0, causal, scale=scale), strict=True):
@@ -66,7 +66,7 @@ def backward(
         keys, values = (_grouped(x[block.keys], k) for x in (k, v))
         scores = _scores(queries, keys, scale, softcap)
         slope = scale if softcap is None else scale * (1 - (scores / softcap).square_())
-        weights = _hide(scores, block.hidden).sub_(sums).exp_()
+        weights = _mask(scores, block.masked).sub_(sums).exp_()
         if v_sum is not None:
             v_sum[block.keys] += (weights.mT @ upstream).transpose(0, 1)
         if d_q is None and k_sum is None:
@@ -106,7 +106,7 @@ def _blocks_without_waiting(
     sequence = torch.searchsorted(cu_seqlens.contiguous(), position, right=True)
     for block in _bands(q, 0, len(q), causal, min(window or max_seqlen, max_seqlen)):
         others = sequence[block.queries, None] != sequence[block.keys]
-        yield block._replace(hidden=others if block.hidden is None else others | block.hidden)
+        yield block._replace(masked=others if block.masked is None else others | block.masked)
 
 
 def _bands(q: Tensor, start: int, stop: int, causal: bool, window: int) -> Iterator[_Block]:
@@ -123,8 +123,8 @@ def _scores(queries: Tensor, keys: Tensor, scale: float, softcap: float | None) 
     return scores.mul_(scale) if softcap is None else scores.mul_(scale / softcap).tanh_().mul_(softcap)
 
 
-def _hide(scores: Tensor, hidden: Tensor) -> Tensor:
-    scores.unflatten(1, (-1, len(hidden))).masked_fill_(hidden, -torch.inf)
+def _mask(scores: Tensor, masked: Tensor) -> Tensor:
+    scores.unflatten(1, (-1, len(masked))).masked_fill_(masked, -torch.inf)
     return scores
 
 

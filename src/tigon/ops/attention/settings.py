@@ -41,7 +41,7 @@ _OTHERS = {
 _BOTH_SUMS = Tile(64, 64, 8, 2, rounds=4, branch=True)  # it gains only where keys and values are both that wide
 _BAND = Tile(64, 64, 4, 4, rounds=1)
 MAX_BAND_WINDOW = 1024  # backward then holds 4.5 KiB more for each token of each query head, up to a limit
-_LEAST_PARTS = 4  # programs for a block of keys. With fewer, a batch's longest blocks would leave most processors idle.
+_MIN_PARTS = 4  # programs for a block of keys. With fewer, a batch's longest blocks would leave most processors idle.
 
 
 def fits_fp32(width: int, device: Limits) -> bool:
@@ -62,5 +62,5 @@ def settings(padded_widths: list[int], element_size: int, kv_heads: int, group: 
     forward, backward_q, backward_kv, band = (
         x._replace(block=min(x.block, block), step=min(x.step, step)) for x in (*tiles, _BAND)
     )
-    splits = next((n for n in range(1, group) if group % n == 0 and kv_heads * n >= _LEAST_PARTS), group)
+    splits = next((n for n in range(1, group) if group % n == 0 and kv_heads * n >= _MIN_PARTS), group)
     return Settings(forward, backward_q, backward_kv, splits, band if is_wide else None)

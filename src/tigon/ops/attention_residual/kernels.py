@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tigon.ops.norm.column_sums import add_up
+from tigon.ops.norm.column_sums import sum_columns
 from tigon.runtime.device import Limits, limits
 from tigon.runtime.launch import kernel
 from tigon.runtime.layout import dense_vector, zero
@@ -44,15 +44,15 @@ def backward(
     count, width, device = blocks.shape[0], blocks.shape[-1], limits(blocks.device)
     tokens, group = d_y.numel() // width, 2
     columns, warps, stages = _settings(blocks, group, device)
-    walkers = min(tokens, device.processors * max(8 // warps, 1))  # as many as the registers hold at once
-    query_sums, weight_sums = (x if x is None else statistics.new_empty((walkers, width)) for x in (d_query, d_weight))
-    grid = walkers, ceil_div(width, columns)
+    workers = min(tokens, device.processors * max(8 // warps, 1))  # as many as the registers hold at once
+    query_sums, weight_sums = (x if x is None else statistics.new_empty((workers, width)) for x in (d_query, d_weight))
+    grid = workers, ceil_div(width, columns)
     scratch = statistics.new_empty((*grid, count))  # for each program's sums of d_y * v
     tigon_attention_residual_backward[grid](
         *map(dense_vector, (d_y, blocks, query, weight, statistics)), scratch, d_blocks, query_sums, weight_sums,
-        count, tokens, width, walkers, width <= columns, group, columns, stages, num_warps=warps,
+        count, tokens, width, workers, width <= columns, group, columns, stages, num_warps=warps,
     )  # fmt: skip
-    add_up(query_sums, d_query, weight_sums, d_weight, walkers, width, device)
+    sum_columns(query_sums, d_query, weight_sums, d_weight, workers, width, device)
 
 
 def _settings(blocks: Tensor, group: int, device: Limits) -> tuple[int, int, int]:
@@ -103,15 +103,15 @@ def _advance(shift, largest, scores):
     return larger, exp(shift - larger), exp(scores - larger)
 
 
-@kernel(do_not_specialize=["count", "tokens", "walkers"])
+@kernel(do_not_specialize=["count", "tokens", "workers"])
 def tigon_attention_residual_backward(
-    d_y, blocks, query, weight, statistics, scratch, d_blocks, query_sums, weight_sums, count, tokens, width, walkers,
+    d_y, blocks, query, weight, statistics, scratch, d_blocks, query_sums, weight_sums, count, tokens, width, workers,
     ONE_BLOCK: tl.constexpr, GROUP: tl.constexpr, COLUMNS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
-    walker, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    inside, kept = column < width, scratch + (walker * tl.num_programs(1) + tl.program_id(1)) * count
+    worker, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    inside, kept = column < width, scratch + (worker * tl.num_programs(1) + tl.program_id(1)) * count
     direction, d_direction = _load_direction(query, weight, column, width), tl.zeros((COLUMNS,), tl.float32)
-    for step in range(tl.program_id(0), tokens, walkers):
+    for step in range(tl.program_id(0), tokens, workers):
         token = tl.cast(step, tl.int64)
         upstream, saved = load_or(0.0, d_y + token * width, column, inside), statistics + token * 2 * count
         shift, total, mean = tl.full((), LOWEST, tl.float32), tl.zeros((), tl.float32), tl.zeros((), tl.float32)
@@ -143,7 +143,7 @@ def tigon_attention_residual_backward(
                 d_values = share * upstream + slope * direction - slope * inverse * score / width * values
                 tl.store(d_blocks + start_of_row + column, d_values.to(d_blocks.dtype.element_ty), inside)
         tl.debug_barrier()
-    at = walker * width + column
+    at = worker * width + column
     if query_sums is not None:
         tl.store(query_sums + at, d_direction * load_or(1.0, weight, column, inside), inside)
     if weight_sums is not None:

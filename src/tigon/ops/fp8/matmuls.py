@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tigon.ops.fp8.operands import Operand, Unwritten, new_operand
+from tigon.ops.fp8.operands import DeferredGradient, Operand, new_operand
 from tigon.ops.fp8.reference import BLOCK
 from tigon.runtime.device import limits
 from tigon.runtime.operator import lazy_import
@@ -49,9 +49,9 @@ class Gradients:
         self._starts = _starts(weights)
         self.by_rows = new_operand(weights[0], tokens, self._starts[-1])
 
-    def put(self, at: int, d_y: Tensor | Unwritten) -> None:
+    def put(self, at: int, d_y: Tensor | DeferredGradient) -> None:
         place = self.by_rows.from_column(self._starts[at])
-        if isinstance(d_y, Unwritten):
+        if isinstance(d_y, DeferredGradient):
             d_y.write(place)
         else:
             _kernels().cast(d_y, place, False)

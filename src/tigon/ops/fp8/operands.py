@@ -40,7 +40,7 @@ class Operand(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Unwritten:
+class DeferredGradient:
     """Stands for a gradient between two steps. Its kernel runs once the matmuls have made room for it, by rows."""
 
     rows: int

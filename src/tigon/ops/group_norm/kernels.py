@@ -14,17 +14,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tigon.ops.norm.column_sums import add_up
+from tigon.ops.norm.column_sums import sum_columns
 from tigon.runtime.device import Limits, limits
 from tigon.runtime.launch import kernel
 from tigon.runtime.layout import dense_vector, zero
 from tigon.runtime.sizes import ceil_div, power_of_two_above, warps_to_reduce
 from tigon.runtime.triton_utils import load_or, span
 
-MOST_PARTS = tl.constexpr(256)
+MAX_PARTS = tl.constexpr(256)
 
 
-class Cut(NamedTuple):
+class Tiling(NamedTuple):
     """How groups are cut into tiles, and the tiles dealt to programs."""
 
     rows: int
@@ -40,16 +40,16 @@ class Cut(NamedTuple):
         return ceil_div(self.tiles, self.share)
 
 
-def cut_groups(channels: int, positions: int, bytes_read: int, device: Limits) -> Cut:
+def tile_groups(channels: int, positions: int, bytes_read: int, device: Limits) -> Tiling:
     """`bytes_read` is for one element of every input together."""
     whole = power_of_two_above(channels) * power_of_two_above(positions)
     elements = max(whole, device.max_block // 8) if whole <= device.max_block else device.max_block // 2
     across = min(power_of_two_above(positions), elements)
     down = min(power_of_two_above(channels), elements // across)
     tiles = ceil_div(channels, down) * ceil_div(positions, across)
-    share = tiles if tiles <= 16 else max(4, ceil_div(tiles, MOST_PARTS.value))
+    share = tiles if tiles <= 16 else max(4, ceil_div(tiles, MAX_PARTS.value))
     stages = 1 if tiles == 1 else min(1 + device.shared_memory // (elements * bytes_read + 16384), 3)
-    return Cut(max(elements // whole, 1), down, across, stages, tiles, share, warps_to_reduce(elements, device))
+    return Tiling(max(elements // whole, 1), down, across, stages, tiles, share, warps_to_reduce(elements, device))
 
 
 def forward(
@@ -59,12 +59,12 @@ def forward(
     if x.numel() == 0:
         zero(statistics)
         return
-    cut, grid, sizes = _plan(x, groups, x.element_size())
-    moments = statistics.new_empty((sizes[0], cut.parts, 3)) if cut.parts > 1 else None
-    for step in _steps(cut):
+    tiling, grid, sizes = _plan(x, groups, x.element_size())
+    moments = statistics.new_empty((sizes[0], tiling.parts, 3)) if tiling.parts > 1 else None
+    for step in _steps(tiling):
         tigon_group_norm_forward[grid](
             x.contiguous(), dense_vector(weight), dense_vector(bias), y, statistics, moments, eps, *sizes,
-            *step, cut.tiles == 1, *cut[:4], num_warps=cut.warps,
+            *step, tiling.tiles == 1, *tiling[:4], num_warps=tiling.warps,
         )  # fmt: skip
 
 
@@ -76,28 +76,32 @@ def backward(
     if x.numel() == 0:
         zero(d_weight, d_bias)
         return
-    cut, grid, sizes = _plan(x, statistics.shape[1], x.element_size() + d_y.element_size())
-    shape = (x.shape[0] * ceil_div(sizes[3], cut.positions), x.shape[1])  # each tile sums its own positions
+    tiling, grid, sizes = _plan(x, statistics.shape[1], x.element_size() + d_y.element_size())
+    shape = (x.shape[0] * ceil_div(sizes[3], tiling.positions), x.shape[1])  # each tile sums its own positions
     weight_sums, bias_sums = (None if wanted is None else statistics.new_empty(shape) for wanted in (d_weight, d_bias))
-    overlaps = statistics.new_empty((sizes[0], cut.parts, 2)) if cut.parts > 1 else None
+    part_sums = statistics.new_empty((sizes[0], tiling.parts, 2)) if tiling.parts > 1 else None
     d_y, x = d_y.contiguous(), x.contiguous()
-    for step in _steps(cut) if d_x is not None else [(True, False)]:
+    for step in _steps(tiling) if d_x is not None else [(True, False)]:
         tigon_group_norm_backward[grid](
-            d_y, x, dense_vector(weight), statistics, d_x, weight_sums, bias_sums, overlaps, *sizes,
-            *step, cut.tiles == 1, *cut[:4], num_warps=cut.warps,
+            d_y, x, dense_vector(weight), statistics, d_x, weight_sums, bias_sums, part_sums, *sizes,
+            *step, tiling.tiles == 1, *tiling[:4], num_warps=tiling.warps,
         )  # fmt: skip
-    add_up(weight_sums, d_weight, bias_sums, d_bias, *shape, limits(x.device))
+    sum_columns(weight_sums, d_weight, bias_sums, d_bias, *shape, limits(x.device))
 
 
-def _plan(x: Tensor, groups: int, bytes_read: int) -> tuple[Cut, tuple[int], tuple[int, ...]]:
+def _plan(x: Tensor, groups: int, bytes_read: int) -> tuple[Tiling, tuple[int], tuple[int, ...]]:
     rows, channels, positions = x.shape[0] * groups, x.shape[1] // groups, math.prod(x.shape[2:])
-    cut = cut_groups(channels, positions, bytes_read, limits(x.device))
-    return cut, (ceil_div(rows, cut.rows) * cut.parts,), (rows, groups, channels, positions, cut.tiles, cut.share)
+    tiling = tile_groups(channels, positions, bytes_read, limits(x.device))
+    return (
+        tiling,
+        (ceil_div(rows, tiling.rows) * tiling.parts,),
+        (rows, groups, channels, positions, tiling.tiles, tiling.share),
+    )
 
 
-def _steps(cut: Cut) -> list[tuple[bool, bool]]:
+def _steps(tiling: Tiling) -> list[tuple[bool, bool]]:
     """For each launch, whether it sums and whether it writes the result."""
-    return [(True, True)] if cut.parts == 1 else [(True, False), (False, True)]
+    return [(True, True)] if tiling.parts == 1 else [(True, False), (False, True)]
 
 
 @triton.jit
@@ -130,7 +134,7 @@ def _total(values):
 
 @triton.jit
 def _load_parts(table, row, parts, FIELDS: tl.constexpr, FIELD: tl.constexpr):
-    part = tl.arange(0, MOST_PARTS)
+    part = tl.arange(0, MAX_PARTS)
     return tl.load(table + (row[:, None, None] * parts + part) * FIELDS + FIELD, part < parts, 0.0)
 
 
@@ -194,7 +198,7 @@ def _load_terms(d_y, x, at, mask, mean, inverse):
 
 @kernel(do_not_specialize=["rows", "groups", "tiles", "share"])
 def tigon_group_norm_backward(
-    d_y, x, weight, statistics, d_x, weight_sums, bias_sums, overlaps, rows, groups, channels, positions, tiles, share,
+    d_y, x, weight, statistics, d_x, weight_sums, bias_sums, part_sums, rows, groups, channels, positions, tiles, share,
     SUM: tl.constexpr, WRITE: tl.constexpr, ONE_TILE: tl.constexpr,
     ROWS: tl.constexpr, CHANNELS: tl.constexpr, POSITIONS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
@@ -217,7 +221,7 @@ def tigon_group_norm_backward(
             scale = load_or(1.0, weight, column, live)
             products, sums = products + scale * d_weight, sums + scale * d_bias
     else:
-        products, sums = _load_parts(overlaps, row, parts, 2, 0), _load_parts(overlaps, row, parts, 2, 1)
+        products, sums = _load_parts(part_sums, row, parts, 2, 0), _load_parts(part_sums, row, parts, 2, 1)
 
     if WRITE:
         count = tl.cast(channels, tl.float32) * positions
@@ -229,6 +233,6 @@ def tigon_group_norm_backward(
                 upstream, normed = _load_terms(d_y, x, at, mask, mean, inverse)
             d_normed = upstream * load_or(1.0, weight, column, live)
             tl.store(d_x + at, ((d_normed - normed * along - level) * inverse).to(d_x.dtype.element_ty), mask)
-    elif overlaps is not None:
-        tl.store(overlaps + (own * parts + part) * 2, _total(products))
-        tl.store(overlaps + (own * parts + part) * 2 + 1, _total(sums))
+    elif part_sums is not None:
+        tl.store(part_sums + (own * parts + part) * 2, _total(products))
+        tl.store(part_sums + (own * parts + part) * 2 + 1, _total(sums))

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from tigon.ops.hyper_connection import coefficient_kernels, mixing_kernels, projection_kernels
-from tigon.ops.norm.column_sums import add_up
+from tigon.ops.norm.column_sums import sum_columns
 from tigon.runtime.device import Limits, limits
 from tigon.runtime.layout import dense_vector, zero
 from tigon.runtime.sizes import ceil_div, power_of_two_above, row_tile, warps_for
@@ -21,7 +21,7 @@ _WAVES = 8  # of programs that each sum a part of the weight's gradient, so that
 
 
 def connect(
-    x: Tensor, weight: Tensor, bias: Tensor, scale: Tensor, passes_on: bool,
+    x: Tensor, weight: Tensor, bias: Tensor, scale: Tensor, returns_x: bool,
     eps: float, iterations: int, sinkhorn_eps: float, pre_eps: float, post_scale: float, post_eps: float,
     collapse: bool,
     h: Tensor | None, pre: Tensor, post: Tensor | None, res: Tensor | None, again: object,
@@ -51,7 +51,7 @@ def connect(
 
 
 def connect_backward(
-    d_h: Tensor | None, d_pre: Tensor | None, d_post: Tensor | None, d_res: Tensor | None, d_again: Tensor | None,
+    d_h: Tensor | None, d_pre: Tensor | None, d_post: Tensor | None, d_res: Tensor | None, d_residual: Tensor | None,
     x: Tensor, weight: Tensor, bias: Tensor, scale: Tensor, pre: Tensor, projected: Tensor, inverse_rms: Tensor,
     iterations: int, sinkhorn_eps: float, post_scale: float,
     x_dtype: object, weight_dtype: object, bias_dtype: object, scale_dtype: object,
@@ -76,8 +76,8 @@ def connect_backward(
         bias_sums, scale_sums, tokens, width, sinkhorn_eps, post_scale, iterations, parts, count, n, padded, rows,
         num_warps=warps,
     )  # fmt: skip
-    add_up(bias_sums, d_bias, None, None, programs, count, device)
-    add_up(scale_sums, d_scale, None, None, programs, parts, device)
+    sum_columns(bias_sums, d_bias, None, None, programs, count, device)
+    sum_columns(scale_sums, d_scale, None, None, programs, parts, device)
     if d_x is None and d_weight is None:
         return
 
@@ -86,15 +86,15 @@ def connect_backward(
     block_m, block_n = 16, _padded_count(count)
     block_k = _shrunk(min(device.max_block // 2 // block_n, 256), x.dtype != torch.bfloat16)
     across = n * ceil_div(channels, block_k)
-    walkers = max(min(_WAVES * device.processors // across, ceil_div(tokens, block_m)), 1)
-    weight_sums = None if d_weight is None else pre.new_empty((walkers, count * width))
+    workers = max(min(_WAVES * device.processors // across, ceil_div(tokens, block_m)), 1)
+    weight_sums = None if d_weight is None else pre.new_empty((workers, count * width))
     stage_bytes = block_m * (3 * block_k * x.element_size() + 4 * block_n)
-    projection_kernels.tigon_hyper_projection_backward[(across, walkers)](
-        d_products, shrink, x, weight.contiguous(), pre, d_h, dense_vector(d_again), d_x, weight_sums,
-        tokens, walkers, channels, n, count, block_m, block_n, block_k, min(_stages(stage_bytes, device), 3),
+    projection_kernels.tigon_hyper_projection_backward[(across, workers)](
+        d_products, shrink, x, weight.contiguous(), pre, d_h, dense_vector(d_residual), d_x, weight_sums,
+        tokens, workers, channels, n, count, block_m, block_n, block_k, min(_stages(stage_bytes, device), 3),
         num_warps=4,
     )  # fmt: skip
-    add_up(weight_sums, d_weight, None, None, walkers, count * width, device, tallest=_WAVES)
+    sum_columns(weight_sums, d_weight, None, None, workers, count * width, device, tallest=_WAVES)
 
 
 def mix(x: Tensor, res: Tensor | None, y: Tensor | None, post: Tensor | None, mixed: Tensor) -> None:

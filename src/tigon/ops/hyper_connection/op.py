@@ -99,21 +99,21 @@ def connect(x: Tensor, weight: Tensor, bias: Tensor, scale: Tensor, form: Form) 
     if not (runs_kernels(x, weight, bias, scale) and fits_kernels(x, form.iterations)):
         return reference.connect(x, weight, bias, scale, form)
     # A registered op may not return its input.
-    passes_on = x.requires_grad and not is_traced(x, weight, bias, scale)
-    h, pre, post, res, again, _, _ = _connect(x, weight, bias, scale, passes_on, *form)
-    return h if form.collapse else pre, post, res, again if passes_on else x.view_as(x)
+    returns_x = x.requires_grad and not is_traced(x, weight, bias, scale)
+    h, pre, post, res, again, _, _ = connect_op(x, weight, bias, scale, returns_x, *form)
+    return h if form.collapse else pre, post, res, again if returns_x else x.view_as(x)
 
 
 def mix(x: Tensor, res: Tensor | None, y: Tensor | None, post: Tensor | None) -> Tensor:
     """`mix_streams`, for a caller that has checked the arguments."""
     if not (runs_kernels(x, res, y, post) and fits_kernels(x) and (res is None or fits_kernels(res))):
         return reference.mix_streams(x, res, y, post)
-    return _mix(x, res, y, post)
+    return mix_op(x, res, y, post)
 
 
 @kernel_operator("hyper_connection", "tigon.ops.hyper_connection.launchers:connect", replay=True)
-def _connect(
-    x: Tensor, weight: Tensor, bias: Tensor, scale: Tensor, passes_on: bool,
+def connect_op(
+    x: Tensor, weight: Tensor, bias: Tensor, scale: Tensor, returns_x: bool,
     eps: float, iterations: int, sinkhorn_eps: float, pre_eps: float, post_scale: float, post_eps: float,
     collapse: bool,
 ) -> tuple[Tensor | None, Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor, Tensor]:  # fmt: skip
@@ -125,12 +125,12 @@ def _connect(
 
     h = x.new_empty((*tokens, x.shape[-1])) if collapse else None
     post, res = floats(n) if parts > 1 else None, floats(n, n) if parts > 2 else None
-    return h, floats(n), post, res, x if passes_on else None, floats(weight.shape[0]), floats()
+    return h, floats(n), post, res, x if returns_x else None, floats(weight.shape[0]), floats()
 
 
 @kernel_operator("hyper_connection_backward", "tigon.ops.hyper_connection.launchers:connect_backward", replay=True)
-def _connect_backward(
-    d_h: Tensor | None, d_pre: Tensor | None, d_post: Tensor | None, d_res: Tensor | None, d_again: Tensor | None,
+def connect_backward_op(
+    d_h: Tensor | None, d_pre: Tensor | None, d_post: Tensor | None, d_res: Tensor | None, d_residual: Tensor | None,
     x: Tensor, weight: Tensor, bias: Tensor, scale: Tensor, pre: Tensor, projected: Tensor, inverse_rms: Tensor,
     iterations: int, sinkhorn_eps: float, post_scale: float,
     d_x: torch.dtype | None, d_weight: torch.dtype | None, d_bias: torch.dtype | None, d_scale: torch.dtype | None,
@@ -145,12 +145,12 @@ def _connect_backward(
 
 
 @kernel_operator("mix_streams", "tigon.ops.hyper_connection.launchers:mix", replay=True)
-def _mix(x: Tensor, res: Tensor | None, y: Tensor | None, post: Tensor | None) -> Tensor:
+def mix_op(x: Tensor, res: Tensor | None, y: Tensor | None, post: Tensor | None) -> Tensor:
     return x.new_empty(x.shape if res is None else (*res.shape[:-1], x.shape[-1]))
 
 
 @kernel_operator("mix_streams_backward", "tigon.ops.hyper_connection.launchers:mix_backward", replay=True)
-def _mix_backward(
+def mix_backward_op(
     d_mixed: Tensor, x: Tensor | None, res: Tensor | None, y: Tensor | None, post: Tensor | None,
     d_x: torch.dtype | None, d_res: torch.dtype | None, d_y: torch.dtype | None, d_post: torch.dtype | None,
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]:  # fmt: skip
@@ -174,7 +174,7 @@ def _save_connection(ctx: Any, inputs: Values, outputs: Values) -> None:
 def _connection_gradients(ctx: Any, *upstream: Tensor | None) -> Values:
     if all(grad is None for grad in upstream[:4]):
         return (upstream[4],)
-    return _connect_backward(*upstream[:5], *ctx.saved_tensors, *ctx.options)
+    return connect_backward_op(*upstream[:5], *ctx.saved_tensors, *ctx.options)
 
 
 def saved_by_mix(inputs: Values, wanted: list[torch.dtype | None]) -> Values:
@@ -189,9 +189,9 @@ def _save_mix(ctx: Any, inputs: Values, _: Tensor) -> None:
 
 def _mix_gradients(ctx: Any, d_mixed: Tensor) -> Values:
     saved = ctx.saved_tensors
-    d_x, *others = _mix_backward(d_mixed, *saved, *ctx.wanted)
+    d_x, *others = mix_backward_op(d_mixed, *saved, *ctx.wanted)
     return d_mixed if saved[1] is None and ctx.wanted[0] else d_x, *others
 
 
-_connect.differentiate(_save_connection, _connection_gradients)
-_mix.differentiate(_save_mix, _mix_gradients)
+connect_op.differentiate(_save_connection, _connection_gradients)
+mix_op.differentiate(_save_mix, _mix_gradients)

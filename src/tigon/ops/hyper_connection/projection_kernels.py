@@ -53,22 +53,22 @@ def tigon_hyper_projection(
     tl.store(squares + row, tl.sum(square, 1), token < tokens)
 
 
-@kernel(do_not_specialize=["tokens", "walkers"])
+@kernel(do_not_specialize=["tokens", "workers"])
 def tigon_hyper_projection_backward(
-    d_products, shrink, x, weight, pre, d_h, d_again, d_x, weight_sums, tokens, walkers, channels,
+    d_products, shrink, x, weight, pre, d_h, d_residual, d_x, weight_sums, tokens, workers, channels,
     N: tl.constexpr, COUNT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
     STAGES: tl.constexpr,
 ):  # fmt: skip
     """A program keeps a block of one stream's columns of the weight and of its gradient, and walks over the tokens.
 
-    d_x = d_products @ weight - shrink * x + pre * d_h + d_again        d_weight = d_products.T @ x
+    d_x = d_products @ weight - shrink * x + pre * d_h + d_residual        d_weight = d_products.T @ x
     """
-    stream, walker = tl.program_id(0) % N, tl.program_id(1)  # neighbours share a tile of d_h in the cache
+    stream, worker = tl.program_id(0) % N, tl.program_id(1)  # neighbours share a tile of d_h in the cache
     column, output = tl.program_id(0) // N * BLOCK_K + tl.arange(0, BLOCK_K), span(0, BLOCK_N)
     of_weight = (output < COUNT)[:, None] & (column < channels)
     weights = _terms(tl.load(weight + (output[:, None] * N + stream) * channels + column, of_weight, 0.0))
     d_weight = tl.zeros((BLOCK_N, BLOCK_K), tl.float32)
-    for block in tl.range(walker, tl.cdiv(tokens, BLOCK_M), walkers, num_stages=STAGES):
+    for block in tl.range(worker, tl.cdiv(tokens, BLOCK_M), workers, num_stages=STAGES):
         token = span(block, BLOCK_M)
         live, row = (token < tokens)[:, None], token * N + stream
         mask = live & (column < channels)
@@ -81,8 +81,8 @@ def tigon_hyper_projection_backward(
             total -= tl.load(shrink + token[:, None], live, 0.0) * values.to(tl.float32)
             if d_h is not None:
                 total += tl.load(pre + row[:, None], live, 0.0) * load_tile(d_h, channels, token, column, mask)
-            if d_again is not None:
-                total += load_tile(d_again, channels, row, column, mask)
+            if d_residual is not None:
+                total += load_tile(d_residual, channels, row, column, mask)
             store_tile(d_x, channels, row, column, total, mask)
     if weight_sums is not None:
-        store_tile(weight_sums, channels, (walker * COUNT + output) * N + stream, column, d_weight, of_weight)
+        store_tile(weight_sums, channels, (worker * COUNT + output) * N + stream, column, d_weight, of_weight)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 
 from tigon.ops.fp8.op import has_fp8
-from tigon.ops.layer.step import Bound, Setting, Step
+from tigon.ops.layer.step import BoundStep, CallState, Step
 from tigon.runtime import replay
 from tigon.runtime.checkpoints import bundle, checkpoint_pass, unbundle
 from tigon.runtime.device import limits
@@ -31,8 +31,8 @@ from tigon.runtime.operator import (
 from tigon.runtime.replay import Replay
 
 _FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
-_REMEMBERED = 1024  # sets of shapes; each new token count adds one
-_AS_IT_IS = contextlib.nullcontext()
+_MAX_SCHEDULES = 1024  # sets of shapes; each new token count adds one
+_NO_CONTEXT = contextlib.nullcontext()
 
 
 class Link(NamedTuple):
@@ -46,7 +46,7 @@ class Link(NamedTuple):
 
 
 class _Task(NamedTuple):
-    bound: Bound
+    bound: BoundStep
     link: Link
     dead: tuple[int, ...]  # the slots that no later step reads
     dtype: torch.dtype  # of the first output. A replay cannot ask a meta tensor, which is none of its own.
@@ -65,7 +65,7 @@ class _Schedule:
         """The second layer of a model already records, so a token count never met gains too."""
         if (replay := self._replays.get(key := (function, options, layout))) is None:
             replay = self._replays[key] = Replay(functools.partial(function, self.tasks, self.shapes, *options), 1)
-        with torch._C._DisableAutocast() if self.autocast or function is _backward else _AS_IT_IS:
+        with torch._C._DisableAutocast() if self.autocast or function is _backward else _NO_CONTEXT:
             return replay(args)
 
 
@@ -88,22 +88,24 @@ class Segment:
             except (AttributeError, RuntimeError, TypeError):  # not a tensor, or a nested or a meta one
                 return None
             if schedule is self:
-                if len(self._schedules) >= _REMEMBERED:
+                if len(self._schedules) >= _MAX_SCHEDULES:
                     self._schedules.clear()
                 schedule = self._schedules[key] = self._schedule(tensors, numbers)
             if type(schedule) is _Schedule:
                 return _run(schedule, tensors)
-        if len(self.links) > 1 or (setting := _setting(tensors, self.packed)) is None:
+        if len(self.links) > 1 or (state := _call_state(tensors, self.packed)) is None:
             return None
         link = self.links[0]
         inputs = [*[tensors[slot] for slot in link.inputs], *numbers]
-        if not link.step.suits(setting, *inputs):
+        if not link.step.suits(state, *inputs):
             return None
         results = link.step.apply(*inputs)
         return [results[slot - link.outputs.start] for slot in self.outputs]
 
     def _schedule(self, tensors: Sequence[Any], numbers: Sequence[Any]) -> _Schedule | None:
-        if (setting := _setting(tensors, self.packed)) is None or any(isinstance(number, Tensor) for number in numbers):
+        if (state := _call_state(tensors, self.packed)) is None or any(
+            isinstance(number, Tensor) for number in numbers
+        ):
             return None
         slots = [_meta_like(x) for x in tensors]
         least = limits(tensors[0].device).worth_rebuilding
@@ -115,8 +117,8 @@ class Segment:
                 recomputed = at in sources and inputs[0].nbytes >= least and torch.is_grad_enabled()
             else:
                 recomputed = tasks[link.recomputes].bound.recompute is not None
-            feeds_fp8 = (recomputed or not torch.is_grad_enabled()) and self._feeds(link, "takes_operands")
-            own = setting._replace(recomputed=recomputed, feeds_matmuls=self._feeds(link, "is_matmul"))
+            feeds_fp8 = (recomputed or not torch.is_grad_enabled()) and self._feeds(link, "takes_fp8_input")
+            own = state._replace(recomputed=recomputed, feeds_matmuls=self._feeds(link, "is_matmul"))
             own = own._replace(
                 feeds_fp8=feeds_fp8, fp8_sources=tuple([self._fp8_source(x, slots) for x in link.inputs])
             )
@@ -125,16 +127,16 @@ class Segment:
             slots += bound.outputs
             later = {*self.outputs, *[slot for other in self.links[at + 1 :] for slot in other.inputs]}
             tasks.append(_Task(bound, link, tuple(set(link.inputs) - later), bound.outputs[0].dtype))
-        return _Schedule(tasks, slots, self, setting.autocast is not None)
+        return _Schedule(tasks, slots, self, state.autocast is not None)
 
     def _fp8_source(self, slot: int, slots: Sequence[Tensor]) -> int | None:
-        """See `Setting`."""
+        """See `CallState`."""
         maker = next((x for x in self.links if x.outputs.start <= slot < x.outputs.stop), None)
         if maker is None or slot in self.outputs or sum(link.inputs.count(slot) for link in self.links) != 1:
             return None
         if getattr(maker.step, "is_view", False):
             return self._fp8_source(maker.inputs[0], slots)
-        return slots[slot].shape[-1] if getattr(maker.step, "takes_unwritten", False) else None
+        return slots[slot].shape[-1] if getattr(maker.step, "takes_deferred_gradient", False) else None
 
     def _feeds(self, link: Link, trait: str) -> bool:
         """Whether its first output is only ever the first input of steps that have this trait."""
@@ -144,7 +146,7 @@ class Segment:
         return bool(readers) and have_it and slot not in self.outputs
 
 
-def _setting(tensors: Sequence[Any], packed: Sequence[int]) -> Setting | None:
+def _call_state(tensors: Sequence[Any], packed: Sequence[int]) -> CallState | None:
     first, floats = tensors[0], [x for slot, x in enumerate(tensors) if slot not in packed]
     if any(type(x) not in (Tensor, nn.Parameter) or x.device != first.device for x in tensors):
         return None
@@ -153,7 +155,7 @@ def _setting(tensors: Sequence[Any], packed: Sequence[int]) -> Setting | None:
     kind = first.device.type
     autocast = not first.is_meta and torch.is_autocast_enabled(kind)
     dtype = torch.get_autocast_dtype(kind) if autocast else None
-    return Setting(dtype, runs_kernels(*floats), not first.is_cpu, has_fp8(first.device))
+    return CallState(dtype, runs_kernels(*floats), not first.is_cpu, has_fp8(first.device))
 
 
 def _meta_like(x: Tensor) -> Tensor:

@@ -8,8 +8,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from tigon.ops.fp8.operands import Unwritten
-from tigon.ops.layer.step import Bound, Setting, is_trained, on_meta
+from tigon.ops.fp8.operands import DeferredGradient
+from tigon.ops.layer.step import BoundStep, CallState, is_trained, on_meta
 from tigon.ops.norm import op as norm
 from tigon.ops.norm.reference import Form, cast_dtypes, promoted
 from tigon.ops.norm_rope import op as norm_rope
@@ -42,7 +42,7 @@ class Norm:
     has_bias: bool = False
     has_other: bool = False
 
-    def _named(self, x: Tensor, *rest: Tensor) -> tuple[Any, ...]:
+    def _unpack(self, x: Tensor, *rest: Tensor) -> tuple[Any, ...]:
         given = iter(rest)
         return x, *[next(given) if has else None for has in (self.has_other, self.has_weight, self.has_bias)]
 
@@ -55,44 +55,44 @@ class Norm:
                 return Form(self.eps, row[3], row[4], self.offset, self.centred, join="add")  # type: ignore[arg-type]
         return None
 
-    def suits(self, setting: Setting, *inputs: Tensor) -> bool:
-        x, other, weight, bias = self._named(*inputs)
+    def suits(self, state: CallState, *inputs: Tensor) -> bool:
+        x, other, weight, bias = self._unpack(*inputs)
         return (
             x.is_contiguous()  # as the results are; PyTorch's would follow the layout of x
             and (other is None or other.shape == x.shape)
             and (weight is None or weight.shape == x.shape[-1:])
             and (bias is None or (weight is not None and bias.shape == weight.shape and bias.dtype == weight.dtype))
-            and self._form(setting.autocast if setting.widens else None, x, other, weight) is not None
+            and self._form(state.autocast if state.widens else None, x, other, weight) is not None
         )
 
     def apply(self, *inputs: Tensor) -> Values:
-        x, other, weight, bias = self._named(*inputs)
+        x, other, weight, bias = self._unpack(*inputs)
         autocast = torch.get_autocast_dtype(x.device.type) if autocast_widens(x) else None
         form = self._form(autocast, x, other, weight)
         assert form is not None
         return norm.add_and_normalize(x, other, as_saved(weight, self.offset), bias, form)
 
-    def bind(self, setting: Setting, *inputs: Tensor) -> Bound | None:
-        x, other, weight, bias = self._named(*inputs)
-        form = self._form(setting.autocast if setting.widens else None, x, other, weight)
-        if not setting.kernels or form is None:
+    def bind(self, state: CallState, *inputs: Tensor) -> BoundStep | None:
+        x, other, weight, bias = self._unpack(*inputs)
+        form = self._form(state.autocast if state.widens else None, x, other, weight)
+        if not state.kernels or form is None:
             return None
         declared = form.dtype  # which its gradient keeps
-        if setting.feeds_matmuls and setting.autocast is not None and declared == torch.float32:
-            form = form._replace(dtype=setting.autocast)
+        if state.feeds_matmuls and state.autocast is not None and declared == torch.float32:
+            form = form._replace(dtype=state.autocast)
         of_x, of_other, of_weight, of_bias = wanted_dtypes((x, other, weight, bias))
         shared = of_x == of_other  # both terms of a sum have one gradient
         present = [at for at, tensor in enumerate((x, other, weight, bias)) if tensor is not None]
-        named, shape, recomputed, offset = self._named, x.shape, setting.recomputed, self.offset
-        in_fp8 = setting.feeds_fp8 and form.dtype == setting.matmul_dtype(on_meta((), declared))
+        unpack, shape, recomputed, offset = self._unpack, x.shape, state.recomputed, self.offset
+        in_fp8 = state.feeds_fp8 and form.dtype == state.matmul_dtype(on_meta((), declared))
         in_fp8 = in_fp8 and x.numel() > 0 and shape[-1] <= _WIDEST_IN_FP8
 
         def forward(*inputs: Tensor) -> Any:
-            x, other, weight, bias = named(*inputs)
+            x, other, weight, bias = unpack(*inputs)
             if in_fp8:
                 y, total, mean, inverse_rms = _norm_fp8_kernels().forward(x, other, weight, bias, form)
             else:
-                y, total, mean, inverse_rms = norm._forward.run(x, other, weight, bias, *form)
+                y, total, mean, inverse_rms = norm.forward_op.run(x, other, weight, bias, *form)
             saved = total, weight.detach() if offset and weight is not None else weight, mean, inverse_rms
             if recomputed:  # from copies, since a write through `.data` leaves no trace
                 return (y, total), (*saved, *[None if t is None else t.clone() for t in (weight, bias)])
@@ -102,7 +102,7 @@ class Norm:
             if d_y is None:
                 grads = _cast(d_total, of_x), _cast(d_total, of_other), None, None
             else:
-                d_x, d_other, d_weight, d_bias = norm._backward.run(
+                d_x, d_other, d_weight, d_bias = norm.backward_op.run(
                     d_y, saved[0], d_total, *saved[1:4], offset, "add", form.activation,
                     of_x, None if shared else of_other, of_weight, of_bias,
                 )  # fmt: skip
@@ -111,11 +111,13 @@ class Norm:
 
         def recompute(saved: Sequence[Any]) -> Any:
             if in_fp8:
-                return _norm_fp8_kernels().again(saved[0], *saved[2:], form)
-            return norm._forward.run(saved[0], None, *saved[4:], *form)[0]
+                return _norm_fp8_kernels().recompute(saved[0], *saved[2:], form)
+            return norm.forward_op.run(saved[0], None, *saved[4:], *form)[0]
 
         total = x if other is None else on_meta(shape, promoted(x.dtype, other.dtype), x, other)
-        return Bound((on_meta(shape, declared, *inputs), total), forward, backward, recompute if recomputed else None)
+        return BoundStep(
+            (on_meta(shape, declared, *inputs), total), forward, backward, recompute if recomputed else None
+        )
 
 
 def as_saved(weight: Any, offset: float) -> Any:
@@ -133,16 +135,16 @@ class Rope:
     norms: tuple[Norm, Norm] | None = None  # RMS norms with one offset and cast
     transposed: bool = False
 
-    def _named(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *weights: Tensor) -> tuple[Any, ...]:
+    def _unpack(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *weights: Tensor) -> tuple[Any, ...]:
         """In the order of `norm_rope`."""
         given = iter(weights)
         scales = [next(given) if each.has_weight else None for each in self.norms] if self.norms else (None, None)
         return *((q.transpose(1, 2), k.transpose(1, 2)) if self.transposed else (q, k)), *scales, cos, sin
 
-    def suits(self, setting: Setting, *inputs: Tensor) -> bool:
+    def suits(self, state: CallState, *inputs: Tensor) -> bool:
         if inputs[0].ndim != 4 or inputs[1].ndim != 4:
             return False
-        q, k, q_weight, k_weight, cos, sin = self._named(*inputs)
+        q, k, q_weight, k_weight, cos, sin = self._unpack(*inputs)
         batch, _, tokens, channels = q.shape
         dtypes = [q.dtype, k.dtype]
         if self.norms is not None:
@@ -155,12 +157,12 @@ class Rope:
             and (cos.shape[1:] == (tokens, channels) and (cos.shape[0] == 1 or cos.shape[0] == batch))
             and (sin.shape == cos.shape and sin.dtype == cos.dtype and not (cos.requires_grad or sin.requires_grad))
             # Wider tables promote the results, unless autocast rounds them back before attention.
-            and all(dtype in (cos.dtype, setting.autocast, torch.float32) for dtype in dtypes)
+            and all(dtype in (cos.dtype, state.autocast, torch.float32) for dtype in dtypes)
             and (cos.dtype != torch.float64 or q.dtype == torch.float64)
         )
 
     def apply(self, *inputs: Tensor) -> Values:
-        q, k, q_weight, k_weight, cos, sin = self._named(*inputs)
+        q, k, q_weight, k_weight, cos, sin = self._unpack(*inputs)
         if self.norms is None:
             return rope.rotate(q, k, cos, sin, HALVES, bool(q.stride(1) < q.stride(2)))
         of_q, of_k = self.norms
@@ -170,26 +172,26 @@ class Rope:
             q, k, *weights, cos, sin, q_eps=of_q.eps, k_eps=of_k.eps, offset=of_q.offset, cast=cast
         )
 
-    def bind(self, setting: Setting, *inputs: Tensor) -> Bound | None:
-        if not setting.kernels:
+    def bind(self, state: CallState, *inputs: Tensor) -> BoundStep | None:
+        if not state.kernels:
             return None
-        named, transposed = self._named, self.transposed
-        q, k, q_weight, k_weight, _, _ = named(*inputs)
+        unpack, transposed = self._unpack, self.transposed
+        q, k, q_weight, k_weight, _, _ = unpack(*inputs)
         token_major, wanted = q.stride(1) < q.stride(2), [is_trained(x) for x in (*inputs[:2], q_weight, k_weight)]
         if self.norms is None:
-            in_fp8 = setting.fp8_sources[:2] == tuple([_row_width(x) for x in (q, k)]) and all(setting.fp8_sources[:2])
+            in_fp8 = state.fp8_sources[:2] == tuple([_row_width(x) for x in (q, k)]) and all(state.fp8_sources[:2])
 
             def forward(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Any:
-                return rope._rotate.run(q, k, cos, sin, HALVES, False, token_major), (cos, sin)
+                return rope.rotate_op.run(q, k, cos, sin, HALVES, False, token_major), (cos, sin)
 
             def backward(saved: Sequence[Any], _: object, d_q: Tensor | None, d_k: Tensor | None) -> Values:
                 d_q, d_k = d_q if wanted[0] else None, d_k if wanted[1] else None
                 if in_fp8:
-                    return _unrotated(d_q, *saved), _unrotated(d_k, *saved), None, None
-                return *rope._rotate.run(d_q, d_k, *saved, HALVES, True, token_major), None, None
+                    return _deferred_rope_gradient(d_q, *saved), _deferred_rope_gradient(d_k, *saved), None, None
+                return *rope.rotate_op.run(d_q, d_k, *saved, HALVES, True, token_major), None, None
 
             outputs = [empty_heads(x.detach(), token_major).requires_grad_(wanted[at]) for at, x in enumerate((q, k))]
-            return Bound(outputs, forward, backward)
+            return BoundStep(outputs, forward, backward)
 
         of_q, of_k = self.norms
         cast: Any = of_q.cast
@@ -197,13 +199,13 @@ class Rope:
         weighted = [2 + at for at, each in enumerate(self.norms) if each.has_weight]
 
         def normed_forward(*inputs: Tensor) -> Any:
-            tensors = named(*inputs)
+            tensors = unpack(*inputs)
             saved = [x.detach() if at in weighted else x for at, x in enumerate(tensors)] if of_q.offset else tensors
-            return norm_rope._forward.run(*tensors, *options, cast), saved
+            return norm_rope.forward_op.run(*tensors, *options, cast), saved
 
         def normed_backward(saved: Sequence[Any], _: object, *upstream: Tensor | None) -> Values:
             now = [wanted[at] and upstream[at % 2] is not None for at in range(4)]
-            grads = norm_rope._backward.run(*upstream, *saved, *options, now)
+            grads = norm_rope.backward_op.run(*upstream, *saved, *options, now)
             heads = [x if x is None or not transposed else x.transpose(1, 2) for x in grads[:2]]
             return *heads, None, None, *[grads[at] for at in weighted]
 
@@ -213,7 +215,7 @@ class Rope:
             )
             for at, (x, weight) in enumerate(((q, q_weight), (k, k_weight)))
         ]
-        return Bound(outputs, normed_forward, normed_backward)
+        return BoundStep(outputs, normed_forward, normed_backward)
 
 
 def _row_width(heads: Tensor) -> int | None:
@@ -221,26 +223,26 @@ def _row_width(heads: Tensor) -> int | None:
     return heads.shape[1] * heads.shape[3] if heads.transpose(1, 2).is_contiguous() else None
 
 
-def _unrotated(d_y: Tensor | None, cos: Tensor, sin: Tensor) -> Unwritten | None:
+def _deferred_rope_gradient(d_y: Tensor | None, cos: Tensor, sin: Tensor) -> DeferredGradient | None:
     if d_y is None:
         return None
     write = functools.partial(_rope_fp8_kernels().backward, d_y.transpose(1, 2), cos, sin)
-    return Unwritten(len(d_y) * d_y.shape[2], d_y.dtype, write)
+    return DeferredGradient(len(d_y) * d_y.shape[2], d_y.dtype, write)
 
 
 @dataclass(frozen=True)
 class Add:
     """`x, y -> x + y`."""
 
-    def suits(self, setting: Setting, x: Tensor, y: Tensor) -> bool:
+    def suits(self, state: CallState, x: Tensor, y: Tensor) -> bool:
         return x.shape == y.shape and x.is_contiguous() and y.is_contiguous()
 
     def apply(self, x: Tensor, y: Tensor) -> Values:
         return (x + y,)
 
-    def bind(self, setting: Setting, x: Tensor, y: Tensor) -> Bound:
+    def bind(self, state: CallState, x: Tensor, y: Tensor) -> BoundStep:
         of_x, of_y = wanted_dtypes((x, y))
-        return Bound(
+        return BoundStep(
             (on_meta(x.shape, promoted(x.dtype, y.dtype), x, y),),
             lambda x, y: ((x.add(y),), ()),
             lambda saved, _, d_total: (_cast(d_total, of_x), _cast(d_total, of_y)),
@@ -255,7 +257,7 @@ class View:
 
     is_view: ClassVar[bool] = True
 
-    def suits(self, setting: Setting, x: Tensor, *sizes: int) -> bool:
+    def suits(self, state: CallState, x: Tensor, *sizes: int) -> bool:
         return x.is_contiguous()
 
     def apply(self, x: Tensor, *sizes: int) -> Values:
@@ -263,7 +265,7 @@ class View:
             x, sizes = getattr(x, method)(*sizes[:count]), sizes[count:]
         return (x,)
 
-    def bind(self, setting: Setting, x: Tensor, *sizes: int) -> Bound | None:
+    def bind(self, state: CallState, x: Tensor, *sizes: int) -> BoundStep | None:
         base = torch.empty(x.shape, dtype=x.dtype, device="meta")
         try:
             (y,) = self.apply(base, *sizes)
@@ -273,8 +275,8 @@ class View:
             return None
         shape, strides, rows, width = y.shape, y.stride(), x.numel() // x.shape[-1], x.shape[-1]
 
-        def backward(saved: object, _: object, d_y: Tensor | Unwritten) -> Values:
-            if isinstance(d_y, Unwritten):
+        def backward(saved: object, _: object, d_y: Tensor | DeferredGradient) -> Values:
+            if isinstance(d_y, DeferredGradient):
                 return (d_y,)
             if d_y.stride() == strides:
                 return (d_y.as_strided((rows, width), (width, 1)),)
@@ -283,7 +285,7 @@ class View:
             return (d_x,)
 
         like = y.detach().requires_grad_(x.requires_grad)
-        return Bound((like,), lambda x: ((x.as_strided(shape, strides),), ()), backward)
+        return BoundStep((like,), lambda x: ((x.as_strided(shape, strides),), ()), backward)
 
 
 def _cast(grad: Tensor | None, dtype: torch.dtype | None) -> Tensor | None:

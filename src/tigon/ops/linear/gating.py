@@ -40,8 +40,8 @@ class Gating(NamedTuple):
     def forward(self, x: Any, ins: Group, down: Group, key: Tensor | None = None) -> tuple[Any, list[Tensor], Kept]:
         """From a matrix: the activation, the halves, and what else the layers keep."""
         kept, weights = group.low_ranks(x, ins, key), [layer.weight for layer in ins.layers]
-        is_bare = self._may_fuse and ins.is_bare and all(layer.bias is None for layer in ins.layers)
-        if is_bare and runs_kernels(x) and _matmul_kernels().pays(x, sum(map(len, weights))):
+        is_plain = self._may_fuse and ins.is_plain and all(layer.bias is None for layer in ins.layers)
+        if is_plain and runs_kernels(x) and _matmul_kernels().pays(x, sum(map(len, weights))):
             activated, *halves = _matmul_and_gate(self, x, *weights)
             return activated, halves, kept
         halves = group.results(x, kept, ins)
@@ -49,7 +49,7 @@ class Gating(NamedTuple):
         return self._cast_forward(halves, down.adapters is not None) if casts else self.apply(halves), halves, kept
 
     def _cast_forward(self, halves: Sequence[Tensor], plain_too: bool) -> Operand:
-        gate, up = _apart(halves, 1)
+        gate, up = _split_halves(halves, 1)
         activated = new_operand(gate, *gate.shape)._replace(plain=gate.new_empty(gate.shape) if plain_too else None)
         with on_device_of(gate):
             _fp8_kernels().forward(gate, up, self.activation, activated)
@@ -73,8 +73,8 @@ class Gating(NamedTuple):
             d_halves = halves if overwrite and again is None else [torch.empty_like(half) for half in halves]
         with on_device_of(d_activated):
             _fp8_kernels().backward(
-                d_activated, *_apart(halves, 1), self.activation, cast, again,
-                *(_apart(d_halves, 1) if reads_plain else (None, None)), activated,
+                d_activated, *_split_halves(halves, 1), self.activation, cast, again,
+                *(_split_halves(d_halves, 1) if reads_plain else (None, None)), activated,
             )  # fmt: skip
         return d_halves, activated if again is None else again._replace(plain=activated)
 
@@ -93,11 +93,15 @@ class Gating(NamedTuple):
 
         halves = [half.contiguous() for half in halves]  # a hook on saved tensors may have changed their layout
         d_halves = halves if overwrite else [torch.empty_like(half) for half in halves]
-        if self._may_fuse and down.group.is_bare and _matmul_kernels().pays(d_y, weight.shape[1]):
-            return d_halves, _matmul_and_ungate(self, d_y, weight, halves, d_halves, want_activated)
-        return d_halves, self.ungate(group.input_gradient(down, d_y.dtype), halves, d_halves, want_activated)
+        if self._may_fuse and down.group.is_plain and _matmul_kernels().pays(d_y, weight.shape[1]):
+            return d_halves, _matmul_and_gate_backward(self, d_y, weight, halves, d_halves, want_activated)
+        return d_halves, self.activation_backward(
+            group.input_gradient(down, d_y.dtype), halves, d_halves, want_activated
+        )
 
-    def ungate(self, d_activated: Any, halves: Sequence[Tensor], d_halves: Sequence[Tensor], again: bool) -> Any:
+    def activation_backward(
+        self, d_activated: Any, halves: Sequence[Tensor], d_halves: Sequence[Tensor], again: bool
+    ) -> Any:
         """Fills `d_halves`. With `again`, the activation takes its gradient's place, and is returned."""
         activated, options = d_activated if again else None, (self.activation, self.interleaved, True, len(halves) == 2)
         with on_device_of(d_activated):
@@ -108,30 +112,32 @@ class Gating(NamedTuple):
 @as_one_call
 def _matmul_and_gate(gating: Gating, x: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
     """The activation and the halves. The distance between the weights differs between layers that share a replay."""
-    gate, up = _apart(weights, 0)
+    gate, up = _split_halves(weights, 0)
     return _matmul_and_gate_at(gating, up.data_ptr() - gate.data_ptr(), x, *weights)
 
 
 @replayed
 def _matmul_and_gate_at(gating: Gating, distance: int, x: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
-    kernels, apart = _matmul_kernels(), _apart(weights, 0)
+    kernels, apart = _matmul_kernels(), _split_halves(weights, 0)
     if not kernels.can_load(x, *apart, distance):
         halves = [x.mm(weight.t()) for weight in weights]
         return gating.apply(halves), *halves
     halves, activated = [x.new_empty(len(x), len(weight)) for weight in weights], x.new_empty(len(x), len(apart[0]))
     with on_device_of(x):
-        kernels.forward(x, *apart, distance, gating.activation, *_apart(halves, 1), activated)
+        kernels.forward(x, *apart, distance, gating.activation, *_split_halves(halves, 1), activated)
     return activated, *halves
 
 
-def _matmul_and_ungate(
+def _matmul_and_gate_backward(
     gating: Gating, d_y: Tensor, weight: Tensor, halves: Sequence[Tensor], d_halves: Sequence[Tensor], again: bool
 ) -> Tensor | None:
     if not (describable(d_y) and describable(weight)):
-        return gating.ungate(d_y.mm(weight), halves, d_halves, again)
+        return gating.activation_backward(d_y.mm(weight), halves, d_halves, again)
     activated = d_y.new_empty(len(d_y), weight.shape[1]) if again else None
     with on_device_of(d_y):
-        _matmul_kernels().backward(d_y, weight, *_apart(halves, 1), gating.activation, *_apart(d_halves, 1), activated)
+        _matmul_kernels().backward(
+            d_y, weight, *_split_halves(halves, 1), gating.activation, *_split_halves(d_halves, 1), activated
+        )
     return activated
 
 
@@ -139,5 +145,5 @@ def _pair(halves: Sequence[Tensor]) -> tuple[Tensor, Tensor | None]:
     return halves[0], halves[1] if len(halves) == 2 else None
 
 
-def _apart(halves: Sequence[Tensor], axis: int) -> Sequence[Tensor]:
+def _split_halves(halves: Sequence[Tensor], axis: int) -> Sequence[Tensor]:
     return halves if len(halves) == 2 else halves[0].tensor_split(2, axis)

@@ -1,7 +1,7 @@
 """The matmuls of linear layers that read one input, on matrices. Sums are taken inside the matmuls where they can be.
 
 Forward is `low_ranks` and `results`. Backward is `upstream`, `input_gradient` and `weight_gradients`, and only the last
-needs the input. A layer's `sums` are a `Projection` with a `Sum` in each tensor's place.
+needs the input. A layer's `sums` are a `Projection` with a `GradientSum` in each tensor's place.
 
 In an FP8 group, the kernel that made the input may have cast it already, and `x` is then its `Operand`.
 """
@@ -34,13 +34,13 @@ class Group(NamedTuple):
     fp8: bool = False
 
     @property
-    def is_bare(self) -> bool:
+    def is_plain(self) -> bool:
         """Whether each layer is one dense matmul, but for its bias."""
         return self.adapters is None and not self.fp8 and all(isinstance(layer.weight, Tensor) for layer in self.layers)
 
     @property
-    def draws(self) -> bool:
-        return self.adapters is not None and self.adapters.draws
+    def has_dropout(self) -> bool:
+        return self.adapters is not None and self.adapters.has_dropout
 
 
 class Kept(NamedTuple):
@@ -60,12 +60,12 @@ class Upstream(NamedTuple):
     key: Tensor | None = None
     sums: Any = None
     d_dropped: Sequence[tuple[int, Tensor]] = ()  # of DoRA's matmuls with a masked input, each with its layer's place
-    cast: Any = None  # in an FP8 group, the `Cast` that the weights' matmuls read
+    cast: Any = None  # in an FP8 group, the `Fp8Gradients` that the weights' matmuls read
 
 
 def low_ranks(x: Any, group: Group, key: Tensor | None = None) -> Kept:
     """Given the key of an earlier call, it has that call's masks."""
-    key = None if not group.draws else masks.new_keys(plain(x), 1) if key is None else key
+    key = None if not group.has_dropout else masks.new_keys(plain(x), 1) if key is None else key
     return Kept(None if group.adapters is None else group.adapters.low_ranks(plain(x), key), key, {})
 
 
@@ -123,7 +123,7 @@ def unflattened(saved: Iterator[Any], group: Group) -> Kept:
     return Kept(next(saved), next(saved), {at: (next(saved), next(saved)) for at in scaled})
 
 
-class Cast(fp8.Gradients):
+class Fp8Gradients(fp8.Gradients):
     """Of the layers whose results were used."""
 
     def __init__(self, layers: Sequence[Layer], sums: Any, tokens: int) -> None:
@@ -144,7 +144,7 @@ def upstream(group: Group, kept: Kept, d_ys: Sequence[Tensor | None], sums: Any,
     """
     if group.fp8 and cast is None:
         layers, given, into = zip(*[x for x in zip(group.layers, d_ys, sums) if x[1] is not None])  # noqa: B905
-        cast = Cast(layers, into, len(given[0]))
+        cast = Fp8Gradients(layers, into, len(given[0]))
         for at, d_y in enumerate(given):
             cast.put(at, d_y)
     d_low, found, d_dropped = None if kept.low is None else kept.low.new_empty(kept.low.shape), [], []

@@ -17,8 +17,8 @@ from tigon.runtime.sizes import ceil_div
 from tigon.runtime.tiles import matmul_tile
 from tigon.runtime.triton_utils import halves, inside, place_in_groups, tile_from
 
-_LEAST_FILL = 0.93  # of the processors over all waves; cuBLAS has more tile shapes, and wins below this
-_LEAST_WAVES = 3  # in fewer, the device saves less time than the descriptors cost the host
+_MIN_OCCUPANCY = 0.93  # of the processors over all waves; cuBLAS has more tile shapes, and wins below this
+_MIN_WAVES = 3  # in fewer, the device saves less time than the descriptors cost the host
 
 
 def pays(rows: Tensor, width: int) -> bool:
@@ -27,8 +27,8 @@ def pays(rows: Tensor, width: int) -> bool:
     if not device.matches_cublas or rows.element_size() != 2 or not rows.numel() or width % 16:
         return False
     tiles = _tiles(rows.shape[0], width, device)
-    fills = tiles >= _LEAST_FILL * ceil_div(tiles, device.processors) * device.processors
-    return fills and tiles >= _LEAST_WAVES * device.processors
+    fills = tiles >= _MIN_OCCUPANCY * ceil_div(tiles, device.processors) * device.processors
+    return fills and tiles >= _MIN_WAVES * device.processors
 
 
 def can_load(x: Tensor, gate_weight: Tensor, up_weight: Tensor, distance: int) -> bool:

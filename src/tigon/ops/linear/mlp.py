@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tigon.ops.fp8.operands import Operand
-from tigon.ops.layer.step import Bound, Setting, is_trained, on_meta
+from tigon.ops.layer.step import BoundStep, CallState, is_trained, on_meta
 from tigon.ops.linear import group, reference, traced
 from tigon.ops.linear.gating import Gating
 from tigon.ops.linear.group import Group, Kept
@@ -19,8 +19,8 @@ from tigon.ops.linear.lora import masks
 from tigon.ops.linear.operands import (
     Operands,
     Parts,
-    fit,
-    lacks_kernels,
+    are_fusable,
+    lacks_fp8_kernels,
     needs_input,
     packed_positions,
     projections_of,
@@ -53,15 +53,15 @@ class GatedMLP:
         return packed_positions(self.layers, 1 + self.has_residual)
 
     @property
-    def takes_operands(self) -> bool:
+    def takes_fp8_input(self) -> bool:
         return self.tile is None and all(parts.fp8 and not parts.dropouts for parts in self.layers[:-1])
 
-    def suits(self, setting: Setting, x: Tensor, *inputs: Any) -> bool:
+    def suits(self, state: CallState, x: Tensor, *inputs: Any) -> bool:
         *ins, down = projections_of(self.layers, inputs[self.has_residual :])
-        if not fit(setting, x, x.shape[-1], ins):
+        if not are_fusable(state, x, x.shape[-1], ins):
             return False
         widths = [each.weight.shape[0] for each in ins]
-        if sum(widths) % 2 or widths[0] != widths[-1] or not fit(setting, x, sum(widths) // 2, [down]):
+        if sum(widths) % 2 or widths[0] != widths[-1] or not are_fusable(state, x, sum(widths) // 2, [down]):
             return False
         return not self.has_residual or (
             inputs[0].shape == (*x.shape[:-1], down.weight.shape[0]) and inputs[0].is_contiguous()
@@ -82,21 +82,21 @@ class GatedMLP:
             (y,) = reference.project(self.gating.apply(halves), projections[-1:], keyed)
         return (inputs[0] + y if self.has_residual else y,)
 
-    def bind(self, setting: Setting, x: Tensor, *inputs: Any) -> Bound | None:
+    def bind(self, state: CallState, x: Tensor, *inputs: Any) -> BoundStep | None:
         residual = inputs[0] if self.has_residual else None
         *ins, down = projections = projections_of(self.layers, inputs[self.has_residual :])
-        if lacks_kernels(setting, x, projections):
+        if lacks_fp8_kernels(state, x, projections):
             return None
         tile = self.tile if self.tile and x.shape[:-1].numel() > self.tile else None
-        halves = [result_dtype(each, x.dtype, setting.matmul_dtype(x)) for each in ins]
+        halves = [result_dtype(each, x.dtype, state.matmul_dtype(x)) for each in ins]
         inner = functools.reduce(torch.promote_types, halves)
-        operands = Operands(setting, x, [ins, [down]], wide=tile is not None)
+        operands = Operands(state, x, [ins, [down]], wide=tile is not None)
         dtype = result_dtype(down, inner, operands.dtype)
         dtype = dtype if residual is None else torch.promote_types(dtype, residual.dtype)
         tensors = [tensor for each in projections for tensor in tensors_of(each)]
         y = on_meta((*x.shape[:-1], down.weight.shape[0]), dtype, x, residual, *tensors)
         passes = _Passes(operands, projections, self.gating, tile, y, residual)
-        return Bound((y,), passes.forward, passes.backward)
+        return BoundStep((y,), passes.forward, passes.backward)
 
 
 class _Passes:
@@ -117,23 +117,29 @@ class _Passes:
         x, cast = self.operands.cast(x, tensors[self.has_residual :])
         ins, down = self.operands.groups(cast)
         if self.tile is not None:  # backward repeats each tile's forward, with the same masks
-            keys = masks.new_keys(x, 2 * ceil_div(len(rows_of(x)), self.tile)) if ins.draws or down.draws else None
+            keys = (
+                masks.new_keys(x, 2 * ceil_div(len(rows_of(x)), self.tile))
+                if ins.has_dropout or down.has_dropout
+                else None
+            )
             return functools.partial(self._in_tiles, x, keys, residual, *cast), (self.source.keep(x), *cast, keys)
         activated, halves, kept = self.gating.forward(rows_of(x), ins, down)
         of_down = group.low_ranks(activated, down)
         if down.layers[0].magnitude is None:
             given = activated[:2] if isinstance(activated, Operand) else (activated, None)  # a replay takes tensors
-            results: Any = functools.partial(self._later, *given, of_down.low, residual, *cast)
+            results: Any = functools.partial(self._deferred_down, *given, of_down.low, residual, *cast)
         else:  # DoRA's backward reads the last matmul's result
             results = (self._down(activated, of_down, down, residual),)
         return results, (self.source.keep(x), *cast, *group.flattened(kept), *group.flattened(of_down), *halves)
 
-    def _later(self, values: Tensor, scales: Tensor | None, low: Any, residual: Tensor | None, *cast: Any) -> Tensor:
+    def _deferred_down(
+        self, values: Tensor, scales: Tensor | None, low: Any, residual: Tensor | None, *cast: Any
+    ) -> Tensor:
         activated = values if scales is None else Operand(values, scales, self.shape[:-1].numel(), self.operands.dtype)
         return self._down(activated, Kept(low, None, {}), self.operands.groups(cast)[1], residual)
 
     def _down(self, activated: Any, kept: Kept, down: Group, residual: Tensor | None) -> Tensor:
-        return self._plus(group.results(activated, kept, down)[0].view(self.shape), residual)
+        return self._add_residual(group.results(activated, kept, down)[0].view(self.shape), residual)
 
     def _tiles(self, tokens: int, keys: Tensor | None) -> Iterator[tuple[slice, Any]]:
         """Each tile's rows, and the keys of its two groups."""
@@ -145,9 +151,9 @@ class _Passes:
         for rows, own in self._tiles(len(x), keys):
             activated = self.gating.forward(x[rows], ins, down, own[0])[0]
             rows_of(y)[rows].copy_(group.results(activated, group.low_ranks(activated, down, own[1]), down)[0])
-        return self._plus(y, residual)
+        return self._add_residual(y, residual)
 
-    def _plus(self, y: Tensor, residual: Tensor | None) -> Tensor:
+    def _add_residual(self, y: Tensor, residual: Tensor | None) -> Tensor:
         if residual is None:
             return as_dtype(y, self.dtype)
         return y.add_(residual) if y.dtype == self.dtype else as_dtype(residual, self.dtype).add(y)
@@ -159,12 +165,12 @@ class _Passes:
         if self.tile is None:
             kept = [group.unflattened(rest, each) for each in groups]
             # The halves are ours, and with no second backward to come their gradients can take their place.
-            d_x = self._step_back(d_y, x_rows, groups, kept, list(rest), into, overwrite=not keeps_graph())
+            d_x = self._backward_rows(d_y, x_rows, groups, kept, list(rest), into, overwrite=not keeps_graph())
         else:
             x = x_rows()
             d_x = None if operands.x_wanted is None else torch.empty_like(x, dtype=operands.x_wanted)
             for rows, keys in self._tiles(len(x), next(rest)):
-                d_x_tile = self._step_back_tile(d_y[rows], x[rows], groups, keys, into)
+                d_x_tile = self._backward_tile(d_y[rows], x[rows], groups, keys, into)
                 if d_x is not None and d_x_tile is not None:
                     d_x[rows] = d_x_tile
         grads = operands.gradients(d_x, sums)
@@ -172,16 +178,16 @@ class _Passes:
             grads.insert(1, None if self.residual_wanted is None else d_total.to(self.residual_wanted))
         return grads
 
-    def _step_back_tile(self, d_y: Tensor, x: Tensor, groups: Sequence[Group], keys: Any, sums: Any) -> Tensor | None:
+    def _backward_tile(self, d_y: Tensor, x: Tensor, groups: Sequence[Group], keys: Any, sums: Any) -> Tensor | None:
         ins, down = groups
         activated, halves, kept = self.gating.forward(x, ins, down, keys[0])
         of_down = group.low_ranks(activated, down, keys[1])
         if down.layers[0].magnitude is not None:
             group.results(activated, of_down, down)
         del activated
-        return self._step_back(d_y, lambda: x, groups, [kept, of_down], halves, sums, overwrite=True)
+        return self._backward_rows(d_y, lambda: x, groups, [kept, of_down], halves, sums, overwrite=True)
 
-    def _step_back(
+    def _backward_rows(
         self, d_y: Tensor, x_rows: Callable[[], Tensor | None], groups: Sequence[Group], kept: Sequence[Kept],
         halves: Sequence[Tensor], sums: Any, overwrite: bool,
     ) -> Tensor | None:  # fmt: skip
@@ -192,7 +198,7 @@ class _Passes:
             return None
         cast = None
         if self.gating.casts_backward(groups[0]):
-            cast = group.Cast(groups[0].layers, sums[0], len(d_y))
+            cast = group.Fp8Gradients(groups[0].layers, sums[0], len(d_y))
             d_halves, activated = self.gating.cast_backward(down, halves, groups[0], cast.by_rows, overwrite)
         else:
             d_halves, activated = self.gating.backward(down, halves, self.wants_activated, overwrite)

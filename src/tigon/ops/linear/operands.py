@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tigon.ops.layer.step import Setting, is_trained
+from tigon.ops.layer.step import CallState, is_trained
 from tigon.ops.linear.group import Group, Layer
 from tigon.ops.linear.inputs import Recompute, Saved, Unneeded, as_dtype
 from tigon.ops.linear.lora.adapters import Adapters, Lora
 from tigon.ops.linear.reference import Projection
-from tigon.ops.linear.sums import Sum
+from tigon.ops.linear.sums import GradientSum
 from tigon.ops.linear.weights import FourBit, Quantisation
 
 
@@ -76,14 +76,14 @@ def scales_of(projections: Sequence[Projection]) -> list[float]:
     return [adapter.scale for each in projections for adapter in each.adapters]
 
 
-def fit(setting: Setting, x: Tensor, width: int, projections: Sequence[Projection]) -> bool:
+def are_fusable(state: CallState, x: Tensor, width: int, projections: Sequence[Projection]) -> bool:
     """Whether they take rows of this width, their matmuls have the dtype of `x`'s, and their adapters' have one too."""
-    dtype, low_dtypes = setting.matmul_dtype(x), set()
+    dtype, low_dtypes = state.matmul_dtype(x), set()
     for weight, bias, adapters, magnitude, _ in projections:
         if isinstance(weight, FourBit):
-            if not _suits_four_bits(setting, x, weight.quantisation.compute_dtype):
+            if not _suits_four_bits(state, x, weight.quantisation.compute_dtype):
                 return False
-        elif any(each is not None and setting.matmul_dtype(each) != dtype for each in (weight, bias)):
+        elif any(each is not None and state.matmul_dtype(each) != dtype for each in (weight, bias)):
             return False
         outputs = weight.shape[0]
         if tuple(weight.shape) != (outputs, width):
@@ -91,24 +91,24 @@ def fit(setting: Setting, x: Tensor, width: int, projections: Sequence[Projectio
         if any(vector is not None and vector.shape != (outputs,) for vector in (bias, magnitude)):
             return False
         for a, b, _, _ in adapters:
-            low_dtypes |= {setting.matmul_dtype(a), setting.matmul_dtype(b)}
+            low_dtypes |= {state.matmul_dtype(a), state.matmul_dtype(b)}
             if (a.shape[1:], b.shape) != ((width,), (outputs, len(a))):
                 return False
     return len(low_dtypes) == 0 or low_dtypes == {dtype} or (low_dtypes == {torch.float32} and dtype.itemsize == 2)
 
 
-def _suits_four_bits(setting: Setting, x: Tensor, compute_dtype: torch.dtype) -> bool:
+def _suits_four_bits(state: CallState, x: Tensor, compute_dtype: torch.dtype) -> bool:
     """bitsandbytes casts the input to its compute dtype, and autocast then applies. With no rows it guesses a width."""
-    dtype = setting.matmul_dtype(x)
-    is_own = compute_dtype == dtype or (compute_dtype == torch.float32 and setting.autocast == dtype)
+    dtype = state.matmul_dtype(x)
+    is_own = compute_dtype == dtype or (compute_dtype == torch.float32 and state.autocast == dtype)
     return is_own and x.dtype in (dtype, torch.float32) and 0 not in x.shape
 
 
-def lacks_kernels(setting: Setting, x: Tensor, projections: Sequence[Projection]) -> bool:
+def lacks_fp8_kernels(state: CallState, x: Tensor, projections: Sequence[Projection]) -> bool:
     """FP8 layers then go by `fp8_linear`, which emulates the rounding, or says that the device has no FP8."""
     if not projections[0].fp8:
         return False
-    return not (setting.kernels and setting.has_fp8 and x.numel() and all(each.weight.numel() for each in projections))
+    return not (state.kernels and state.has_fp8 and x.numel() and all(each.weight.numel() for each in projections))
 
 
 def result_dtype(projection: Projection, x_dtype: torch.dtype, dtype: torch.dtype) -> torch.dtype:
@@ -128,9 +128,9 @@ class Operands:
     A matmul gives its operands' dtype, or fp32: for a tensor that is fp32, and with `wide` for every parameter.
     """
 
-    def __init__(self, setting: Setting, x: Tensor, groups: Sequence[Sequence[Projection]], wide: bool = False) -> None:
+    def __init__(self, state: CallState, x: Tensor, groups: Sequence[Sequence[Projection]], wide: bool = False) -> None:
         """The layers of a group read one input."""
-        self.dtype = dtype = setting.matmul_dtype(x)
+        self.dtype = dtype = state.matmul_dtype(x)
         widest, projections = (
             torch.float32 if dtype.itemsize == 2 else dtype,
             [each for group in groups for each in group],
@@ -139,14 +139,14 @@ class Operands:
         def wanted(tensor: Tensor, own: torch.dtype, wide: bool) -> torch.dtype | None:
             return None if not tensor.requires_grad else widest if wide or tensor.dtype == widest else own
 
-        self.x_wanted, self._x_dtype, self._recomputed = wanted(x, dtype, False), x.dtype, setting.recomputed
+        self.x_wanted, self._x_dtype, self._recomputed = wanted(x, dtype, False), x.dtype, state.recomputed
         self._layers, self._scales = [parts_of(each) for each in projections], scales_of(projections)
-        self._sizes, self._adapters = [len(group) for group in groups], [_adapters(setting, x, each) for each in groups]
+        self._sizes, self._adapters = [len(group) for group in groups], [_adapters(state, x, each) for each in groups]
         self._bases = [parts._replace(dropouts=()) for parts in self._layers]
         self._wanted: list[torch.dtype | None] = []
         for parts, each in zip(self._layers, projections, strict=True):
             own = [dtype] * ((parts.packed or 1) + parts.bias)
-            own += [setting.matmul_dtype(half) for adapter in each.adapters for half in adapter[:2]]
+            own += [state.matmul_dtype(half) for adapter in each.adapters for half in adapter[:2]]
             own += [] if each.magnitude is None else [each.magnitude.dtype]
             self._wanted += [wanted(*pair, wide) for pair in zip(tensors_of(each), own, strict=True)]
         self.count = len(groups) + sum(parts.tensors for parts in self._bases)
@@ -185,23 +185,23 @@ class Operands:
             found.append(Group(layers, adapters and adapters._replace(packed=packed.contiguous()), group[0][1].fp8))
         return found
 
-    def new_sums(self) -> tuple[list[Sum], list[list[Projection]]]:
+    def new_sums(self) -> tuple[list[GradientSum], list[list[Projection]]]:
         """In the order of the step's inputs, and as each group's layers."""
-        sums = [Sum(dtype) for dtype in self._wanted]
+        sums = [GradientSum(dtype) for dtype in self._wanted]
         return sums, self._grouped(projections_of(self._layers, [*sums, *self._scales]))
 
     def _grouped(self, layers: Iterable[Any]) -> list[list[Any]]:
         rest = iter(layers)
         return [list(itertools.islice(rest, size)) for size in self._sizes]
 
-    def gradients(self, d_x: Tensor | None, sums: Sequence[Sum]) -> list[Tensor | None]:
+    def gradients(self, d_x: Tensor | None, sums: Sequence[GradientSum]) -> list[Tensor | None]:
         """In the order of the step's inputs."""
         d_x = None if d_x is None else as_dtype(d_x, self._x_dtype)
         return [d_x, *[each.total for each in sums]]
 
 
-def _adapters(setting: Setting, x: Tensor, group: Sequence[Projection]) -> Adapters | None:
+def _adapters(state: CallState, x: Tensor, group: Sequence[Projection]) -> Adapters | None:
     if not (loras := [lora for each in group for lora in each.adapters]):
         return None
     has_work = all(0 not in each.shape for each in (x, *[half for lora in loras for half in lora[:2]]))
-    return Adapters.of(loras, setting.matmul_dtype(loras[0].a), setting.kernels and has_work)
+    return Adapters.of(loras, state.matmul_dtype(loras[0].a), state.kernels and has_work)

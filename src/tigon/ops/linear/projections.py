@@ -6,14 +6,14 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from tigon.ops.layer.step import Bound, Setting, on_meta
+from tigon.ops.layer.step import BoundStep, CallState, on_meta
 from tigon.ops.linear import group, reference
 from tigon.ops.linear.inputs import as_dtype, rows_of
 from tigon.ops.linear.operands import (
     Operands,
     Parts,
-    fit,
-    lacks_kernels,
+    are_fusable,
+    lacks_fp8_kernels,
     needs_input,
     packed_positions,
     projections_of,
@@ -36,23 +36,23 @@ class Projections:
         return packed_positions(self.layers, 1)
 
     @property
-    def takes_operands(self) -> bool:
+    def takes_fp8_input(self) -> bool:
         return all(parts.fp8 and not parts.dropouts for parts in self.layers)
 
     @property
-    def takes_unwritten(self) -> bool:
-        return self.takes_operands and not any(parts.bias for parts in self.layers)
+    def takes_deferred_gradient(self) -> bool:
+        return self.takes_fp8_input and not any(parts.bias for parts in self.layers)
 
-    def suits(self, setting: Setting, x: Tensor, *inputs: Any) -> bool:
-        return fit(setting, x, x.shape[-1], projections_of(self.layers, inputs))
+    def suits(self, state: CallState, x: Tensor, *inputs: Any) -> bool:
+        return are_fusable(state, x, x.shape[-1], projections_of(self.layers, inputs))
 
     def apply(self, x: Tensor, *inputs: Any) -> Sequence[Tensor]:
         return reference.project(x, projections_of(self.layers, inputs), keyed=not is_traced())
 
-    def bind(self, setting: Setting, x: Tensor, *inputs: Any) -> Bound | None:
-        if lacks_kernels(setting, x, projections := projections_of(self.layers, inputs)):
+    def bind(self, state: CallState, x: Tensor, *inputs: Any) -> BoundStep | None:
+        if lacks_fp8_kernels(state, x, projections := projections_of(self.layers, inputs)):
             return None
-        operands = Operands(setting, x, [projections])
+        operands = Operands(state, x, [projections])
         source, outputs = operands.source(needs_input(projections)), []
         for each in projections:
             dtype = result_dtype(each, x.dtype, operands.dtype)
@@ -76,4 +76,4 @@ class Projections:
             group.weight_gradients(source.restore(saved[0], recompute), used)
             return operands.gradients(d_x, sums)
 
-        return Bound(outputs, forward, backward)
+        return BoundStep(outputs, forward, backward)

@@ -28,8 +28,10 @@ class Projection(NamedTuple):
 
 def project(x: Tensor, projections: Sequence[Projection], keyed: bool = False) -> tuple[Tensor, ...]:
     """Dropout is PyTorch's. If `keyed`, it has the masks that the fused layers would draw next."""
-    draws = keyed and any(masks.threshold_of(adapter.dropout) for each in projections for adapter in each.adapters)
-    drop = functools.partial(_keyed_dropout, masks.new_keys(x, 1), itertools.count()) if draws else _dropout
+    has_dropout = keyed and any(
+        masks.threshold_of(adapter.dropout) for each in projections for adapter in each.adapters
+    )
+    drop = functools.partial(_keyed_dropout, masks.new_keys(x, 1), itertools.count()) if has_dropout else _dropout
     return tuple(_apply(x, projection, drop) for projection in projections)
 
 

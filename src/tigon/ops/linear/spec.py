@@ -139,7 +139,7 @@ def _mlp(
     return build
 
 
-def _bare_products(given: Arguments) -> Callable[[], object]:
+def _cublas_matmuls(given: Arguments) -> Callable[[], object]:
     """Each layer's result and its two gradients, by the vendor's library."""
     x, layers = given["x"].detach(), []
     for name in ("q", "k", "v", "gate", "up"):
@@ -168,7 +168,7 @@ def _whole_mlp(tokens: int, width: int, inner: int) -> Callable[[Draw], Argument
     return _mlp(tokens, width, inner=inner)
 
 
-_workload = partial(Workload, matmuls=_bare_products)
+_workload = partial(Workload, matmuls=_cublas_matmuls)
 _CLAMPED = {"activation": clamped_silu(1.702, 7.0, "before", 1.0), "interleaved": True}
 _in_epilogues = partial(Case, dtypes=HALVES, limits=CRAMPED)
 _autocast = partial(Case, dtypes=HALVES, autocast=True)

@@ -6,7 +6,7 @@ from torch import Tensor
 from tigon.runtime.matmuls import add_matmul
 
 
-class Sum:
+class GradientSum:
     def __init__(self, dtype: torch.dtype | None) -> None:
         """With no dtype it is not wanted, and stays None."""
         self.dtype = dtype

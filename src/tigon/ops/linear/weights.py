@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tigon.ops.four_bit import op as four_bit
-from tigon.ops.linear.sums import Sum
+from tigon.ops.linear.sums import GradientSum
 from tigon.runtime.device import limits
 from tigon.runtime.matmuls import add_matmul
 from tigon.runtime.replay import as_one_call
@@ -31,7 +31,7 @@ class Dense(NamedTuple):
         """Added to `total`, inside the matmul."""
         return add_matmul(total, d_y, self.weight, dtype)
 
-    def weight_gradient(self, d_y: Tensor, x: Tensor, into: Sum) -> None:
+    def weight_gradient(self, d_y: Tensor, x: Tensor, into: GradientSum) -> None:
         into.add_matmul(d_y.t(), x)
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from tigon.ops.causal_conv import kernels as convolution
 from tigon.ops.delta_rule import launchers as scan
 from tigon.ops.mixer.reference import Form, as_heads, scan_options
-from tigon.ops.norm.column_sums import add_up
+from tigon.ops.norm.column_sums import sum_columns
 from tigon.runtime.device import limits
 from tigon.runtime.launch import kernel
 from tigon.runtime.layout import strided_rows, zero
@@ -72,7 +72,7 @@ def backward(
         down, across, arguments = _plan(a, b, A_log, dt_bias, form)
         A_sums, bias_sums = (None if total is None else d_g.new_empty(down, heads) for total in (d_A_log, d_dt_bias))
         tigon_mixer_gates_backward[(down * across,)](d_a, d_b, A_sums, bias_sums, d_g, d_beta, *arguments)
-        add_up(A_sums, d_A_log, bias_sums, d_dt_bias, down, heads, limits(x.device))
+        sum_columns(A_sums, d_A_log, bias_sums, d_dt_bias, down, heads, limits(x.device))
 
 
 def _any(*gradients: Tensor | None) -> bool:

@@ -9,7 +9,7 @@ from tigon.runtime.sizes import ceil_div, power_of_two_above, warps_for
 from tigon.runtime.triton_utils import load_tile, span
 
 
-def add_up(
+def sum_columns(
     first_sums: Tensor | None, first: Tensor | None, second_sums: Tensor | None, second: Tensor | None,
     rows: int, width: int, device: Limits, tallest: int = 256,
 ) -> None:  # fmt: skip

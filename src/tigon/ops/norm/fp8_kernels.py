@@ -36,7 +36,7 @@ def forward(
     return y, x if total is None else total, mean, inverse_rms
 
 
-def again(
+def recompute(
     total: Tensor, mean: Tensor | None, inverse_rms: Tensor, weight: Tensor | None, bias: Tensor | None, form: Form
 ) -> Operand:
     rows, width = total.shape[:-1].numel(), total.shape[-1]

@@ -16,7 +16,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tigon.ops.norm.column_sums import add_up
+from tigon.ops.norm.column_sums import sum_columns
 from tigon.ops.norm.settings import backward_settings, forward_settings
 from tigon.runtime.device import limits
 from tigon.runtime.launch import kernel
@@ -71,33 +71,33 @@ def backward(
     inputs = (*strided_rows(d_y), *strided_rows(x), *strided_rows(other), dense_vector(weight), mean, inverse_rms)
     switches = (join, activation, groups, tile.rows, tile.columns)
 
-    overlaps = None
+    row_means = None
     # After an add whose sum is unused, the join is "none" and `d_other` is still the residual's gradient.
     through_norm = d_x is not None or (d_other is not None and join in ("none", "add", "gate_before"))
     if width > tile.columns and join != "tanh" and through_norm:
-        overlaps = inverse_rms.new_empty((rows, groups, 2))
+        row_means = inverse_rms.new_empty((rows, groups, 2))
         tigon_norm_backward_row_means[(ceil_div(rows, tile.rows) * groups,)](
-            *inputs, overlaps, rows, section, width, offset, *switches, num_warps=tile.warps
+            *inputs, row_means, rows, section, width, offset, *switches, num_warps=tile.warps
         )
 
     # One program a processor walks the rows and sums its own weight gradient; loading ahead keeps the memory busy.
-    walkers = min(ceil_div(section or rows, tile.rows), max(device.processors // strips, 1))
-    shape = (walkers, sections * channels)
+    workers = min(ceil_div(section or rows, tile.rows), max(device.processors // strips, 1))
+    shape = (workers, sections * channels)
     weight_sums = None if d_weight is None else inverse_rms.new_empty(shape)
     bias_sums = None if d_bias is None else inverse_rms.new_empty(shape)
     other_sums = d_other
     if d_other is not None and join in _SHARED:
-        other_sums = inverse_rms.new_empty(walkers * strips if join == "tanh" else shape)
-    tigon_norm_backward[(walkers * strips,)](
-        *inputs, overlaps, d_x, other_sums, weight_sums, bias_sums, rows, section, width, offset, walkers,
+        other_sums = inverse_rms.new_empty(workers * strips if join == "tanh" else shape)
+    tigon_norm_backward[(workers * strips,)](
+        *inputs, row_means, d_x, other_sums, weight_sums, bias_sums, rows, section, width, offset, workers,
         *switches, tile.stages, num_warps=tile.warps,
     )  # fmt: skip
     if join == "modulate":
-        add_up(other_sums, d_other, bias_sums, d_bias, *shape, device, tallest=16)
+        sum_columns(other_sums, d_other, bias_sums, d_bias, *shape, device, tallest=16)
         bias_sums = d_bias = None
     elif join == "tanh":
-        add_up(other_sums, d_other, None, None, walkers * strips, 1, device)
-    add_up(weight_sums, d_weight, bias_sums, d_bias, walkers * sections, channels, device)
+        sum_columns(other_sums, d_other, None, None, workers * strips, 1, device)
+    sum_columns(weight_sums, d_weight, bias_sums, d_bias, workers * sections, channels, device)
 
 
 def _section(x: Tensor, other: Tensor | None, join: str) -> int | None:
@@ -212,7 +212,7 @@ def tigon_norm_forward(
 
 @kernel(do_not_specialize=["rows", "section"])
 def tigon_norm_backward_row_means(
-    d_y, d_y_stride, x, x_stride, other, other_stride, weight, mean, inverse_rms, overlaps,
+    d_y, d_y_stride, x, x_stride, other, other_stride, weight, mean, inverse_rms, row_means,
     rows, section, width, offset,
     JOIN: tl.constexpr, ACTIVATION: tl.constexpr, GROUPS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
@@ -234,28 +234,28 @@ def tigon_norm_backward_row_means(
             scaled *= _load_gate(other, other_stride, row // section, column, mask, ACTIVATION)[0]
         products += scaled * ((values - centre) * inverse)
         sums += scaled
-    tl.store(overlaps + (row * GROUPS + group) * 2, tl.sum(products, 1) / width, row < rows)
+    tl.store(row_means + (row * GROUPS + group) * 2, tl.sum(products, 1) / width, row < rows)
     if mean is not None:
-        tl.store(overlaps + (row * GROUPS + group) * 2 + 1, tl.sum(sums, 1) / width, row < rows)
+        tl.store(row_means + (row * GROUPS + group) * 2 + 1, tl.sum(sums, 1) / width, row < rows)
 
 
 @triton.jit
-def _row_mean(values, width, overlaps, at, live):
+def _row_mean(values, width, row_means, at, live):
     """Of the block in hand, unless the row is wider and `tigon_norm_backward_row_means` has found it."""
-    return (tl.sum(values, 1) / width if overlaps is None else tl.load(overlaps + at, live, 0.0))[:, None]
+    return (tl.sum(values, 1) / width if row_means is None else tl.load(row_means + at, live, 0.0))[:, None]
 
 
-@kernel(do_not_specialize=["rows", "section", "walkers"])
+@kernel(do_not_specialize=["rows", "section", "workers"])
 def tigon_norm_backward(
-    d_y, d_y_stride, x, x_stride, other, other_stride, weight, mean, inverse_rms, overlaps,
-    d_x, d_other, weight_sums, bias_sums, rows, section, width, offset, walkers,
+    d_y, d_y_stride, x, x_stride, other, other_stride, weight, mean, inverse_rms, row_means,
+    d_x, d_other, weight_sums, bias_sums, rows, section, width, offset, workers,
     JOIN: tl.constexpr, ACTIVATION: tl.constexpr, GROUPS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
     STAGES: tl.constexpr,
 ):  # fmt: skip
     """Where rows share `other`, `d_other` takes this program's part of its gradient, as the other two sums do."""
-    walker, strip = tl.program_id(0) % walkers, tl.program_id(0) // walkers
-    first, count, slot = 0, rows, walker.to(tl.int64)
-    if JOIN == "modulate":  # a walker stays within one section
+    worker, strip = tl.program_id(0) % workers, tl.program_id(0) // workers
+    first, count, slot = 0, rows, worker.to(tl.int64)
+    if JOIN == "modulate":  # a worker stays within one section
         sections = rows // section
         own, strip = (strip % sections).to(tl.int64), strip // sections
         first, count, slot = own * section, section, slot * sections + own
@@ -267,7 +267,7 @@ def tigon_norm_backward(
     d_alpha = tl.zeros((ROWS,), tl.float32)
     if JOIN == "modulate":
         scale *= load_scale(other + own * other_stride, column, inside, 1.0)
-    for block in tl.range(walker, tl.cdiv(count, ROWS), walkers, num_stages=STAGES):
+    for block in tl.range(worker, tl.cdiv(count, ROWS), workers, num_stages=STAGES):
         row = first + span(block, ROWS)
         mask = (row < rows)[:, None] & inside
         inverse = _load_statistic(inverse_rms, row, rows, group, GROUPS)
@@ -294,9 +294,9 @@ def tigon_norm_backward(
             d_values = scaled * (1 - normed * normed)
             d_alpha += tl.sum(d_values * values, 1)
         else:
-            d_values = scaled - normed * _row_mean(scaled * normed, width, overlaps, at, row < rows)
+            d_values = scaled - normed * _row_mean(scaled * normed, width, row_means, at, row < rows)
         if mean is not None:
-            d_values -= _row_mean(scaled, width, overlaps, at + 1, row < rows)
+            d_values -= _row_mean(scaled, width, row_means, at + 1, row < rows)
         d_values *= inverse
         if JOIN == "add":
             d_values += load_tile(other, other_stride, row, column, mask)

@@ -64,7 +64,7 @@ def add_and_normalize(
 ) -> tuple[Tensor, Tensor]:
     """The norm of `x + residual`, and that sum, on arguments that the caller has checked."""
     if residual is not None and runs_kernels(x, residual, weight, bias):
-        return _forward(x, residual, weight, bias, *form)[:2]
+        return forward_op(x, residual, weight, bias, *form)[:2]
     total = x if residual is None else x + residual
     y = normalize(total, None, weight, bias, form._replace(join="none"))
     # As with the kernel, a hook on the returned sum sees the caller's gradient, without the norm's.
@@ -133,7 +133,7 @@ def modulated_rms_norm(
         return reference.modulated_rms_norm(x, scale, shift, weight, **options)
     rounding = cast_dtypes(x.dtype, weight, cast)[1]
     form = Form(float(eps), x.dtype, rounding, float(offset), join="modulate", activation="one_plus")
-    return _forward(x, scale, weight, shift, *form)[0]
+    return forward_op(x, scale, weight, shift, *form)[0]
 
 
 def dyt(x: Tensor, alpha: Tensor, weight: Tensor | None = None, bias: Tensor | None = None) -> Tensor:
@@ -145,7 +145,7 @@ def dyt(x: Tensor, alpha: Tensor, weight: Tensor | None = None, bias: Tensor | N
         return on_shards(dyt, (x,), (alpha, weight, bias))
     if not runs_kernels(x, alpha, weight, bias):
         return reference.dyt(x, alpha, weight, bias)
-    return _forward(x, alpha, weight, bias, *Form(0.0, x.dtype, join="tanh"))[0]
+    return forward_op(x, alpha, weight, bias, *Form(0.0, x.dtype, join="tanh"))[0]
 
 
 def normalize(x: Tensor, gate: Tensor | None, weight: Tensor | None, bias: Tensor | None, form: Form) -> Tensor:
@@ -154,7 +154,7 @@ def normalize(x: Tensor, gate: Tensor | None, weight: Tensor | None, bias: Tenso
         return on_shards(normalize, (x, gate), (weight, bias), form=form)
     if not runs_kernels(x, gate, weight, bias):
         return reference.normalize(x, gate, weight, bias, form)
-    return _forward(x, gate, weight, bias, *form)[0]
+    return forward_op(x, gate, weight, bias, *form)[0]
 
 
 def _check(x: Tensor, weight: Tensor | None, eps: float, offset: float = 0.0, cast: str = "late") -> None:
@@ -189,7 +189,7 @@ def _check_modulation(scale: Tensor, x: Tensor) -> None:
 
 
 @kernel_operator("norm", "tigon.ops.norm.kernels:forward", replay=True)
-def _forward(
+def forward_op(
     x: Tensor, other: Tensor | None, weight: Tensor | None, bias: Tensor | None,
     eps: float, dtype: torch.dtype, rounding: torch.dtype | None, offset: float, centred: bool, groups: int,
     join: str, activation: str,
@@ -203,7 +203,7 @@ def _forward(
 
 
 @kernel_operator("norm_backward", "tigon.ops.norm.kernels:backward", replay=True)
-def _backward(
+def backward_op(
     d_y: Tensor, x: Tensor, other: Tensor | None, weight: Tensor | None, mean: Tensor | None, inverse_rms: Tensor,
     offset: float, join: str, activation: str,
     d_x: torch.dtype | None, d_other: torch.dtype | None, d_weight: torch.dtype | None, d_bias: torch.dtype | None,
@@ -240,11 +240,11 @@ def _gradients(ctx: Any, d_y: Tensor | None, d_total: Tensor | None, *_: None) -
     shared = ctx.join == "add" and x_dtype == other_dtype  # both terms of a sum have one gradient
     # With a row for each token, a modulation is a gate, and the shift's gradient is d_y.
     by_row = ctx.join == "modulate" and gate.shape == x.shape and x.ndim > 1 and x.shape[-2] > 1
-    d_x, d_other, d_weight, d_bias = _backward(
+    d_x, d_other, d_weight, d_bias = backward_op(
         d_y, x, d_total if ctx.join == "add" else gate, *saved, ctx.offset, "gate_after" if by_row else ctx.join,
         ctx.activation, x_dtype, None if shared else other_dtype, weight_dtype, None if by_row else bias_dtype,
     )  # fmt: skip
     return d_x, d_x if shared else d_other, d_weight, d_y if by_row and bias_dtype else d_bias
 
 
-_forward.differentiate(_save, _gradients)
+forward_op.differentiate(_save, _gradients)

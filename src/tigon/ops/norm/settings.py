@@ -24,12 +24,12 @@ def backward_settings(width: int, bytes_read: int, join: str, device: Limits) ->
     elements = device.max_block // 2
     # A gate before the norm adds itself and its slope. Only a row that needs the whole block then spills registers.
     tile = row_tile(width, elements // 2 if join == "gate_before" else elements, elements)
-    found = walker_settings(*tile, elements, bytes_read, device)
+    found = persistent_settings(*tile, elements, bytes_read, device)
     # A modulation spills unless each thread has twice the registers.
     return found._replace(warps=max(found.warps // 2, 1)) if join == "modulate" else found
 
 
-def walker_settings(rows: int, columns: int, elements: int, bytes_read: int, device: Limits) -> Settings:
+def persistent_settings(rows: int, columns: int, elements: int, bytes_read: int, device: Limits) -> Settings:
     """For a program that has a processor to itself, with warps for `elements`, and loads as far ahead as fits."""
     stage_bytes = rows * columns * bytes_read + 8 * rows + 1024
     stages = min(1 + (device.shared_memory - 4 * elements) // stage_bytes, 4)

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tigon.ops.norm.column_sums import add_up
+from tigon.ops.norm.column_sums import sum_columns
 from tigon.ops.norm_rope.op import MAX_CHANNELS
 from tigon.runtime.device import Limits, limits
 from tigon.runtime.launch import kernel
@@ -53,16 +53,16 @@ def backward(
     q_rows, k_rows = batch * tokens * q_heads, batch * tokens * k_heads
     rows, columns, warps = settings(channels // 2, device.max_block // 4, device)
     # One program a processor walks the rows of q and then those of k, and sums its own weight gradients.
-    walkers = min(ceil_div(max(q_rows, k_rows, 1), rows), device.processors)
-    q_sums = None if d_q_weight is None else q.new_empty((walkers, channels), dtype=torch.float32)
-    k_sums = None if d_k_weight is None else q.new_empty((walkers, channels), dtype=torch.float32)
-    tigon_norm_rope_backward[(walkers,)](
+    workers = min(ceil_div(max(q_rows, k_rows, 1), rows), device.processors)
+    q_sums = None if d_q_weight is None else q.new_empty((workers, channels), dtype=torch.float32)
+    k_sums = None if d_k_weight is None else q.new_empty((workers, channels), dtype=torch.float32)
+    tigon_norm_rope_backward[(workers,)](
         *strided_heads(d_new_q), *strided_heads(q), dense_vector(q_weight), d_q, q_sums, q_rows, q_eps,
         *strided_heads(d_new_k), *strided_heads(k), dense_vector(k_weight), d_k, k_sums, k_rows, k_eps,
         *_tables(cos, sin), tokens, offset, q_heads or 1, k_heads or 1, channels // 2, token_major,
         rows, columns, device.zero_strides, num_warps=warps,
     )  # fmt: skip
-    add_up(q_sums, d_q_weight, k_sums, d_k_weight, walkers, channels, device)
+    sum_columns(q_sums, d_q_weight, k_sums, d_k_weight, workers, channels, device)
 
 
 def _tables(cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, int]:
@@ -155,19 +155,19 @@ def tigon_norm_rope_backward(
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, REPEAT: tl.constexpr,
 ):  # fmt: skip
     if d_new_q is not None:
-        _walk_back(
+        _backward_rows(
             d_new_q, d_q_batch, d_q_head, d_q_token, q, q_batch, q_head, q_token, q_weight, d_q, q_sums, q_rows, q_eps,
             cos, sin, table_batch, tokens, offset, Q_HEADS, HALF, TOKEN_MAJOR, ROWS, COLUMNS, REPEAT,
         )  # fmt: skip
     if d_new_k is not None:
-        _walk_back(
+        _backward_rows(
             d_new_k, d_k_batch, d_k_head, d_k_token, k, k_batch, k_head, k_token, k_weight, d_k, k_sums, k_rows, k_eps,
             cos, sin, table_batch, tokens, offset, K_HEADS, HALF, TOKEN_MAJOR, ROWS, COLUMNS, REPEAT,
         )  # fmt: skip
 
 
 @triton.jit
-def _walk_back(
+def _backward_rows(
     d_y, d_y_batch, d_y_head, d_y_token, x, x_batch, x_head, x_token, weight, d_x, weight_sums, rows, eps,
     cos, sin, table_batch, tokens, offset,
     HEADS: tl.constexpr, HALF: tl.constexpr, TOKEN_MAJOR: tl.constexpr,

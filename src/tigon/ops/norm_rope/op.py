@@ -47,7 +47,7 @@ def norm_rope(
     tensors = q, k, q_weight, k_weight, cos, sin
     if not runs_kernels(*tensors):
         return reference.norm_rope(*tensors, q_eps=q_eps, k_eps=k_eps, offset=offset, cast=cast)
-    return _forward(*tensors, float(q_eps), float(k_eps), float(offset), bool(q.stride(1) < q.stride(2)), cast)
+    return forward_op(*tensors, float(q_eps), float(k_eps), float(offset), bool(q.stride(1) < q.stride(2)), cast)
 
 
 def _check_heads(q: Tensor, k: Tensor) -> None:
@@ -74,7 +74,7 @@ def _check_tables(cos: Tensor, sin: Tensor, q: Tensor) -> None:
 
 
 @kernel_operator("norm_rope", "tigon.ops.norm_rope.kernels:forward", replay=True)
-def _forward(
+def forward_op(
     q: Tensor, k: Tensor, q_weight: Tensor | None, k_weight: Tensor | None, cos: Tensor, sin: Tensor,
     q_eps: float, k_eps: float, offset: float, token_major: bool, cast: str,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
@@ -85,7 +85,7 @@ def _forward(
 
 
 @kernel_operator("norm_rope_backward", "tigon.ops.norm_rope.kernels:backward", replay=True)
-def _backward(
+def backward_op(
     d_new_q: Tensor | None, d_new_k: Tensor | None,
     q: Tensor, k: Tensor, q_weight: Tensor | None, k_weight: Tensor | None, cos: Tensor, sin: Tensor,
     q_eps: float, k_eps: float, offset: float, token_major: bool, wanted: list[bool],
@@ -107,7 +107,7 @@ def _save(ctx: Any, inputs: Values, outputs: Values) -> None:
 def _gradients(ctx: Any, d_new_q: Tensor | None, d_new_k: Tensor | None) -> Values:
     upstream = d_new_q, d_new_k
     wanted = [ctx.needs_input_grad[i] and upstream[i % 2] is not None for i in range(4)]
-    return _backward(*upstream, *ctx.saved_tensors, *ctx.options, wanted)
+    return backward_op(*upstream, *ctx.saved_tensors, *ctx.options, wanted)
 
 
-_forward.differentiate(_save, _gradients)
+forward_op.differentiate(_save, _gradients)

@@ -12,8 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tigon.ops.norm.column_sums import add_up
-from tigon.ops.norm.settings import forward_settings, walker_settings
+from tigon.ops.norm.column_sums import sum_columns
+from tigon.ops.norm.settings import forward_settings, persistent_settings
 from tigon.runtime.device import limits
 from tigon.runtime.launch import kernel
 from tigon.runtime.layout import strided_rows, zero
@@ -43,16 +43,16 @@ def backward(
         return
     rows, width, device = inverse_rms.numel() // 4, x.shape[-1], limits(x.device)
     shape = row_tile(width, device.max_block // 2, device.max_block)
-    tile = walker_settings(*shape, shape[0] * shape[1], d_y.element_size() + x.element_size(), device)
-    walkers = min(ceil_div(rows, tile.rows), device.processors)
-    weight_sums = None if d_weight is None else inverse_rms.new_empty((walkers, 3))
-    bias_sums = None if d_bias is None else inverse_rms.new_empty(walkers)
-    tigon_poly_norm_backward[(walkers,)](
+    tile = persistent_settings(*shape, shape[0] * shape[1], d_y.element_size() + x.element_size(), device)
+    workers = min(ceil_div(rows, tile.rows), device.processors)
+    weight_sums = None if d_weight is None else inverse_rms.new_empty((workers, 3))
+    bias_sums = None if d_bias is None else inverse_rms.new_empty(workers)
+    tigon_poly_norm_backward[(workers,)](
         *strided_rows(d_y), *strided_rows(x), weight.contiguous(), inverse_rms, d_x, weight_sums, bias_sums,
-        rows, width, walkers, width <= tile.columns, tile.rows, tile.columns, tile.stages, num_warps=tile.warps,
+        rows, width, workers, width <= tile.columns, tile.rows, tile.columns, tile.stages, num_warps=tile.warps,
     )  # fmt: skip
-    add_up(weight_sums, d_weight, None, None, walkers, 3, device)
-    add_up(bias_sums, d_bias, None, None, walkers, 1, device)
+    sum_columns(weight_sums, d_weight, None, None, workers, 3, device)
+    sum_columns(bias_sums, d_bias, None, None, workers, 1, device)
 
 
 @triton.jit
@@ -150,16 +150,16 @@ def tigon_poly_norm_forward(
         )  # fmt: skip
 
 
-@kernel(do_not_specialize=["rows", "walkers"])
+@kernel(do_not_specialize=["rows", "workers"])
 def tigon_poly_norm_backward(
-    d_y, d_y_stride, x, x_stride, weight, inverse_rms, d_x, weight_sums, bias_sums, rows, width, walkers,
+    d_y, d_y_stride, x, x_stride, weight, inverse_rms, d_x, weight_sums, bias_sums, rows, width, workers,
     ONE_BLOCK: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
-    walker, lane = tl.program_id(0), tl.arange(0, COLUMNS)
+    worker, lane = tl.program_id(0), tl.arange(0, COLUMNS)
     w_3, w_2, w_1 = _load_weights(weight)
     d_3, d_2, d_1 = tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS,), tl.float32)
     d_bias = tl.zeros((ROWS,), tl.float32)
-    for block in tl.range(walker, tl.cdiv(rows, ROWS), walkers, num_stages=STAGES):
+    for block in tl.range(worker, tl.cdiv(rows, ROWS), workers, num_stages=STAGES):
         row = span(block, ROWS)
         live = (row < rows)[:, None]
         r_3 = tl.load(inverse_rms + row * 4, row < rows, 0.0)
@@ -194,8 +194,8 @@ def tigon_poly_norm_backward(
                 store_tile(d_x, width, row, start + lane, direct - through_norms, mask)
 
     if weight_sums is not None:
-        tl.store(weight_sums + walker * 3, tl.sum(d_3))
-        tl.store(weight_sums + walker * 3 + 1, tl.sum(d_2))
-        tl.store(weight_sums + walker * 3 + 2, tl.sum(d_1))
+        tl.store(weight_sums + worker * 3, tl.sum(d_3))
+        tl.store(weight_sums + worker * 3 + 1, tl.sum(d_2))
+        tl.store(weight_sums + worker * 3 + 2, tl.sum(d_1))
     if bias_sums is not None:
-        tl.store(bias_sums + walker, tl.sum(d_bias))
+        tl.store(bias_sums + worker, tl.sum(d_bias))

@@ -33,7 +33,7 @@ def rotate(q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, layout: Layout
         return on_shards(lambda q, k, c, s: rotate(q, k, c[:, 0], s[:, 0], layout, token_major), (q, k), tables)
     if not runs_kernels(q, k, cos, sin):
         return tuple(None if x is None else reference.rotate(x, cos, sin, layout) for x in (q, k))
-    return _rotate(q, k, cos, sin, layout, False, token_major)
+    return rotate_op(q, k, cos, sin, layout, False, token_major)
 
 
 def _check(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> None:
@@ -56,7 +56,7 @@ def _check(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) ->
 
 
 @kernel_operator("rope", "tigon.ops.rope.kernels:rotate", replay=True)
-def _rotate(
+def rotate_op(
     q: Tensor | None,
     k: Tensor | None,
     cos: Tensor,
@@ -88,7 +88,7 @@ def _gradients(ctx: Any, d_q: Tensor | None, d_k: Tensor | None) -> Values:
     cos, sin, *heads = ctx.saved_tensors
     want_q, want_k, want_cos, want_sin = ctx.needs_input_grad[:4]
     wanted = d_q if want_q else None, d_k if want_k else None
-    found = _rotate(*wanted, cos, sin, ctx.layout, not ctx.transposed, ctx.token_major)
+    found = rotate_op(*wanted, cos, sin, ctx.layout, not ctx.transposed, ctx.token_major)
     if not heads:
         return found
     pairs = [(d_y, x) for d_y, x in zip((d_q, d_k), heads, strict=True) if d_y is not None]
@@ -98,4 +98,4 @@ def _gradients(ctx: Any, d_q: Tensor | None, d_k: Tensor | None) -> Values:
     return *found, sum(d_cos) if want_cos else None, sum(d_sin) if want_sin else None
 
 
-_rotate.differentiate(_save, _gradients)
+rotate_op.differentiate(_save, _gradients)

@@ -14,7 +14,7 @@ from tigon.ops.linear.lora import masks, plain
 from tigon.runtime.operator import lazy_import
 from tigon.runtime.sizes import power_of_two_above, round_up
 
-_MOST_RANKS = 64  # past it, a matmul with no mask is cuBLAS's
+_MAX_KERNEL_RANK = 64  # past it, a matmul with no mask is cuBLAS's
 
 _launchers = lazy_import("tigon.ops.linear.lora.launchers")
 
@@ -46,10 +46,10 @@ class Adapters(NamedTuple):
     @property
     def rank(self) -> int:
         most = max(self.ranks)
-        return max(power_of_two_above(most), 16) if most <= _MOST_RANKS else round_up(most, _MOST_RANKS)
+        return max(power_of_two_above(most), 16) if most <= _MAX_KERNEL_RANK else round_up(most, _MAX_KERNEL_RANK)
 
     @property
-    def draws(self) -> bool:
+    def has_dropout(self) -> bool:
         return any(self.thresholds)
 
     def pack(self, loras: Sequence[Lora]) -> Tensor:
@@ -102,4 +102,4 @@ class Adapters(NamedTuple):
         return self.packed[start : start + self.rank * self.outputs[at]].view(self.rank, self.outputs[at])
 
     def _matmuls(self, key: Tensor | None = None) -> Any:
-        return _launchers() if self.kernels and (key is not None or self.rank <= _MOST_RANKS) else plain
+        return _launchers() if self.kernels and (key is not None or self.rank <= _MAX_KERNEL_RANK) else plain

@@ -25,7 +25,7 @@ DOWN, UP = Tile(64, 128, 4, 3, 4), Tile(64, 128, 4, 1)
 A_GRADIENT, B_GRADIENT = Tile(64, 128, 4, 3, 4), Tile(64, 256, 4, 3, 1)
 # Drawing a mask takes registers, so that only narrower tiles leave a processor enough programs.
 MASKED_SUM, MASKED_UP = Tile(64, 64, 4, 4, 6), Tile(64, 64, 4, 1)
-LEAST_STEPS = 4  # of one split, or its part would cost about as much as its share of the pass
+MIN_STEPS = 4  # of one split, or its part would cost about as much as its share of the pass
 _RANKS = 64  # that a program holds at a time
 _SLOTS = 3  # of the packing kernel
 
@@ -142,5 +142,5 @@ def _precision(operand: Tensor) -> str:
 def _split(blocks: int, programs: int, tile: Tile, like: Tensor) -> tuple[int, int]:
     """How many programs share a sum over so many blocks, and the blocks of each."""
     splits = max(tile.waves * limits(like.device).processors // programs, 1)
-    steps = max(ceil_div(blocks, splits), LEAST_STEPS)
+    steps = max(ceil_div(blocks, splits), MIN_STEPS)
     return ceil_div(blocks, steps), steps
