@@ -60,28 +60,31 @@ class Case:
     limits: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # for `force_limits`
     large: bool = False  # too slow for the interpreter
     fp8: bool = False  # only for a device that has an 8-bit float
-    # In place of the spec's, where that one cancels or overflows, and so would let any result pass.
+    # Replaces the spec's reference, where that one cancels or overflows, and so would let any result pass.
     reference: Callable[..., Any] | None = None
 
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
-    """One input on which an op is timed. It gives one of the two floors. Stored results know it by its name."""
+    """One input on which an op is timed. Stored results refer to it by its name.
+
+    `bytes_moved` or `matmuls` gives its floor: the time that the memory traffic or the matmuls alone would take.
+    """
 
     label: str  # has a {} for each number of `shape`
     inputs: Callable[..., Callable[[Draw], Arguments]]  # takes those numbers
     shape: tuple[int, ...]
-    # The fewest bytes, to divide by the copy rate: forward's and backward's, or their sum if work can move across.
+    # The fewest bytes that forward and backward must each move, or their sum if work can shift between the two.
     bytes_moved: Callable[[Arguments], int | tuple[int, int]] | None = None
-    matmuls: Callable[[Arguments], Callable[[], object]] | None = None  # makes a call that runs the bare matmuls
+    matmuls: Callable[[Arguments], Callable[[], object]] | None = None  # makes a call that runs only the matmuls
     autocast: bool = False
-    varies: int = 0  # which number of `shape` is its size
+    varies: int = 0  # the index in `shape` of the number that a sweep varies
     unit: str = "tokens"  # what that number counts
     # Arguments whose first axes run over independent examples, so that the float64 reference can take a few at a time.
     # An output has that axis too, or is a mean over the scored tokens.
     by_row: tuple[str, ...] = ()
     rotated: str | None = None  # timed as decoding runs it: from a graph, over many copies of this argument
-    without: tuple[str, ...] = ()  # implementations that say nothing here
+    without: tuple[str, ...] = ()  # implementations that are not timed on it
 
     @property
     def name(self) -> str:
@@ -93,7 +96,7 @@ class Workload:
 
     @property
     def series(self) -> str:
-        """The name that it shares with its other sizes."""
+        """The name with N in place of the size, which it shares with its other sizes."""
         return self.label.format(*self.shape[: self.varies], "N", *self.shape[self.varies + 1 :])
 
     def resized(self, size: int) -> "Workload":
@@ -104,7 +107,7 @@ class Workload:
 
 
 def passes(forward: int, backward: int, *names: str) -> Callable[[Arguments], tuple[int, int]]:
-    """The `bytes_moved` of an op that must read or write so many tensors the size of these arguments."""
+    """The `bytes_moved` of an op whose forward and backward each move the named arguments' size so many times."""
 
     def bytes_moved(given: Arguments) -> tuple[int, int]:
         size = sum(given[name].nbytes for name in names)
@@ -121,7 +124,7 @@ class Spec:
     reference: Callable[..., Any]
     cases: tuple[Case, ...]
     sample: Callable[[Draw, int], Arguments]  # an everyday input with this many tokens, and rows of a few hundred
-    # A name, and a value for it that is refused. An op that only `tigon.patch` calls has none.
+    # Pairs of an argument's name and a function that makes a bad value for it. Internal ops have none.
     bad_arguments: tuple[tuple[str, Callable[[Arguments], Any]], ...] = ()
     workloads: tuple[Workload, ...] = ()
     # Each imports another library and returns its form of the op, which raises NotImplementedError for what it lacks.
@@ -135,7 +138,7 @@ class Spec:
 
     @property
     def composite(self) -> bool:
-        """A formula in plain PyTorch over other ops. It adds no kernel, so it inherits most of their promises."""
+        """Whether the op is a PyTorch formula over other ops, with no kernel of its own."""
         return self.op.__module__.startswith("tigon.losses.")
 
 
@@ -153,4 +156,5 @@ def all_specs() -> dict[str, Spec]:
 
 
 def kernel_specs() -> dict[str, Spec]:
+    """The specs of the ops that have kernels of their own."""
     return {name: spec for name, spec in all_specs().items() if not spec.composite}

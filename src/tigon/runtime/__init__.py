@@ -1,1 +1,1 @@
-"""What every op stands on: device facts, dispatch, launches, argument checks and shared Triton functions."""
+"""What all ops share: device limits, dispatch, launches, argument checks and Triton functions."""

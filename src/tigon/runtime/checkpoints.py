@@ -1,7 +1,7 @@
-"""What Tigon knows of `torch.utils.checkpoint` with `use_reentrant=False`.
+"""Support for `torch.utils.checkpoint` with `use_reentrant=False`.
 
-Its hooks run Python three times for each saved tensor, and a layer with LoRA saves over thirty. So a node hands it one
-empty tensor, whose storage carries them all from the second pass to backward.
+Its hooks run Python three times for each saved tensor, and a layer with LoRA saves over thirty. So an autograd node
+saves one empty tensor instead, whose storage object carries all the others from the recomputation to backward.
 """
 
 import inspect
@@ -14,7 +14,7 @@ from tigon.runtime.operator import saving_hooks
 
 
 def checkpoint_pass() -> tuple[object, bool] | None:
-    """The checkpoint that this call is in, and whether this is its second pass."""
+    """The enclosing checkpoint's frame, and whether this is its second pass (the recomputation). None outside one."""
     if (hooks := saving_hooks()) is None:
         return None
     pack = inspect.unwrap(hooks[0])
@@ -27,7 +27,10 @@ def checkpoint_pass() -> tuple[object, bool] | None:
 
 
 def bundle(tensors: Sequence[Tensor | None], is_second_pass: bool) -> Tensor:
-    """Its shape is a digest of theirs, so that the checkpoint still raises if its passes save different kinds."""
+    """One empty tensor to save in place of all these. Only in the second pass does it carry them.
+
+    Its shape is a hash of their metadata, so that the checkpoint still raises if its two passes save different things.
+    """
     digest = hash(tuple([0 if x is None else (x.shape, x.dtype, x.device) for x in tensors]))
     carrier = torch.empty(0, digest % 2**31, dtype=torch.uint8, device="cpu")
     if is_second_pass:  # detached, or an output would keep its own node alive
@@ -36,4 +39,5 @@ def bundle(tensors: Sequence[Tensor | None], is_second_pass: bool) -> Tensor:
 
 
 def unbundle(carrier: Tensor) -> list[Tensor | None]:
+    """The tensors that `bundle` attached."""
     return carrier.untyped_storage().tensors  # type: ignore[attr-defined]

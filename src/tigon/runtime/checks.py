@@ -13,11 +13,11 @@ _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 
 class MissingDtype(TypeError):
-    """The call would be right on another device."""
+    """The device lacks a dtype that the call needs, such as FP8."""
 
 
 def check_floats(name: str, value: Tensor, beside: Tensor | None = None, min_axes: int = 0) -> None:
-    """`value` is a floating-point tensor, on the device of `beside`."""
+    """Checks that `value` is a floating-point tensor with enough axes, on the device of `beside`."""
     _check_tensor(name, value, beside, _FLOATS)
     if value.ndim < min_axes:
         raise ValueError(f"{name} has shape {list(value.shape)}; expected {min_axes} or more axes")
@@ -51,7 +51,7 @@ def check_dtype(name: str, value: Tensor, dtype: torch.dtype, meaning: str) -> N
 
 
 def check_device_has(name: str, dtype: torch.dtype, device: torch.device) -> None:
-    """The kernels can take this dtype on this device. Vendors differ only in their 8-bit floats."""
+    """Checks that the kernels can take this dtype on this device. Vendors differ only in their 8-bit floats."""
     if dtype.itemsize == 1 and dtype.is_floating_point and dtype != (own := limits(device).fp8):
         expected = f"expected {own}, its 8-bit float" if own else "it has no 8-bit float, so use bfloat16 or float16"
         raise MissingDtype(f"{name} has dtype {dtype}, which {device} lacks; {expected}")
@@ -68,7 +68,7 @@ def check_flag(name: str, value: bool) -> None:
 
 
 def check_number(name: str, value: float, least: float = -math.inf, most: float = math.inf) -> None:
-    """`value` is a finite Python number from `least` to `most`."""
+    """Checks that `value` is a finite Python number from `least` to `most`."""
     _check_python_number(name, value)
     if not (least <= value <= most and -math.inf < value < math.inf):
         raise ValueError(f"{name} is {value}; expected a finite number from {least} to {most}")
@@ -86,7 +86,7 @@ def check_integer(name: str, value: int) -> None:
 
 
 def check_axis(name: str, value: int, x: Tensor) -> int:
-    """Returns it counted from the front. As in PyTorch, a tensor with no axes counts as having one."""
+    """Returns the axis, counted from the front. As in PyTorch, a tensor with no axes counts as having one."""
     check_integer(name, value)
     axes = max(x.ndim, 1)
     if not -axes <= value < axes:

@@ -1,4 +1,4 @@
-"""Makes functions of generated Python, for paths on which an interpreter's loop would cost the host too much."""
+"""Builds functions from generated Python source, for hot paths where looping over a list of steps is too slow."""
 
 import functools
 import linecache
@@ -8,7 +8,7 @@ from typing import Any
 
 
 class Constants:
-    """The objects that generated code names."""
+    """The objects that generated code refers to. Calling it with an object returns that object's variable name."""
 
     def __init__(self) -> None:
         self._names: dict[int, str] = {}

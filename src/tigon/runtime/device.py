@@ -1,4 +1,4 @@
-"""Asks a device for its limits, from which every launch setting is computed, and for its state."""
+"""Queries a device: its limits, from which every launch setting is computed, and its state."""
 
 import contextlib
 import dataclasses
@@ -13,7 +13,7 @@ from tigon.runtime import replay
 from tigon.runtime.hardware import ACCELERATORS, DEVICES, Limits, amd_row, nvidia_row
 from tigon.runtime.operator import run_while_compiling
 
-# So tight that inputs of a few thousand elements take every path that spans blocks.
+# Limits for tests, so small that inputs of a few thousand elements reach every path that spans several blocks.
 CRAMPED: dict[str, Any] = {
     "processors": 2,
     "max_block": 64,
@@ -24,10 +24,11 @@ CRAMPED: dict[str, Any] = {
 }
 
 _forced: dict[str, Any] = {}
-changes = 0  # how often limits have been forced or freed, for those who remember what follows from them
+changes = 0  # counts entries to and exits from `force_limits`; caches of launch settings have it in their keys
 
 
 def limits(device: torch.device) -> Limits:
+    """The device's `Limits`, with any overrides from `force_limits`."""
     found = _read_limits(device)
     return dataclasses.replace(found, **_forced) if _forced else found
 
@@ -57,7 +58,7 @@ def force_limits(**fields: Any) -> Iterator[None]:
 
 @functools.cache
 def _read_limits(device: torch.device) -> Limits:
-    """The nearest row of the table, with what the device says of itself."""
+    """The nearest row of `DEVICES`, updated with the properties that the device reports."""
     if device.type not in ACCELERATORS:  # the interpreter takes an H100's paths, and PyTorch code reads only sizes
         row = dataclasses.replace(DEVICES["sm90"], processors=4, dependent_launch=False)
         return dataclasses.replace(row, worth_rebuilding=0, worth_unpadding=0)
@@ -88,7 +89,7 @@ def default_device() -> torch.device:
 
 
 def is_capturing(device: torch.device) -> bool:
-    """Whether work is being recorded in a graph, where the host cannot read a result."""
+    """Whether a CUDA graph is being captured, so that the host cannot read a result."""
     if device.type != "cuda":
         return False
     if device.index == torch.accelerator.current_device_index():
@@ -98,14 +99,14 @@ def is_capturing(device: torch.device) -> bool:
 
 
 def fp32_matmul(device: torch.device) -> str:
-    """How `tl.dot` takes fp32 operands: as TF32 if the user allows PyTorch that, and else with fp32's accuracy."""
+    """The `input_precision` of `tl.dot` for fp32: TF32 if the user allows it in PyTorch, else fp32's accuracy."""
     if device.type == "cuda" and not torch.version.hip and torch.backends.cuda.matmul.fp32_precision == "tf32":
         return "tf32"
     return limits(device).exact_matmul
 
 
 def read_later(value: Tensor) -> Callable[[], int]:
-    """Starts an integer on its way to the host. The call returned waits for it, but not for work queued meanwhile."""
+    """Starts copying an integer to the host. The function returned waits for that copy, but not for later work."""
     if value.is_cpu:
         return lambda: int(value)
     copy, arrived = value.to("cpu", non_blocking=True), torch.Event(value.device)

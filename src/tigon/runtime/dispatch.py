@@ -22,7 +22,7 @@ _warned: set[str] = set()  # Python's own filter would repeat a warning for each
 
 
 def runs_kernels(x: Tensor, *others: Tensor | None) -> bool:
-    """Whether a call on these tensors runs the kernels. On an accelerator, each reason for a no is warned of once."""
+    """Whether a call on these tensors runs the kernels. If not, on an accelerator, it warns once for each reason."""
     double = x.dtype == torch.float64
     for other in others:
         double = double or (other is not None and other.dtype == torch.float64)
@@ -48,7 +48,7 @@ def _decline(reason: str) -> bool:
 
 @contextlib.contextmanager
 def kernels_on_cpu(enabled: bool) -> Iterator[None]:
-    """Choose what serves CPU tensors. The kernels need Triton's interpreter there, or a driver that only compiles."""
+    """Sets whether CPU tensors run the kernels, which then need the interpreter or a compile-only driver."""
     global _kernels_on_cpu
     before, _kernels_on_cpu = _kernels_on_cpu, enabled
     try:

@@ -1,4 +1,4 @@
-"""Takes DTensors apart for the kernels, and puts the results together. DTensor itself moves whatever must move.
+"""Gives the kernels the local shards of DTensors, and wraps their results again. DTensor does any communication.
 
 A plain tensor among DTensors counts as replicated.
 """
@@ -28,21 +28,21 @@ def replicated(mesh: DeviceMesh) -> Layout:
 
 
 def shards_of(x: Tensor, mesh: DeviceMesh, axes: range) -> Layout:
-    """The layout in which `x` keeps its shards along these axes of its own, and is otherwise whole."""
+    """The placements that keep the sharding of `x` along these of its axes, and replicate it otherwise."""
     if not isinstance(x, DTensor):
         return replicated(mesh)
     return tuple([p if type(p) is Shard and axes.start <= p.dim < axes.stop else Replicate() for p in x.placements])
 
 
 def broadcast(x: Tensor, lead: Tensor, layout: Layout) -> Layout:
-    """The layout of an operand that broadcasts against `lead`, which has `layout`. An axis of 1 stays whole."""
+    """The placements of an operand that broadcasts against `lead`, which has `layout`. An axis of 1 is replicated."""
     axes = [p.dim - lead.ndim if isinstance(p, Shard) else 0 for p in layout]  # from the end
     follows = [0 < -a <= x.ndim and 1 != x.shape[a] == lead.shape[a] for a in axes]
     return tuple([Shard(x.ndim + a) if shared else Replicate() for a, shared in zip(axes, follows, strict=True)])
 
 
 def local(x: Any, mesh: DeviceMesh, layout: Layout, work: Layout | None = None) -> Any:
-    """This rank's part of `x` in `layout`. Where ranks share `x` but split the `work`, its gradient is partial."""
+    """This rank's part of `x` in `layout`. Its gradient is partial where `x` is replicated and `work` is not."""
     if x is None:
         return None
     gradient = [
@@ -59,7 +59,7 @@ def local(x: Any, mesh: DeviceMesh, layout: Layout, work: Layout | None = None) 
 
 
 def always_with_gradient(part: Tensor | None) -> Tensor | None:
-    """Gives zeros where the op gives no gradient, as for an unused result. `redistribute` cannot take None."""
+    """Passes `part` on so that a gradient of None becomes zeros, since `redistribute` cannot take None."""
     wanted = part is not None and part.requires_grad and not torch.compiler.is_compiling()
     return _Identity.apply(part) if wanted else part
 
@@ -75,7 +75,7 @@ class _Identity(torch.autograd.Function):
 
 
 def distributed(part: Tensor, mesh: DeviceMesh, layout: Layout, like: Any) -> Tensor:
-    """The DTensor of these parts. Shards may be uneven, so `like` gives the sizes of the sharded axes."""
+    """The DTensor of which `part` is this rank's shard. Shards may be uneven, so `like` gives the full sizes."""
     shape = list(part.shape)
     for placement in layout:
         if isinstance(placement, Shard):

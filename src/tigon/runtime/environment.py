@@ -1,4 +1,4 @@
-"""What a bug report or a measurement must say about the machine that made it."""
+"""Describes the machine and its libraries, for bug reports and stored measurements."""
 
 import importlib.metadata
 import os

@@ -1,4 +1,4 @@
-"""What each device allows. Real devices, tests and the cross-compiler all read this one table."""
+"""The limits of each supported device. Real devices, tests and the cross-compiler all read this one table."""
 
 import dataclasses
 import re
@@ -11,9 +11,9 @@ ACCELERATORS = ("cuda", "xpu", "npu")  # the types of device that run Triton; AM
 
 @dataclasses.dataclass(frozen=True)
 class Limits:
-    """What a device allows, and how much work keeps it busy."""
+    """What a device supports, and the sizes at which each fast path pays off on it."""
 
-    processors: int
+    processors: int  # streaming multiprocessors, or compute units
     kernels: bool = True  # Triton can use its matrix units; if not, every op runs PyTorch code
     bf16: bool = True  # its matrix units take bf16; if not, PyTorch emulates that, and only with a bf16 result
     warp_size: int = 32
@@ -34,14 +34,14 @@ class Limits:
     exact_matmul: str = "ieee"  # the fastest `input_precision` of `tl.dot` that is as accurate as fp32
     max_block: int = 16384  # elements of a row that one program holds at a time
     bare_block: int = 16384  # the same, for a program that holds nothing but the row, in 4 bytes an element
-    tile_growth: int = 1  # for tests on large inputs: the interpreter pays for each program, and little for its size
+    tile_growth: int = 1  # enlarges tiles in tests, since the interpreter's time goes by the number of programs
     matmul_tile: tuple[int, int, int] = (128, 128, 64)  # rows, columns and K of one 16-bit matrix step
-    logit_tile: tuple[int, int] = (8192, 8192)  # tokens and classes of the least block worth a matmul
-    worth_rebuilding: int = 2**22  # bytes of an activation; below that, the host's time for a launch is dearer
-    # A layer's weights times a batch's pads. Below it, the host's time to drop those around each projection is dearer.
+    logit_tile: tuple[int, int] = (8192, 8192)  # tokens and classes of the smallest block worth a matmul
+    worth_rebuilding: int = 2**22  # bytes of an activation from which backward recomputes it, and it is not saved
+    # A layer's parameters times a batch's padding tokens, from which it pays to drop padding around each projection.
     worth_unpadding: int = 10**11
-    fp8_width: int = 1024  # of a linear layer's inputs and outputs. Below it, the casts cost what FP8 saves.
-    four_bit_tokens: int = 256  # up to here bitsandbytes' matmul, which unpacks inside, may beat unpacking first
+    fp8_width: int = 1024  # the fewest inputs and outputs of a linear layer at which FP8 saves more than its casts cost
+    four_bit_tokens: int = 256  # up to here, bitsandbytes' fused matmul may be faster than dequantising first
     max_band_bytes: int = 2**30  # that attention's backward may spend on stored scores, to save two matmuls
     many_classes: int = 8192  # from here on, a pass over the logits costs more than a few over the hidden states
 
@@ -90,10 +90,10 @@ def nvidia_row(major: int, minor: int, shared_memory: int) -> Limits:
 
 
 def amd_row(architecture: str) -> Limits:
-    """The row of the newest family that is no newer than this card. A name is gfx, a major version and two digits."""
+    """The row of the newest family that is no newer than this card. Its name is gfx, a version and two digits."""
     found = re.fullmatch(r"gfx(\d+)([0-9a-f]{2})", architecture)
     if found is None:
-        return DEVICES["gfx90a"]  # it asks for the least
+        return DEVICES["gfx90a"]  # the most cautious row
     major, model = int(found[1]), int(found[2], 16)
     if major >= 11:
         return DEVICES["gfx1100" if major == 11 else "gfx1201"]

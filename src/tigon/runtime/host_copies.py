@@ -1,4 +1,4 @@
-"""Keeps tensors in pinned host memory between forward and backward, with both copies beside the compute.
+"""Offloads saved tensors to pinned host memory between forward and backward. Both copies overlap the compute.
 
 Every dependency is an event between two streams, so the host never waits, and memory does not depend on how far ahead
 it runs:
@@ -24,7 +24,7 @@ CHUNK_BYTES = 2**24
 
 
 class SideStream:
-    """All that is asked of the device."""
+    """The stream that runs the copies. Every device call of this module goes through it."""
 
     def __init__(self, device: torch.device) -> None:
         self.device, self._backend = device, torch.get_device_module(device)
@@ -41,7 +41,7 @@ class SideStream:
         return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
 
     def copy(self, targets: Iterable[Tensor], sources: Iterable[Tensor], after: Any) -> Any:
-        """Starts once the stream `after` has done what is queued now. Returns the event of its end."""
+        """Queues copies behind the work now queued on the stream `after`. Returns an event for their end."""
         self._stream.wait_stream(after)
         with self._backend.stream(self._stream):
             for target, source in zip(targets, sources, strict=True):
@@ -50,7 +50,7 @@ class SideStream:
 
 
 class HostCopy:
-    """One dense tensor's bytes. Its chunks go back to the pool when autograd lets go of it."""
+    """One dense tensor's bytes on the host. Its chunks go back to the pool when autograd drops it."""
 
     def __init__(self, pool: "HostPool", x: Tensor, chunks: list[Tensor], previous: Any) -> None:
         self.pool, self.previous, self._chunks = pool, previous, chunks
@@ -66,18 +66,20 @@ class HostCopy:
         return [*whole, last[: self._size - len(whole) * CHUNK_BYTES]]
 
     def prefetch(self) -> None:
+        """Starts the copy back to the device, unless the tensor is there already."""
         if self._on_device is None:
             flat = self.pool.side.allocate(self._size, self._stream)
             self._copied = self.pool.side.copy(flat.split(CHUNK_BYTES), self._on_host(), after=self._stream)
             self._on_device = flat
 
     def release(self) -> None:
-        """The allocator gives the block to later work on `_stream`, which must therefore wait."""
+        """Frees the tensor on the device. `_stream` may reuse the memory, so it first waits for the copy."""
         if self._on_device is not None:
             self._stream.wait_event(self._copied)
             self._on_device = None
 
     def take(self) -> Tensor:
+        """Returns the tensor on the device, safe to read on the current stream."""
         self.prefetch()
         flat = self._on_device
         assert flat is not None
@@ -93,7 +95,7 @@ class HostCopy:
 
 
 class HostPool:
-    """A device's pinned chunks. Of all that is stored, one tensor is on the device too: the one that is needed next."""
+    """A device's pinned chunks. Of the tensors stored in them, only the one needed next is also kept on the device."""
 
     def __init__(self, device: torch.device) -> None:
         self.side, self.pinned_bytes = SideStream(device), 0
@@ -102,14 +104,14 @@ class HostPool:
         self._lock = threading.RLock()
 
     def store(self, x: Tensor) -> HostCopy:
-        """The tensor before this one has had a layer's time to leave, and is freed now."""
+        """Starts to offload `x`, and frees the previous tensor, whose copy has had a layer's time to finish."""
         with self._lock:
             copy = HostCopy(self, x, self._take_chunks(x.nbytes), previous=self._next)
             self._keep_only(copy)
             return copy
 
     def load(self, copy: HostCopy) -> Tensor:
-        """Backward asks in the reverse order, so the tensor before this one starts on its way back."""
+        """Returns the tensor, and prefetches the one stored before it, since backward asks in reverse order."""
         with self._lock:
             x = copy.take()
             self._keep_only(previous := copy.previous and copy.previous())
@@ -144,5 +146,5 @@ _pools: weakref.WeakValueDictionary[torch.device, HostPool] = weakref.WeakValueD
 
 
 def pool_for(device: torch.device) -> HostPool:
-    """It lives as long as something holds it. Its chunks then return to PyTorch's cache."""
+    """The device's pool. Once nothing refers to it, its chunks return to PyTorch's cache of pinned memory."""
     return _pools.get(device) or _pools.setdefault(device, HostPool(device))

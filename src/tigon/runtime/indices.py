@@ -1,4 +1,4 @@
-"""Checks a caller's indices before a kernel takes them as addresses. On an accelerator it does not wait."""
+"""Checks a caller's indices before a kernel uses them as addresses. On an accelerator it does not synchronise."""
 
 import reprlib
 
@@ -9,11 +9,12 @@ from tigon.runtime.operator import Operator
 
 
 def out_of_bounds(classes: int, absent: int, absent_name: str) -> str:
+    """The end of the error message for an index that is neither a class nor the `absent` value."""
     return f"is out of bounds; expected a class from 0 to {classes - 1}, or {absent_name} ({absent})"
 
 
 def _safe_indices(name: str, indices: Tensor, classes: int, absent: int, absent_name: str) -> Tensor:
-    """The indices in a row, with -1 for an absent one. Whatever they were, these are safe as addresses."""
+    """The indices, flattened and clamped, with -1 in place of `absent`. Any other bad index is an error."""
     indices = indices.reshape(-1).long()
     safe = indices.clamp(0, classes - 1)
     ignored = indices == absent
@@ -35,7 +36,7 @@ safe_indices = Operator("safe_indices", _safe_indices, _fake_safe_indices)
 
 
 def _safe_bounds(cu_seqlens: Tensor, tokens: int, max_seqlen: int) -> Tensor:
-    """A dense int32 copy of the bounds of sequences that lie end to end."""
+    """A contiguous int32 copy of `cu_seqlens`. Wrong bounds raise on the CPU, and assert on an accelerator."""
     bounds = cu_seqlens.long()
     lengths, longest = bounds.diff(), min(max_seqlen, tokens)
     expected = f"bounds that start at 0, never fall, and end at the {tokens} tokens"

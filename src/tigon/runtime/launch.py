@@ -1,8 +1,8 @@
-"""Launches kernels with less work for the host, which is what decides small models.
+"""Launches kernels in less host time than Triton does. Host time limits the speed of small models.
 
-Triton works out at every launch which compiled variant the arguments need, and asks the driver about every pointer.
-A launch with the same numbers, dtypes and alignments as an earlier one needs the same variant, so it skips all that.
-The grid and the integers that a kernel is not specialised on have no say, so a new token count skips it too.
+At every launch, Triton works out which compiled variant the arguments need, and asks the driver about every pointer. A
+launch with the same numbers, dtypes and alignments as an earlier one needs the same variant, so it skips all that. The
+grid and the `do_not_specialize` integers are not part of the cache key, so a new token count skips it too.
 """
 
 import functools
@@ -27,7 +27,7 @@ except ImportError:  # Ascend's Triton is too old for them, and its row in the t
 try:
     from triton.knobs import HookChain
     from triton.knobs import runtime as knobs
-except ImportError:  # Intel's and Ascend's are too old, and none of their launches is remembered
+except ImportError:  # Intel's and Ascend's Triton are too old, and none of their launches is cached
     HookChain = knobs = None
 
 if INTERPRETED:
@@ -54,14 +54,14 @@ def describe(x: Tensor, block: list[int], shape: list[int] | None = None, stride
 
 
 def _rebased(fields: dict[str, Any], base: Tensor) -> Any:
-    """A recorded descriptor for another tensor of its layout, which needs no checks."""
+    """A copy of a recorded descriptor that points to another tensor of the same layout. It skips Triton's checks."""
     descriptor = object.__new__(TensorDescriptor)
     descriptor.__dict__.update(fields, base=base)
     return descriptor
 
 
 def _is_hooked() -> bool:
-    """Each hook is Triton's chain of functions, unless a tool has assigned its own function, or None."""
+    """Whether a tool, such as a profiler, has set a launch hook. A hook is a `HookChain`, a plain function or None."""
     enter, leave = knobs.launch_enter_hook, knobs.launch_exit_hook
     return bool(
         (enter.calls if type(enter) is HookChain else enter is not None)
@@ -81,6 +81,8 @@ def _limits_for(args: tuple[Any, ...]) -> Limits:
 
 
 class _Kernel(Function):
+    """A `triton.jit` function that caches its compiled variants, and whose launches can be recorded."""
+
     def __init__(self, function: Callable[..., None], **jit_options: Any) -> None:
         super().__init__(function, **jit_options)
         self.jit_options = jit_options
@@ -93,6 +95,7 @@ class _Kernel(Function):
         return functools.partial(self._launch_afresh if INTERPRETED else self._launch, grid)
 
     def _record(self, recorder: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
+        """Launches the kernel, and adds the launch to the replay that is being recorded."""
         with torch._C.DisableTorchFunction():  # the launch itself may read addresses
             compiled = (self._launch_afresh if INTERPRETED else self._launch)(grid, *args, **options)
         if INTERPRETED or compiled is None:
@@ -110,14 +113,14 @@ class _Kernel(Function):
         recorder.add_launch(compiled.run, [*head, *values], functools.partial(_direct_stream, device))
 
     def _launch_afresh(self, grid: tuple[int, ...], *args: Any, **options: Any) -> Any:
-        """Returns the compiled variant, if one launch served."""
+        """Launches through Triton. Returns the compiled variant, or None if the grid had to be split."""
         options.setdefault("enable_fp_fusion", True)  # Triton's default depends on its version
         if fits(grid, device := _limits_for(args)):
             return self.run(*args, grid=grid, warmup=False, **options)
         return launch_in_windows(self, grid, device, args, options)
 
     def _launch(self, grid: tuple[int, ...], *args: Any, **options: Any) -> Any:
-        """Returns the compiled variant, if it may be launched directly."""
+        """Launches a cached variant directly if there is one. Returns the variant, or None if it cannot be cached."""
         types, values, traits = tuple(map(type, args)), list(args), list(args)
         tensors, descriptors, counts = self._positions.get(types) or self._find_positions(types)
         for position in tensors:
@@ -149,7 +152,7 @@ class _Kernel(Function):
         return compiled
 
     def _find_positions(self, types: tuple[type, ...]) -> tuple[list[int], list[int], list[int]]:
-        """Of the tensors, the descriptors, and the integers that the kernel is not specialised on."""
+        """The positions of the tensors, of the descriptors, and of the `do_not_specialize` integers."""
         names, varying = self.fn.__code__.co_varnames, self.jit_options.get("do_not_specialize", ())
         tensors = [at for at, kind in enumerate(types) if issubclass(kind, Tensor)]
         descriptors = [at for at, kind in enumerate(types) if kind is TensorDescriptor]

@@ -7,6 +7,7 @@ from tigon.runtime.replay import is_aligned
 
 
 def dense_last_axis(x: Tensor) -> Tensor:
+    """`x`, or a contiguous copy if its last axis has a stride other than 1."""
     return x if x.stride(-1) == 1 or x.shape[-1] == 1 else x.contiguous()
 
 
@@ -26,11 +27,12 @@ def strided_rows(x: Tensor | None) -> tuple[Tensor | None, int | None]:
 
 
 def dense_vector(x: Tensor | None) -> Tensor | None:
+    """`x.contiguous()` for an optional tensor, of any shape."""
     return x if x is None else x.contiguous()
 
 
 def strided_heads(x: Tensor | None) -> tuple[Tensor | None, int, int, int]:
-    """A tensor whose channels are dense, with its batch, head and token strides."""
+    """`x` of [batch, heads, tokens, channels], or a copy whose channels are dense, and its first three strides."""
     if x is None:
         return None, 0, 0, 0
     batch_stride, head_stride, token_stride, channel_stride = x.stride()
@@ -40,7 +42,10 @@ def strided_heads(x: Tensor | None) -> tuple[Tensor | None, int, int, int]:
 
 
 def empty_heads(x: Tensor, token_major: bool, dtype: torch.dtype | None = None) -> Tensor:
-    """Models transpose [batch, tokens, heads, channels]. Keeping that order in memory saves them a copy."""
+    """An empty [batch, heads, tokens, channels] like `x`. `token_major` puts tokens before heads in memory.
+
+    Models transpose [batch, tokens, heads, channels], so keeping that order saves them a copy.
+    """
     _, heads, tokens, channels = shape = x.shape
     if token_major:
         return x.new_empty_strided(shape, (tokens * heads * channels, channels, heads * channels, 1), dtype=dtype)
@@ -55,7 +60,7 @@ def zero(*outputs: Tensor | None) -> None:
 
 
 def describable(matrix: Tensor) -> bool:
-    """The copy engine takes dense rows that start at multiples of 16 bytes."""
+    """Whether a tensor descriptor (TMA) can load it, which needs dense rows that start at multiples of 16 bytes."""
     row_bytes = matrix.stride(0) * matrix.element_size()
     dense = matrix.stride(1) == 1 and matrix.stride(0) >= matrix.shape[1]
     return dense and row_bytes % 16 == 0 and is_aligned(matrix)

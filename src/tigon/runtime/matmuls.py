@@ -1,4 +1,4 @@
-"""Matmuls by cuBLAS, with sums and wider results."""
+"""cuBLAS matmuls that accumulate into a tensor, whose dtype may be wider than the operands'."""
 
 import threading
 

@@ -1,4 +1,4 @@
-"""Teaches Triton 3.2 and 3.3, on which Huawei's and Intel's packages are built, the later syntax that kernels use."""
+"""Backports newer Triton syntax to Triton 3.2 and 3.3, on which Huawei's and Intel's packages are built."""
 
 import ast
 import sys
@@ -10,11 +10,12 @@ from triton.compiler.code_generator import CodeGenerator, ContainsReturnChecker
 
 
 def backport_syntax() -> None:
+    """Patches Triton's code generator, for the whole process."""
     make_range, assign, combine = tl.range.__init__, CodeGenerator.visit_Assign, CodeGenerator.visit_BoolOp
     broadcast = tl.semantic.broadcast_impl_shape
 
     def field(self: Any, name: str) -> Any:
-        """Of a named tuple that is a constant."""
+        """Reads a field of a named tuple that is a `constexpr`."""
         if name not in getattr(vars(self).get("value"), "_fields", ()):
             raise AttributeError(name)
         return tl.constexpr(getattr(self.value, name))
@@ -28,13 +29,13 @@ def backport_syntax() -> None:
         return combine(self, ast.BoolOp(node.op, [first, second]))
 
     def broadcast_from_fewer_axes(value: Any, shape: Any, builder: Any) -> Any:
-        """As a mask may have, beside its pointers."""
+        """Lets a mask have fewer axes than its pointers."""
         while value.type.is_block() and len(value.shape) < len(shape):
             value = tl.semantic.expand_dims(value, 0, builder)
         return broadcast(value, shape, builder)
 
     def assign_whole_tuples(self: Any, node: Any) -> None:
-        """Left alone, it would give a name only the first member of a tuple, or refuse it."""
+        """Unpatched, Triton would bind a name to only the first member of a tuple, or refuse it."""
         if isinstance(node, ast.Assign):
             bind(self, node.targets[0], self.visit(node.value))
         else:

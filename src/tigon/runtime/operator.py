@@ -1,8 +1,8 @@
-"""Joins kernels to autograd and to PyTorch's tracers.
+"""Connects kernels to autograd and to PyTorch's tracers.
 
-A registered custom op costs about four times the host time of a classic `autograd.Function`, and host time decides
-small models. So each op has both forms, made from the same functions, and a call takes the registered one only when
-something is watching.
+A registered custom op costs about four times the host time of an `autograd.Function`, and host time limits the speed of
+small models. So each op has both forms, made from the same functions. A call takes the registered one only when a
+compiler, a dispatch mode or a tensor subclass has to see it.
 """
 
 import contextlib
@@ -26,7 +26,7 @@ Values = tuple[Any, ...]
 _Function = typing.TypeVar("_Function", bound=Callable[..., Any])
 
 _NO_SWITCH = contextlib.nullcontext()
-_plain_types: set[type] = set()  # those seen so far that have no dispatch of their own
+_plain_types: set[type] = set()  # argument types seen so far that have no `__torch_dispatch__` of their own
 
 
 def is_traced(*args: object) -> bool:
@@ -53,17 +53,20 @@ def run_while_compiling(function: _Function) -> _Function:
 
 
 def keeps_graph() -> bool:
-    """Called in backward: whether another may follow, which needs the saved tensors as they are."""
+    """In backward: whether `retain_graph` is set, so that the saved tensors must not be overwritten."""
     return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
 def saving_hooks() -> Any:
-    """The hooks through which tensors are saved now, as under checkpointing or offloading. None if there are none."""
+    """The active saved-tensor hooks, as under checkpointing or offloading, or None."""
     return torch._C._autograd._top_saved_tensors_default_hooks(False)
 
 
 def inside_autograd_function() -> bool:
-    """There, a lazy tensor was not seen as an input and would lose its gradient. `no_grad` leaves forward AD on."""
+    """Whether this runs inside the forward of an `autograd.Function`, where a lazy tensor would lose its gradient.
+
+    Such a forward turns forward-mode AD off, which `no_grad` does not.
+    """
     if torch.compiler.is_compiling():
         return False
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
@@ -76,14 +79,14 @@ def direct_apply(function: Any) -> Callable[..., Any]:
 
 
 def on_device_of(x: Tensor) -> contextlib.AbstractContextManager[None]:
-    """Triton launches on the current device, wherever its arguments are."""
+    """Makes the device of `x` current, since Triton launches there wherever its arguments are."""
     if x.is_cpu or x.is_meta or x.get_device() == torch.accelerator.current_device_index():
         return _NO_SWITCH
     return torch.accelerator.device_index(x.get_device())
 
 
 def refuse_second_order(name: str) -> None:
-    """Called in backward, where grad mode is on only under `create_graph=True`."""
+    """In backward: raises under `create_graph=True`, which is the only case with grad mode on."""
     if torch.is_grad_enabled():
         raise RuntimeError(f"Tigon's {name} has no second derivative; call backward without create_graph=True")
 
@@ -116,7 +119,7 @@ def lazy_import(name: str) -> Callable[[], ModuleType]:
 
 
 class Operator:
-    """`torch.ops.tigon.<name>`. `fake` gives the outputs' layouts, and by default its annotations give the schema.
+    """`torch.ops.tigon.<name>`. `fake` allocates outputs for tracers, and its annotations are the default schema.
 
     An op returns a tensor, or a tuple of tensors with None for those not asked for.
     """
@@ -138,9 +141,10 @@ class Operator:
         return self.run(*args)
 
     def differentiate(self, save: Callable[[Any, Values, Any], None], gradients: Callable[..., Values]) -> None:
-        """`save(ctx, inputs, outputs)` follows forward; `gradients(ctx, *upstream)` serves the leading inputs.
+        """Defines autograd: `save(ctx, inputs, outputs)` follows forward, and `gradients(ctx, *upstream)` is backward.
 
-        The upstream gradient of an unused output is None.
+        `gradients` may leave out trailing inputs that have no gradient. The upstream gradient of an unused output is
+        None.
         """
 
         def setup_context(ctx: Any, inputs: Values, output: Any) -> None:
@@ -187,7 +191,7 @@ def kernel_operator(name: str, launcher: str, replay: bool = False) -> Callable[
 
 
 def differentiate_with_statistics(forward: Operator, backward: Operator) -> None:
-    """For a `forward(x, weight, bias, ...)` that gives its result and the statistics that backward needs.
+    """Defines the backward of a `forward(x, weight, bias, ...)` that returns its result and statistics for backward.
 
     `backward` takes the upstream gradient, `x`, the weight, the statistics, and the three `wanted_dtypes`.
     """
@@ -213,7 +217,7 @@ def schema(arguments: Mapping[str, Any], outputs: int) -> str:
 
 
 def in_memory(grad: Tensor) -> Tensor:
-    """Autograd can send zeros that have no storage."""
+    """`grad`, with real storage. Autograd can send a zero tensor that has none."""
     if not grad._is_zerotensor():
         return grad
     return torch.zeros(grad.shape, dtype=grad.dtype, device=grad.device)

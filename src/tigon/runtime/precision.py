@@ -26,7 +26,7 @@ def autocast_widens(x: Tensor) -> bool:
 
 
 def without_autocast(x: Tensor) -> contextlib.AbstractContextManager[Any]:
-    """For code that keeps its dtypes. Under autocast to one 16-bit type, even `torch.cat` may refuse the other."""
+    """A context with autocast off on the device of `x`. Under autocast, even `torch.cat` may refuse a 16-bit dtype."""
     if x.is_meta or not torch.is_autocast_enabled(x.device.type):
         return contextlib.nullcontext()
     return torch.autocast(x.device.type, enabled=False)

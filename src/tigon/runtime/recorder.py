@@ -42,6 +42,7 @@ this_thread = _Thread()
 
 @contextlib.contextmanager
 def recording(recorder: "Recorder | None") -> Iterator[None]:
+    """Makes this the thread's recorder, or with None pauses recording."""
     before, this_thread.recorder = this_thread.recorder, recorder
     try:
         yield
@@ -50,6 +51,8 @@ def recording(recorder: "Recorder | None") -> Iterator[None]:
 
 
 class _Seen(NamedTuple):
+    """A tensor that the recorder knows, and its variable in the generated function."""
+
     tensor: weakref.ref[Tensor]  # a recording must not keep what the call would have freed
     name: str
     root: str  # the tensor that it is a view of, or its own name
@@ -57,6 +60,8 @@ class _Seen(NamedTuple):
 
 
 class _Line(NamedTuple):
+    """A line of the generated function, with the variables that it reads and makes."""
+
     text: str
     reads: set[str]
     makes: list[str]
@@ -64,7 +69,10 @@ class _Line(NamedTuple):
 
 
 class Recorder(TorchFunctionMode):
-    """Follows tensors by identity and not by address, since arguments that share memory now may not next time."""
+    """Records one call. `exact` turns false once the call does something that a replay could not repeat.
+
+    It follows tensors by identity and not by address, since arguments that share memory now may not next time.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -77,7 +85,7 @@ class Recorder(TorchFunctionMode):
         self._find_stream: Callable[[], int | None] | None = None
 
     def record(self, function: Callable[[list[Any]], Any], args: list[Any]) -> tuple[Any, Callable[..., Any] | None]:
-        """Makes the call, and returns its result and its replay."""
+        """Makes the call. Returns its result, and the function that replays it or None."""
         own = [x.detach() if isinstance(x, Tensor) else x for x in args]
         names = [self._add(x).name if isinstance(x, Tensor) else "_" for x in own]
         aligned = {name: x.data_ptr() % 16 for name, x in zip(names, own, strict=True) if name != "_"}
@@ -102,7 +110,7 @@ class Recorder(TorchFunctionMode):
         return result, self._constant.define("replay", "args", [*lines, "args.clear()", *self._body(last)])
 
     def _body(self, last: _Line) -> list[str]:
-        """Without what nothing reads, and with each tensor freed after its last use."""
+        """The generated lines, without the unused ones, and with a `del` after each tensor's last use."""
         body, needed = [last.text], set(last.reads)
         for line in reversed(self._lines):
             if line.has_effect or needed.intersection(line.makes):
@@ -113,13 +121,14 @@ class Recorder(TorchFunctionMode):
         return body[::-1]
 
     def guard_alignment(self, x: Tensor) -> None:
+        """Makes the replay check that the argument which `x` is a view of is aligned as it is now."""
         if (seen := self._find(x)) is None:
             self.exact = False
         else:
             self._pointed.add(seen.root)
 
     def add_launch(self, launch: Callable[..., None], args: list[Any], find_stream: Callable[[], int | None]) -> None:
-        """`launch(*args)` has run, with each tensor's address in its place, and each partial's result."""
+        """Records `launch(*args)`. The replay passes each tensor's address, and each partial's result."""
         reads: set[str] = set()
         texts = []
         for x in args:
@@ -155,6 +164,7 @@ class Recorder(TorchFunctionMode):
         return result
 
     def add_call(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        """Records a call that the replay repeats as it is."""
         reads: set[str] = set()
         self._make(self._call(func, args, kwargs, reads), reads, result, has_effect=func is not Tensor.detach)
 
@@ -188,7 +198,7 @@ class Recorder(TorchFunctionMode):
         self._lines.append(_Line(target + text, reads, [name for name in names if name != "_"], has_effect))
 
     def _allocator(self, shape: Any, strides: Any, dtype: torch.dtype, device: torch.device) -> Callable[[], Tensor]:
-        """The one that Inductor's code uses takes half the time, but knows only the current device."""
+        """A function that allocates such a tensor. Inductor's is faster, but only serves the current device."""
         if device.type != "cuda" or device.index != torch.accelerator.current_device_index():
             return functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
         self._device = device.index
@@ -205,6 +215,7 @@ class Recorder(TorchFunctionMode):
         return seen if seen is not None and seen.tensor() is x else None
 
     def _text(self, x: Any, reads: set[str]) -> str:
+        """The source text for a value. The variables that it names are added to `reads`."""
         if not _holds_tensor(x):
             return self._constant(x)
         if isinstance(x, Tensor) and (seen := self._find(x)) is not None:
@@ -226,6 +237,7 @@ class Recorder(TorchFunctionMode):
 
 
 def _replaced(x: Any, others: dict[int, Any]) -> Any:
+    """`x`, with each tensor whose id is in `others` replaced, also inside tuples and lists."""
     if isinstance(x, Tensor):
         return others.get(id(x), x)
     return type(x)([_replaced(item, others) for item in x]) if type(x) in (tuple, list) else x

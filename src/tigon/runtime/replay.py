@@ -2,8 +2,8 @@
 
 Checks, launch settings and the choice of compiled kernels follow from shapes, strides, dtypes and alignments, and cost
 the host more than the launches do. So one call is recorded, and written out as a straight list of allocations, matmuls
-and launches. The recorder sees every use of a tensor. A call that makes one which it does not know, such as a read of
-a value or of an address, is never replayed.
+and launches. A call that uses a tensor in a way the recorder does not know, such as reading a value or an address, is
+never replayed.
 """
 
 import functools
@@ -17,19 +17,19 @@ from tigon.runtime.recorder import MISSED, Recorder, recording, this_thread
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
-ORDINARY_CALLS = 2  # before a layout is recorded, which costs as much as several calls and may never pay
-LAYOUTS = 1024  # remembered for one function; each new token count adds some
+ORDINARY_CALLS = 2  # before a layout is recorded, since recording costs as much as several calls
+LAYOUTS = 1024  # the most replays cached for one function; each new token count adds some
 
 
 _CONSTANTS = (type(None), bool, int, float, str, torch.dtype, list, tuple)
 
 
 _caches: list[dict[tuple[Any, ...], Any]] = []
-generation = 0  # how often all replays have been outdated
+generation = 0  # counts the calls of `forget`
 
 
 def forget() -> None:
-    """For whoever changes something that launchers read beside their arguments, such as the device's limits."""
+    """Drops all replays. Call it after changing anything that launchers read beside their arguments, such as limits."""
     global generation
     generation += 1
     for cache in _caches:
@@ -37,9 +37,10 @@ def forget() -> None:
 
 
 class Replay:
-    """For `function(args)`, whose caller gives it only lists of tensors of one layout, and of the same constants.
+    """Calls `function(args)` a few times, then records it, and from then on replays the recording.
 
-    The function reads no setting but `device.limits`, and runs with no autograd. It may empty the list to free tensors.
+    The caller must always pass a list with the same tensor layouts and the same constants. The function must run with
+    no autograd and read no setting but `device.limits`. It may empty the list to free tensors early.
     """
 
     def __init__(self, function: Callable[[list[Any]], Any], ordinary_calls: int = ORDINARY_CALLS) -> None:
@@ -84,7 +85,10 @@ def replayed(function: _Function) -> _Function:
 
 
 def as_one_call(function: _Function) -> _Function:
-    """A replay calls it as it is, so it may read addresses and settings. Its results are new, and of one layout."""
+    """Makes a function opaque to the recorder: a replay simply calls it, so it may read addresses and settings.
+
+    It must return new tensors, whose layout is the same at every call.
+    """
 
     @functools.wraps(function)
     def call(*args: Any) -> Any:
@@ -99,7 +103,7 @@ def as_one_call(function: _Function) -> _Function:
 
 
 def is_aligned(x: Tensor) -> bool:
-    """To 16 bytes. This is the one read of an address that a replay repeats."""
+    """Whether `x` starts at a multiple of 16 bytes. This is the only read of an address that a replay checks again."""
     if (recorder := this_thread.recorder) is None:
         return x.data_ptr() % 16 == 0
     recorder.guard_alignment(x)
@@ -109,7 +113,7 @@ def is_aligned(x: Tensor) -> bool:
 
 @functools.cache
 def _positions(types: tuple[type, ...]) -> tuple[list[int], list[int]] | None:
-    """Of the tensors and of the lists. None if an argument is of another kind, such as a subclass of tensors."""
+    """The positions of the tensors and of the lists, or None if an argument's type cannot be replayed."""
     tensors = [at for at, kind in enumerate(types) if kind in (Tensor, torch.nn.Parameter)]
     if len(tensors) + sum(issubclass(kind, _CONSTANTS) for kind in types) < len(types):
         return None

@@ -1,4 +1,4 @@
-"""Cuts logits into matrices that the kernels can address."""
+"""Splits logits into matrices that the kernels can address without a copy."""
 
 from collections.abc import Iterator
 
@@ -10,7 +10,7 @@ _WORTH_A_LAUNCH = 2**24  # logits; fewer are copied sooner than a kernel is laun
 
 
 def in_runs(*logits: Tensor) -> Iterator[tuple[slice, list[Tensor]]]:
-    """Runs of tokens, each with its rows of these tensors, which have one shape and are not empty.
+    """Yields slices of the tokens, each with its rows of these tensors as matrices. They have one shape, not empty.
 
     The usual `logits[:, :-1]` is no matrix. A copy would triple the bytes moved, so it goes a sequence at a time.
     """

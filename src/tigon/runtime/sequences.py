@@ -9,7 +9,7 @@ from tigon.runtime.replay import as_one_call
 
 
 def checked_bounds(cu_seqlens: Tensor | None, x: Tensor) -> Tensor | None:
-    """A dense int32 copy. The bounds count the tokens of all rows, end to end."""
+    """A checked int32 copy of `cu_seqlens`, whose bounds count the tokens of all rows of `x`, end to end."""
     if cu_seqlens is None:
         return None
     check_cu_seqlens(cu_seqlens, x)

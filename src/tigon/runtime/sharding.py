@@ -26,7 +26,7 @@ def on_shards(
     whole: int = 1,
     **options: Any,
 ) -> Any:
-    """`op(*activations, *operands, **options)` on each rank's shards, where `op` needs the last `whole` axes whole.
+    """Runs `op(*activations, *operands, **options)` on each rank's shards. The last `whole` axes must not be sharded.
 
     The first activation keeps its sharding on the other axes, and the others follow it. Result i is laid out as
     activation i. Operands, such as weights, broadcast against the activations.

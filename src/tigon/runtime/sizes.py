@@ -26,15 +26,19 @@ def row_tile(width: int, elements: int, widest: int) -> tuple[int, int]:
 
 
 def warps_for(elements: int, per_thread: int, limits: Limits) -> int:
+    """The number of warps at which each thread holds about `per_thread` of a tile's elements."""
     threads = min(elements // per_thread, limits.max_threads)
     return max(threads // limits.warp_size, 1)
 
 
 def warps_to_reduce(elements: int, limits: Limits) -> int:
-    """For a tile that is loaded, reduced and stored once. Threads of a large one hold more, and so exchange less."""
+    """The warps for a tile that is loaded, reduced and stored once. In a large tile each thread holds more."""
     return warps_for(elements, 16 if elements <= 2048 else 32, limits)
 
 
 def recurring(tokens: int) -> int:
-    """Up to 3% more, so that a run meets few counts. A new one costs the host milliseconds, mostly in cuBLAS."""
+    """Rounds a token count up by at most 3%, so that a run meets few distinct counts.
+
+    A new count costs the host milliseconds, mostly in cuBLAS.
+    """
     return tokens if tokens < 512 else round_up(tokens, 1 << (tokens.bit_length() - 6))

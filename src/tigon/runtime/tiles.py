@@ -20,7 +20,10 @@ class MatmulTile(NamedTuple):
 
 
 def matmul_tile(operand: Tensor, persistent: bool = False, group: int = 16) -> MatmulTile:
-    """A `persistent` kernel stores half a tile while the next one's operands arrive, so both need shared memory."""
+    """The tile for a matmul of this operand's dtype, with as many stages as the device's shared memory holds.
+
+    A `persistent` kernel stores half a tile while the next one's operands arrive, so both need shared memory.
+    """
     device, size = limits(operand.device), operand.element_size()
     rows, columns, block_k = device.matmul_tile
     if size == 4:
@@ -35,4 +38,5 @@ def matmul_tile(operand: Tensor, persistent: bool = False, group: int = 16) -> M
 
 
 def matmul_precision(operand: Tensor) -> str:
+    """The `input_precision` of `tl.dot` for this operand."""
     return fp32_matmul(operand.device) if operand.element_size() == 4 else "ieee"

@@ -1,4 +1,4 @@
-"""Triton functions that kernels share. Every kernel module imports this one, which readies the interpreter."""
+"""Triton functions that kernels share. Every kernel module imports this one, which patches Triton where needed."""
 
 import torch
 import triton
@@ -17,7 +17,7 @@ elif triton.__version__.startswith(("3.2.", "3.3.")):
 
 TRITON_DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 LOG2_E = tl.constexpr(1.4426950408889634)
-# The least shift of a softmax. It is finite, so that a logit of -inf gives exp(-inf) = 0 and not exp(NaN).
+# The initial running maximum of a softmax. It is finite, so that a logit of -inf gives exp(-inf) = 0 and not exp(NaN).
 LOWEST = tl.constexpr(-3.4028234663852886e38)
 
 
@@ -62,12 +62,13 @@ def load_or(default, source, offsets, mask):
 
 @triton.jit
 def store_tile(matrix, stride, row, column, values, mask):
+    """Stores rows and columns of a matrix with dense rows, rounded to its dtype."""
     tl.store(matrix + row[:, None] * stride + column[None, :], values.to(matrix.dtype.element_ty), mask)
 
 
 @triton.jit
 def tile_from(matrix, stride, row, column, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
-    """Pointers from a corner. Only the corner is 64 bits wide, which saves registers."""
+    """Pointers to the tile that starts at this row and column. Only its start has 64 bits, to save registers."""
     return (
         matrix + (row.to(tl.int64) * stride + column) + (tl.arange(0, ROWS)[:, None] * stride + tl.arange(0, COLUMNS))
     )
@@ -75,24 +76,25 @@ def tile_from(matrix, stride, row, column, ROWS: tl.constexpr, COLUMNS: tl.const
 
 @triton.jit
 def inside(rows, width, row, column, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    """The mask of the tile that starts at this row and column of a [rows, width] matrix."""
     return (tl.arange(0, ROWS) < rows - row)[:, None] & (tl.arange(0, COLUMNS) < width - column)
 
 
 @triton.jit
 def halves(tile):
-    """The left and the right half. A matmul's tile is split where it lies, in registers."""
+    """The left and the right half of a tile. A matmul's result is split in registers, with no shared memory."""
     return tl.split(tl.permute(tl.reshape(tile, (tile.shape[0], 2, tile.shape[1] // 2)), (0, 2, 1)))
 
 
 @triton.jit
 def exp(x):
-    """One multiply and one instruction; `tl.exp` spends three more on subnormal results."""
+    """`tl.exp` in a multiply and one instruction. Triton's own spends three more on subnormal results."""
     return tl.exp2(x * LOG2_E)
 
 
 @triton.jit
 def tanh(x):
-    """Within a few ulps. Near 0, where the quotient cancels, the series takes over."""
+    """tanh to within a few ulps. Near 0, where the usual quotient cancels, it uses the Taylor series."""
     square = x * x
     series = x + x * square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835))))
     root = tl.rsqrt(tl.exp2(x * (2 * LOG2_E)) + 1)  # squared, it is a reciprocal that costs less than a division

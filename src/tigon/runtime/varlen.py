@@ -7,12 +7,12 @@ from torch import Tensor
 
 from tigon.runtime.replay import is_aligned
 
-UNIT = tl.constexpr(8)  # elements, which are 16 bytes or more
+UNIT = tl.constexpr(8)  # strides are passed in units of this many elements, which are 16 bytes or more
 _MAX_TOKEN_STRIDE = 2**23  # offsets inside a tile have 32 bits
 
 
 def with_strides(x: Tensor) -> tuple[Tensor, int, int]:
-    """[tokens, heads, width], and its first two strides in `UNIT`s. A projection's slice is not copied."""
+    """`x` of [tokens, heads, width], copied only if misaligned, and its first two strides in `UNIT`s."""
     (token_stride, head_stride, channel_stride), unit = x.stride(), UNIT.value
     is_dense = channel_stride == 1 and (token_stride | head_stride) % unit == 0
     if is_dense and token_stride <= _MAX_TOKEN_STRIDE and is_aligned(x):
@@ -25,11 +25,13 @@ def find_block(
     slot, cu_seqlens, tokens, sequences, search_steps,
     BLOCK: tl.constexpr, ROUNDS: tl.constexpr, FROM_END: tl.constexpr,
 ):  # fmt: skip
-    """The start and length of the slot's sequence, and its block's place in it. A spare slot gets `first >= length`.
+    """Maps a program's slot to a block of tokens. Returns its sequence's start and length, and its offset there.
 
-    In each round, sequence s has the slots from `cu_seqlens[s] // (BLOCK * ROUNDS) + s` on. That leaves room for any
-    lengths, and needs no running sum. A round takes its share of every sequence's blocks, so that under a causal mask
-    the longest blocks of all sequences start first, and short ones fill the end of the launch.
+    The host never reads the bounds, so the grid has spare slots. Those get an offset of `length`.
+
+    In each of the ROUNDS, sequence s has the slots from `cu_seqlens[s] // (BLOCK * ROUNDS) + s` on. That leaves room
+    for any lengths, and needs no running sum. A round takes its share of every sequence's blocks, so that under a
+    causal mask the longest blocks of all sequences start first, and short ones fill the end of the launch.
     """
     slots = tokens // (BLOCK * ROUNDS) + sequences
     turn, slot = slot // slots, slot % slots
@@ -52,5 +54,5 @@ def find_block(
 
 @triton.jit
 def head_at(x, token_stride, head_stride, token, head):
-    """A head's channels at a token. Strides come in `UNIT`s, from which the compiler knows their alignment."""
+    """A pointer to a head's channels at a token. Strides come in `UNIT`s, so the compiler knows their alignment."""
     return x + (token.to(tl.int64) * token_stride + head.to(tl.int64) * head_stride) * UNIT

@@ -22,13 +22,14 @@ _WINDOW = ["window_start", "grid_x", "grid_y", "grid_z"]
 
 
 def fits(grid: tuple[int, ...], device: Limits) -> bool:
+    """Whether the device can run this grid in one launch."""
     return math.prod(grid) <= device.max_programs and max(grid[1:], default=0) <= device.max_grid_height
 
 
 def launch_in_windows(
     kernel: Any, grid: tuple[int, ...], device: Limits, args: tuple[Any, ...], options: dict[str, Any]
 ) -> None:
-    """Each program runs once, and sees the ids and the grid that one launch would have given it."""
+    """Splits the launch. Each program runs once, and sees the ids and the grid that one launch would have given it."""
     windowed, programs = _windowed(kernel), math.prod(grid)
     for start in range(0, programs, device.max_programs):
         window = (min(programs - start, device.max_programs),)
@@ -51,7 +52,7 @@ _BUILTINS = {"tl.program_id": _program_id, "tl.num_programs": _num_programs}
 
 @functools.cache
 def _windowed(function: Any) -> Any:
-    """The same function, with the window as its first arguments."""
+    """A copy of a Triton function that takes the window as its first arguments, and passes it on to its callees."""
     tree: Any = ast.parse(textwrap.dedent(inspect.getsource(function.fn))).body[0]
     tree.decorator_list, scope = [], dict(function.fn.__globals__)
     tree.args.args[:0] = map(ast.arg, _WINDOW)
@@ -71,6 +72,7 @@ def _windowed(function: Any) -> Any:
 
 
 def _replacement(name: str, scope: dict[str, Any]) -> Any:
+    """What a windowed function calls in place of `name`, or None if that call stays as it is."""
     first, *attributes = name.split(".")
     callee = functools.reduce(lambda owner, attribute: getattr(owner, attribute, None), attributes, scope.get(first))
     if isinstance(callee, KernelInterface) and not callee.fn.__module__.startswith("triton."):

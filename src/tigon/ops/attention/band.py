@@ -1,9 +1,9 @@
-"""dK and dV as plain matmuls, from the P and dS that the kernel for dQ leaves in memory.
+"""dK and dV as plain matmuls, from the P and dS that the kernel for dQ stores in memory.
 
-Wide heads leave few registers, so the keys' kernel is slow to form P and dS again. Under a causal window they are a
-band along the diagonal, which is cheaper to store. Backward then takes five matmuls, not seven.
+Wide heads leave few registers, so the kernel for dK and dV is slow to recompute P and dS. Under a causal window they
+are a band along the diagonal, which is cheaper to store. Backward then takes five matmuls, not seven.
 
-A band is [heads, steps, tokens, Q_STEP]. A query's steps count from the first key that its block of Q_BLOCK meets.
+A band is [heads, steps, tokens, Q_STEP]. A query's steps count from the first key that its block of Q_BLOCK sees.
 """
 
 import triton
@@ -16,7 +16,7 @@ from tigon.runtime.varlen import UNIT, find_block, head_at
 
 @triton.jit
 def store_step(band, tile, head, steps, step, tokens, token, rows):
-    """A matmul's [Q_BLOCK, Q_STEP] tile, in the order in which threads hold it. Any other would need shared memory.
+    """Stores a matmul's [Q_BLOCK, Q_STEP] tile in the order in which threads hold it. Any other needs shared memory.
 
     The rows go to their true places. The columns stay out of order, and `_in_order` mends the sums over them.
     """
@@ -32,6 +32,7 @@ def store_step(band, tile, head, steps, step, tokens, token, rows):
 
 @triton.jit
 def _in_order(sums, STEP: tl.constexpr):
+    """Undoes, on the rows of the sums, the permutation that `store_step` left in the band's columns."""
     split = tl.reshape(sums, (sums.shape[0] // STEP, 4, STEP // 8, 2, sums.shape[1]))
     return tl.reshape(tl.permute(split, (0, 2, 1, 3, 4)), sums.shape)
 
@@ -47,7 +48,7 @@ def tigon_attention_backward_band(
     DV: tl.constexpr, PRECISION: tl.constexpr, Q_BLOCK: tl.constexpr, Q_STEP: tl.constexpr,
     BLOCK: tl.constexpr, STEP: tl.constexpr, ROUNDS: tl.constexpr,
 ):  # fmt: skip
-    """A block of one head's keys has a program for dK and another for dV. STEP divides Q_BLOCK."""
+    """Each block of one head's keys has one program for dK and another for dV. STEP divides Q_BLOCK."""
     KV_HEADS: tl.constexpr = HEADS // GROUP
     slot, head, side = tl.program_id(0) // (2 * KV_HEADS), tl.program_id(0) // 2 % KV_HEADS, tl.program_id(0) % 2
     start, length, first = find_block(slot, cu_seqlens, tokens, sequences, search_steps, BLOCK, ROUNDS, False)

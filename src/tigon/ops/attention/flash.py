@@ -10,7 +10,7 @@ _BUILT = torch.backends.cuda.is_flash_attention_available() and not torch.versio
 
 
 def serves(q: Tensor, v: Tensor, sinks: Tensor | None, cu_seqlens: Tensor, softcap: float | None) -> bool:
-    """For a call that could run the Triton kernels. Neither the grad mode nor the strides have a say."""
+    """Whether flash takes this call from the Triton kernels. The answer ignores strides and the grad mode."""
     if not (q.is_cuda and _BUILT) or (device := limits(q.device)).beats_flash:
         return False
     widest = 256 if device.shared_memory > 99 * 1024 else 192  # on sm86 and sm89, backward lacks some wider forms
@@ -48,6 +48,7 @@ def backward(
 def _arguments(
     q: Tensor, cu_seqlens: Tensor, max_seqlen: int, causal: bool, scale: float, window: int | None
 ) -> tuple[tuple[Tensor, Tensor, int, int], dict[str, float]]:
+    """The sequence bounds and the keyword options, as both flash operators take them."""
     # A longest sequence of 1 would select a form for decoding, which allows no empty sequence.
     cu_seqlens, longest = cu_seqlens.contiguous(), max(min(max_seqlen, q.shape[0]), 2)
     options = {"scale": scale}
@@ -57,7 +58,7 @@ def _arguments(
 
 
 def _aligned(x: Tensor) -> Tensor:
-    """The kernels load 16 bytes at a time, and do not check that they may."""
+    """`x`, or a copy that is aligned to 16 bytes. The flash kernels need that, and do not check it."""
     token_stride, head_stride, channel_stride = x.stride()
     if channel_stride == 1 and (token_stride | head_stride) % 8 == 0 and x.data_ptr() % 16 == 0:
         return x

@@ -4,9 +4,10 @@
     delta = rowsum(dO * O)  dS = P * (dO V^T - delta)
     dQ = scale * dS K       dK = scale * dS^T Q        dV = P^T dO        d_sink = -sum(exp(sink - lse) * delta)
 
-A program owns a BLOCK of one head's tokens, and meets the other side a STEP at a time: first where all pairs are
-visible, and then at the edges, with a mask. Queries own the forward and dQ, and keys own dK and dV. So backward forms
-P twice, and needs no atomics. Blocks count from their sequence's start, so no other sequence has a say in the bits.
+In forward and for dQ, a program holds a BLOCK of one head's queries and loops over the keys, a STEP at a time. For dK
+and dV it holds keys and loops over queries. So backward computes P twice, and needs no atomics. Each loop first takes
+the steps where all pairs are visible, and then those at the edges, with a mask. Blocks count from their sequence's
+start, so a sequence is rounded the same wherever it lies in the batch.
 For wide heads under a window, `band.py` forms dK and dV instead.
 
 A query sees the keys from `behind` before it to `ahead` after it. D and DV are the widths, padded to powers of two.
@@ -92,7 +93,7 @@ def tigon_attention_backward_q(
     DV: tl.constexpr, PRECISION: tl.constexpr,
     BLOCK: tl.constexpr, STEP: tl.constexpr, ROUNDS: tl.constexpr,
 ):  # fmt: skip
-    """`statistics` is [heads, tokens]. It gets `lse` in base 2, packed with delta, for the keys' kernel."""
+    """Computes dQ. For dK and dV, it packs `lse` in base 2 and delta into `statistics`, or writes the bands."""
     slot, head = tl.program_id(0) // HEADS, tl.program_id(0) % HEADS
     start, length, first = find_block(slot, cu_seqlens, tokens, sequences, search_steps, BLOCK, ROUNDS, True)
     if first >= length:
@@ -153,7 +154,7 @@ def tigon_attention_backward_kv(
 
     All tiles of scores are transposed, as [keys, queries], so that each is the left operand of the next matmul.
 
-    With BRANCH, one loop takes all steps, and a branch masks the edges. Triton parts only the rows of a matmul among
+    With BRANCH, one loop takes all steps, and a branch masks the edges. Triton splits only the rows of a matmul among
     its warps if it sees the result feed another, and it does not look through a branch. So two warp groups can share
     64 keys and take half the columns each, which leaves registers for both sums.
     """
@@ -214,7 +215,7 @@ def tigon_attention_backward_kv(
 def tigon_attention_sum_splits(
     parts, total, rows, SPLITS: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
 ):
-    """[rows, SPLITS, WIDTH] to [rows, WIDTH], in one order whatever the count of rows."""
+    """Sums [rows, SPLITS, WIDTH] to [rows, WIDTH], in a fixed order."""
     row, column = span(tl.program_id(0), ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
     mask = (row < rows) & (column < WIDTH)
     sums = tl.zeros((ROWS, COLUMNS), tl.float32)

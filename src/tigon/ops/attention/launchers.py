@@ -15,7 +15,7 @@ from tigon.runtime.sizes import ceil_div, power_of_two_above, row_tile
 from tigon.runtime.tiles import matmul_precision
 from tigon.runtime.varlen import with_strides
 
-_MAX_WINDOW = 2**30  # so have positions. A cap at the token count would let other sequences reorder a block's steps.
+_MAX_WINDOW = 2**30  # fits 32 bits. Capping at the token count would make a sequence's rounding depend on the batch.
 
 
 def forward(
@@ -83,7 +83,7 @@ def _band_steps(q: Tensor, chosen: Settings, causal: bool, window: int | None) -
 
 
 def _programs(tile: Tile, q: Tensor, cu_seqlens: Tensor, heads: int) -> int:
-    """Heads are the fastest index, so that those of a group find its keys and values in the cache."""
+    """The size of the grid. Heads are its fastest index, so that a group finds its keys and values in the cache."""
     return (q.shape[0] // (tile.block * tile.rounds) + cu_seqlens.shape[0] - 1) * tile.rounds * heads
 
 
@@ -116,7 +116,7 @@ def _arguments(
 def _plan(
     heads: int, kv_heads: int, width: int, value_width: int, element_size: int, device: torch.device, changes: int
 ) -> tuple[Settings, tuple[int, ...]]:
-    """`changes` outdates a plan when the device's limits are forced."""
+    """The launch settings and the kernels' constants. `changes` is only a cache key, which `force_limits` advances."""
     group, padded = heads // kv_heads, [max(power_of_two_above(x), 16) for x in (width, value_width)]
     # On Hopper, the assembler of Triton 3.6 can miscompile a kernel whose tiles are swizzled in two ways.
     padded = [max(x, min(max(padded), 64)) for x in padded]

@@ -1,4 +1,4 @@
-"""Attention by the sequences' bounds: checks, autograd, the choice of kernels, and the public function."""
+"""Attention over packed sequences: checks, autograd, the choice of kernels, and the public function."""
 
 from typing import Any
 
@@ -35,22 +35,24 @@ def attention(
     softcap: float | None = None,
     sinks: Tensor | None = None,
 ) -> Tensor:
-    """`softmax(scale * q @ k.T) @ v` within each of the sequences that lie end to end in a row of tokens.
+    """`softmax(scale * q @ k.T) @ v` within each of the sequences that are packed end to end in one row of tokens.
+
+    `q`, `k` and `v` have one float dtype. Under autocast they are cast as for `F.scaled_dot_product_attention`.
 
     Args:
-        q: [tokens, heads, width].
+        q: [tokens, heads, width], for a width of up to 512.
         k: [tokens, kv_heads, width]. Each of its heads serves `heads // kv_heads` neighbouring heads of `q`.
         v: [tokens, kv_heads, value_width].
-        cu_seqlens: [sequences + 1]. Sequence s has the tokens from `cu_seqlens[s]` up to `cu_seqlens[s + 1]`.
-        max_seqlen: No sequence is longer.
+        cu_seqlens: [sequences + 1], integers. Sequence s has the tokens from `cu_seqlens[s]` up to `cu_seqlens[s + 1]`.
+        max_seqlen: At least the length of the longest sequence.
         causal: The query at i sees only keys j <= i.
         scale: By default `width ** -0.5`.
         window: The query at i sees only keys with |i - j| < window.
         softcap: The scaled scores become `softcap * tanh(scores / softcap)`.
-        sinks: [heads]. One more logit in each softmax, which has no value.
+        sinks: [heads], of any float dtype. One more logit in each softmax, which has no value vector.
 
     Returns:
-        [tokens, heads, value_width].
+        [tokens, heads, value_width], contiguous, in the dtype of `q` or in autocast's.
     """
     _check_tensors(q, k, v, cu_seqlens, sinks)
     check_integer("max_seqlen", max_seqlen)

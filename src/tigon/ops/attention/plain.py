@@ -101,7 +101,7 @@ def _blocks(
 def _blocks_without_waiting(
     q: Tensor, cu_seqlens: Tensor, max_seqlen: int, causal: bool, window: int | None
 ) -> Iterator[_Block]:
-    """The host does not read the bounds. A block takes all keys within reach, and hides those of other sequences."""
+    """Blocks that need no read of the bounds on the host. Each takes all keys in reach, and masks other sequences'."""
     position = torch.arange(len(q), device=q.device, dtype=cu_seqlens.dtype)
     sequence = torch.searchsorted(cu_seqlens.contiguous(), position, right=True)
     for block in _bands(q, 0, len(q), causal, min(window or max_seqlen, max_seqlen)):
@@ -110,6 +110,7 @@ def _blocks_without_waiting(
 
 
 def _bands(q: Tensor, start: int, stop: int, causal: bool, window: int) -> Iterator[_Block]:
+    """Blocks of the queries from `start` to `stop`, each with the keys in its window."""
     rows = limits(q.device).matmul_tile[0]
     for first in range(start, stop, rows):
         last = min(first + rows, stop)

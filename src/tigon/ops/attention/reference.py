@@ -41,7 +41,7 @@ def _sequence(
     q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float, window: int | None, softcap: float | None,
     sinks: Tensor | None,
 ) -> Tensor:  # fmt: skip
-    """Each is [heads, length, width].
+    """Attention within one sequence. q, k and v are [heads, length, width].
 
     The softmax's division follows the matmul, as in `F.scaled_dot_product_attention`'s kernels. So here too the
     gradient takes its mean over the keys from the rounded result.

@@ -6,8 +6,8 @@ from tigon.runtime.hardware import Limits
 
 
 class Tile(NamedTuple):
-    block: int  # tokens that a program owns: queries, or keys in the kernel for dK and dV
-    step: int  # tokens of the other side that it meets at a time
+    block: int  # tokens that a program holds: queries, or keys in the kernel for dK and dV
+    step: int  # tokens of the other side in each iteration of its loop
     warps: int
     stages: int
     rounds: int = 2  # see `varlen.find_block`
@@ -37,7 +37,7 @@ _OTHERS = {
     512: (Tile(64, 32, 4, 1), Tile(32, 32, 4, 1), Tile(32, 32, 4, 1, apart=True)),
     1024: (Tile(16, 16, 4, 1), Tile(16, 16, 4, 1), Tile(16, 16, 4, 1, apart=True)),
 }
-# Two more ways to dK and dV, beside Hopper's tiles for 512 bytes.
+# Two more ways to compute dK and dV on Hopper, for heads of 512 bytes.
 _BOTH_SUMS = Tile(64, 64, 8, 2, rounds=4, branch=True)  # it gains only where keys and values are both that wide
 _BAND = Tile(64, 64, 4, 4, rounds=1)
 MAX_BAND_WINDOW = 1024  # backward then holds 4.5 KiB more for each token of each query head, up to a limit
@@ -45,7 +45,7 @@ _MIN_PARTS = 4  # programs for a block of keys. With fewer, a batch's longest bl
 
 
 def fits_fp32(width: int, device: Limits) -> bool:
-    """Past a width of 256, the two halves of each TF32 operand take 160 KiB, even in the smallest tiles."""
+    """Whether fp32 heads fit in shared memory. Past a width of 256, tf32x3 takes 160 KiB even in the smallest tiles."""
     return width <= 256 or device.exact_matmul != "tf32x3" or device.shared_memory >= 160 * 1024
 
 
@@ -57,7 +57,7 @@ def settings(padded_widths: list[int], element_size: int, kv_heads: int, group: 
     is_wide = tiles is _HOPPER[512]
     if is_wide and min(padded_widths) == max(padded_widths):
         tiles = *tiles[:2], _BOTH_SUMS
-    # Only the tests' cramped limits are below the tables.
+    # These caps only take effect under the tests' `CRAMPED` limits.
     block, step = 2 * device.matmul_tile[0], device.matmul_tile[0]
     forward, backward_q, backward_kv, band = (
         x._replace(block=min(x.block, block), step=min(x.step, step)) for x in (*tiles, _BAND)

@@ -24,7 +24,7 @@ def inputs(
     dtype: torch.dtype | None = None,
     **options: Any,
 ) -> Callable[[Draw], Arguments]:
-    """`spread` is the scaled scores' standard deviation. There are sinks if they have a mean."""
+    """`spread` is the standard deviation of the scaled scores. There are sinks only if `sink_mean` is given."""
 
     def build(draw: Draw) -> Arguments:
         tokens = sum(lengths)
@@ -69,7 +69,7 @@ def _flash() -> Callable[..., Any]:
 
 
 def _workload(*shape: int) -> Workload:
-    """The reference reads the bounds on the host, so the compiler would build anew for every batch."""
+    """It is not timed compiled: the reference reads the bounds on the host, so each batch would recompile."""
     label = "{} in rows of {}, {} + {} heads of {}"
     return Workload(label, _rows, shape, matmuls=_dense_matmuls, without=("compile",))
 

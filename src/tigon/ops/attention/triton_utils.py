@@ -1,4 +1,4 @@
-"""What the attention kernels share: which block a program owns, which blocks it meets, and their tiles and scores."""
+"""What the attention kernels share: the range of a block's loop, its masks, and loads and stores of its tiles."""
 
 import triton
 import triton.language as tl
@@ -11,9 +11,9 @@ VARYING += [f"{name}_{axis}" for name in ("q", "k", "v") for axis in ("token", "
 
 @triton.jit
 def find_range(first, length, behind, ahead, BLOCK: tl.constexpr, STEP: tl.constexpr):
-    """For a block whose tokens each meet those up to `behind` before it and `ahead` after it. None is no limit.
+    """The steps for a block whose tokens each see `behind` tokens back and `ahead` tokens forward. None is no limit.
 
-    Steps from `inner` to `inner_end` need no mask. The `edges` others start at `low`, and skip that part.
+    Steps from `inner` to `inner_end` need no mask. The other `edges` steps start at `low`, and skip that part.
     """
     low, inner, inner_end, high = first * 0, first * 0, length, length
     if behind is not None:
@@ -28,11 +28,13 @@ def find_range(first, length, behind, ahead, BLOCK: tl.constexpr, STEP: tl.const
 
 @triton.jit
 def window_start(first, behind, STEP: tl.constexpr):
+    """The start of the first step that the token at `first` can see."""
     return tl.maximum(first - behind, 0) // STEP * STEP
 
 
 @triton.jit
 def step_start(step, low, inner, inner_end, STEP: tl.constexpr, EDGE: tl.constexpr):
+    """The first token of a step, counted among the masked steps if EDGE, and else among the unmasked ones."""
     if EDGE:
         at = low + step * STEP
         at = tl.where(at < inner, at, at + (inner_end - inner))
@@ -43,7 +45,7 @@ def step_start(step, low, inner, inner_end, STEP: tl.constexpr, EDGE: tl.constex
 
 @triton.jit
 def visible(first, at, length, behind, ahead, BLOCK: tl.constexpr, STEP: tl.constexpr):
-    """[BLOCK, STEP]: which tokens from `at` on each token from `first` on meets."""
+    """A [BLOCK, STEP] mask of which tokens from `at` on each token from `first` on can see."""
     own, other = first - at + tl.arange(0, BLOCK)[:, None], tl.arange(0, STEP)[None, :]
     last = length - 1 - at
     if ahead is not None:
@@ -69,7 +71,7 @@ def load_rows(x, stride, at, length, ROWS: tl.constexpr, WIDTH: tl.constexpr, PA
 
 @triton.jit
 def store_rows(x, token, head, rows, tile, HEADS: tl.constexpr, WIDTH: tl.constexpr):
-    """Into a contiguous [tokens, HEADS, WIDTH]."""
+    """Stores the first `rows` of a tile into one head of a contiguous [tokens, HEADS, WIDTH]."""
     pointers = tile_from(x + head * WIDTH, HEADS * WIDTH, token, 0, tile.shape[0], tile.shape[1])
     tl.store(pointers, tile.to(x.dtype.element_ty), _inside(rows, tile.shape[0], WIDTH, tile.shape[1]))
 
@@ -84,7 +86,7 @@ def _inside(rows, ROWS: tl.constexpr, WIDTH: tl.constexpr, PADDED: tl.constexpr)
 
 @triton.jit
 def capped(products, scale, softcap):
-    """Scores, and the factor that makes them logits in base 2. It joins the subtraction that follows, as one FMA."""
+    """The scores after any softcap, and the factor that makes them logits in base 2, for the caller's FMA."""
     factor = scale * LOG2_E
     if softcap is not None:
         products, factor = tanh(products * (scale / softcap)), softcap * LOG2_E

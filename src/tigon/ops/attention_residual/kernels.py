@@ -64,6 +64,7 @@ def _settings(blocks: Tensor, group: int, device: Limits) -> tuple[int, int, int
 
 @triton.jit
 def _load_direction(query, weight, column, width):
+    """`query * weight`, which is u in the formulas above."""
     return load_or(0.0, query, column, column < width) * load_or(1.0, weight, column, column < width)
 
 
@@ -98,7 +99,7 @@ def tigon_attention_residual(
 
 @triton.jit
 def _advance(shift, largest, scores):
-    """The softmax's new shift, the factor for its sums so far, and these scores' weights."""
+    """One step of the online softmax: the new maximum, the factor for the sums so far, and these scores' weights."""
     larger = tl.maximum(shift, largest)
     return larger, exp(shift - larger), exp(scores - larger)
 

@@ -15,13 +15,16 @@ from tigon.runtime.sharding import refuse_dtensors
 def attention_residual(blocks: Tensor, query: Tensor, weight: Tensor | None = None, *, eps: float = 1e-6) -> Tensor:
     """Each token's softmax attention over the outputs of earlier layers, in place of their sum.
 
-    The scores are `rms_norm(blocks, weight) @ query`, and the values are the blocks themselves. The result has the
-    shape and dtype of one block.
+    The scores are `rms_norm(blocks, weight) @ query`, and the values are the blocks themselves.
 
     Args:
-        blocks: [count, ..., channels], with at least one block.
-        query: [channels].
-        weight: [channels], the scale of the keys' norm.
+        blocks: [count, ..., hidden], of any float dtype, with at least one block.
+        query: [hidden], of any float dtype.
+        weight: [hidden], of any float dtype: the weight of the keys' RMS norm.
+        eps: Added to that norm's mean square.
+
+    Returns:
+        [..., hidden], in the dtype of `blocks`.
     """
     check_floats("blocks", blocks, min_axes=2)
     if blocks.shape[0] == 0:
@@ -40,7 +43,7 @@ def attention_residual(blocks: Tensor, query: Tensor, weight: Tensor | None = No
 
 @kernel_operator("attention_residual", "tigon.ops.attention_residual.kernels:forward")
 def _forward(blocks: Tensor, query: Tensor, weight: Tensor | None, eps: float) -> tuple[Tensor, Tensor]:
-    """The result, and for each token its blocks' scores and then their inverse rms."""
+    """Allocates the result, and for each token its blocks' scores and then their inverse rms."""
     statistics = blocks.new_empty((*blocks.shape[1:-1], 2, blocks.shape[0]), dtype=torch.float32)
     return blocks.new_empty(blocks.shape[1:]), statistics
 
@@ -50,7 +53,7 @@ def _backward(
     d_y: Tensor, blocks: Tensor, query: Tensor, weight: Tensor | None, statistics: Tensor,
     d_blocks: torch.dtype | None, d_query: torch.dtype | None, d_weight: torch.dtype | None,
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:  # fmt: skip
-    """Gives the gradients that have a dtype."""
+    """Allocates the gradients whose dtype is not None."""
     return new_gradient(blocks, d_blocks), new_gradient(query, d_query), new_gradient(weight, d_weight)
 
 

@@ -63,7 +63,7 @@ def _plan(
     """The programs along the tokens and across the channels, and the arguments of both kernels."""
     device, (batch, length, channels) = limits(x.device), x.shape
     columns = min(_CHANNELS_PER_THREAD * _WARPS * device.warp_size, device.max_block)
-    if cu_seqlens is None:  # Writing the rows' bounds would take a launch. With unread ones, one variant serves both.
+    if cu_seqlens is None:  # real bounds would take a launch; an unread dummy lets one compiled kernel serve both cases
         bounds, slots = (x.new_empty(1, dtype=torch.int32), 0, 0, 0, length), batch * ceil_div(length, block)
     else:
         bounds = *bounds_for_kernels(cu_seqlens, x), 0
@@ -77,7 +77,7 @@ def _plan(
 
 
 def _strided(x: Tensor) -> tuple[Tensor, int, int]:
-    """Rows, and their distance as a count and a unit. A packed projection's rows are often a multiple of only 8."""
+    """`x` as rows, and their stride as a count and a unit. A unit of 8 tells the compiler that loads are aligned."""
     rows = as_rows(x)
     unit = 1 if rows.stride(0) % 8 else 8
     return rows, rows.stride(0) // unit, unit
@@ -129,7 +129,7 @@ def tigon_causal_conv_backward(
     row_length, channels, WIDTH: tl.constexpr, SILU: tl.constexpr, COLUMNS: tl.constexpr,
     BLOCK: tl.constexpr, STAGES: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    """It walks back from the block's end. In the step at t, x_i is x[t - 3 + i] and dz_i is dz[t + i].
+    """It goes backwards from the block's end. In the step at t, x_i is x[t - 3 + i] and dz_i is dz[t + i].
 
     `weight_parts` is [slots, WIDTH, channels], and `bias_parts` [slots, channels]. A spare slot writes zeros.
     """
@@ -222,7 +222,10 @@ def _column_sums(parts, stride, rows, column, width, ROWS: tl.constexpr):
 def _place(
     cu_seqlens, tokens, sequences, search_steps, row_length, channels, BLOCK: tl.constexpr, COLUMNS: tl.constexpr
 ):
-    """The sequences are rows of `row_length`, or if that is 0 they lie between the bounds."""
+    """This program's slot, its sequence's start and length, its block's offset, and its channels.
+
+    The sequences are rows of `row_length`, or if that is 0 they lie between the bounds.
+    """
     across = tl.cdiv(channels, COLUMNS)
     slot = tl.program_id(0) // across
     if row_length > 0:
@@ -241,6 +244,7 @@ def _place(
 
 @triton.jit
 def _parameters(weight, bias, column, live, WIDTH: tl.constexpr):
+    """The four taps, with zeros for those that a narrower filter lacks, and the bias."""
     last = weight + column.to(tl.int64) * WIDTH + (WIDTH - 1)
     w0 = tl.load(last - 3, live & (WIDTH > 3), 0.0).to(tl.float32)
     w1 = tl.load(last - 2, live & (WIDTH > 2), 0.0).to(tl.float32)
@@ -277,6 +281,7 @@ def _store_four(y, stride, t, length, live, y0, y1, y2, y3):
 
 @triton.jit
 def _filter(total, w0, w1, w2, w3, x0, x1, x2, x3, WIDTH: tl.constexpr):
+    """`total` plus the dot product of the last WIDTH taps and inputs."""
     if WIDTH > 3:
         total += w0 * x0
     if WIDTH > 2:

@@ -26,14 +26,14 @@ def causal_conv1d(
     """`activation(bias + sum(weight[:, -1 - i] * x[t - i] for i in range(width)))`, with zeros before each sequence.
 
     Args:
-        x: [batch, tokens, channels].
-        weight: [channels, width], which is `conv.weight.squeeze(1)` of a depthwise `torch.nn.Conv1d`.
-        bias: [channels].
+        x: [batch, tokens, channels], of any float dtype.
+        weight: [channels, width], of any float dtype, for a width of up to 4: a depthwise `conv.weight.squeeze(1)`.
+        bias: [channels], of any float dtype.
         activation: None or "silu".
-        cu_seqlens: [sequences + 1], the bounds of the sequences among all `batch * tokens`. By default, the rows.
+        cu_seqlens: [sequences + 1], integer bounds among all `batch * tokens`. By default each row is a sequence.
 
     Returns:
-        The shape and dtype of `x`, computed in fp32.
+        [batch, tokens, channels], computed in fp32 and rounded to the dtype of `x`.
     """
     check_floats("x", x)
     if x.ndim != 3:

@@ -1,4 +1,4 @@
-"""Sequences as chunks of equal length, for the PyTorch code. The host never reads the bounds."""
+"""Splits sequences into chunks of equal length, for the PyTorch code. The host never reads the bounds."""
 
 from collections.abc import Callable, Sequence
 
@@ -33,6 +33,7 @@ class Chunks:
         self._owners, self._ends = torch.searchsorted(edges, slot, right=True) - 1, (edges[:-1], edges[1:] - 1)
 
     def split(self, x: Tensor) -> Tensor:
+        """From [batch, tokens, heads, width] to the chunked layout."""
         size = self._slots * CHUNK
         if self._places is None:
             x = x.reshape(self._rows, self._shape[1], *x.shape[2:])
@@ -42,6 +43,7 @@ class Chunks:
         return x.unflatten(1, (self._slots, CHUNK)).transpose(2, 3).contiguous()
 
     def join(self, x: Tensor) -> Tensor:
+        """The inverse of `split`."""
         x = x.transpose(2, 3).flatten(1, 2)
         x = x[:, : self._shape[1]] if self._places is None else x[0].index_select(0, self._places)
         return x.reshape(*self._shape, *x.shape[-2:])

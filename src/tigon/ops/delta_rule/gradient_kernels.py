@@ -1,4 +1,4 @@
-"""The gradients of all chunks at once, from the S, dS', U and Z that the scans left. `kernels.py` has the notation.
+"""The gradients of all chunks at once, from the S, dS', U and Z that the scans stored. `kernels.py` has the notation.
 
     dQK = dO U^T * D        dKK = -strictly_lower(beta Z U^T * D)        dV = beta Z
     dQ = exp(G) dO S^T + dQK K
@@ -7,8 +7,8 @@
 dQK and dKK pass through memory. That keeps each kernel within its registers, and no matmul's result is transposed on
 its way to another, which is where Triton 3.4 to 3.7.0 is known to give wrong results on Hopper.
 
-dg_t is the sum over all paths that cross token t, each of which has the factor exp(g_t). The usual running sum of
-dG has terms that cancel, and whose rounding would drown the gradient of a steep decay.
+dg_t is the sum over all paths that cross token t, each of which has the factor exp(g_t). The usual running sum of dG
+has terms that cancel, and whose rounding would drown the gradient of a steep decay.
 """
 
 import triton
@@ -246,7 +246,7 @@ def _through_state(
     V_WIDTH: tl.constexpr, D: tl.constexpr, DV: tl.constexpr, CHUNK: tl.constexpr, PRECISION: tl.constexpr,
     BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """A chunk's [CHUNK, DV] times its [DV, D]."""
+    """The matmul of a chunk's `rows`, [CHUNK, DV], with its state, [DV, D]."""
     total = tl.zeros((CHUNK, D), tl.float32)
     for column in range(0, V_WIDTH, BLOCK):
         left = tl.load(tile_from(rows, DV, index * CHUNK, column, CHUNK, BLOCK))
@@ -263,13 +263,13 @@ def _diagonal(matrix):
 
 @triton.jit
 def _row_dots(left, right, PRECISION: tl.constexpr):
-    """The matrix units have time to spare, and take `right` from shared memory. The registers have no room for it."""
+    """The dot product of each pair of rows, as a matmul's diagonal. That keeps `right` out of the full registers."""
     return _diagonal(tl.dot(left.to(right.dtype), right.T, input_precision=PRECISION))
 
 
 @triton.jit
 def _through_norm(gradient, x, NORMALIZE: tl.constexpr, PRECISION: tl.constexpr):
-    """`gradient` takes the norm as a constant. The norm's own gradient removes the part along x."""
+    """Completes a `gradient` that took the L2 norm of x as a constant, by removing its component along x."""
     if NORMALIZE:
         at = tl.arange(0, x.shape[0])
         # This brings x from shared memory in the gradient's layout.

@@ -10,7 +10,7 @@ For a chunk that starts from the state S, with G the running sum of g in it, and
 
 With no `inverses`, U = beta V and dS lacks its last term. That is Mamba-2's scan (Dao and Gu, 2024).
 
-`prepare` forms T and P for all chunks at once. A scan then owns a BLOCK of one head's value channels. It holds the
+`prepare` forms T and P for all chunks at once. A scan then takes a BLOCK of one head's value channels. It holds the
 state transposed, so each result is the left operand of the next matmul and stays in registers. The norms of q and k
 only enter the `factors` that scale those results, so q and k go to the matrix units as they are.
 
@@ -166,6 +166,7 @@ def _scan(
     HEADS: tl.constexpr, GROUP: tl.constexpr, WIDTH: tl.constexpr, V_WIDTH: tl.constexpr, D: tl.constexpr,
     DV: tl.constexpr, CHUNK: tl.constexpr, PRECISION: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
+    """Carries a BLOCK of one head's state along a sequence, and writes those of its four outputs that are not None."""
     dtype: tl.constexpr = scores.dtype.element_ty
     owner, head, column, start, length, first_index = _place(program, cu_seqlens, tokens, HEADS, DV, CHUNK, BLOCK)
     q, k = head_at(q, q_token, q_head, start, head // GROUP), head_at(k, k_token, k_head, start, head // GROUP)
@@ -216,6 +217,7 @@ def _scan_back(
     HEADS: tl.constexpr, GROUP: tl.constexpr, WIDTH: tl.constexpr, V_WIDTH: tl.constexpr, D: tl.constexpr,
     DV: tl.constexpr, CHUNK: tl.constexpr, PRECISION: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
+    """Carries the state's gradient from a sequence's end to its start."""
     dtype: tl.constexpr = scores.dtype.element_ty
     owner, head, column, start, length, first_index = _place(program, cu_seqlens, tokens, HEADS, DV, CHUNK, BLOCK)
     q, k = head_at(q, q_token, q_head, start, head // GROUP), head_at(k, k_token, k_head, start, head // GROUP)
@@ -250,7 +252,10 @@ def _scan_back(
 def _place(
     program, cu_seqlens, tokens, HEADS: tl.constexpr, DV: tl.constexpr, CHUNK: tl.constexpr, BLOCK: tl.constexpr
 ):
-    """A head's blocks are neighbours, so that they find its keys in the cache. `owner` is sequence * HEADS + head."""
+    """A scan's `sequence * HEADS + head`, head, first channel, sequence start and length, and first chunk.
+
+    A head's blocks are neighbours in the grid, so that they find its keys in the cache.
+    """
     owner, column = program // (DV // BLOCK), program % (DV // BLOCK) * BLOCK
     sequence, head = owner // HEADS, owner % HEADS
     # Whatever the bounds hold, the sequence lies inside the tensors.
@@ -261,7 +266,7 @@ def _place(
 
 @triton.jit
 def _solve(x, inverses, index, TRANSPOSED: tl.constexpr, PRECISION: tl.constexpr):
-    """x T, or x T^T."""
+    """x T, or with TRANSPOSED x T^T, for the chunk's triangular inverse T."""
     PARTS: tl.constexpr = 2 if x.dtype == tl.bfloat16 else 1
     total = tl.zeros(x.shape, tl.float32)
     for part in tl.static_range(PARTS):

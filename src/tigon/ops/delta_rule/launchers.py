@@ -53,7 +53,10 @@ def gradients(
     d_q: Tensor | None, d_k: Tensor | None, d_v: Tensor | None, d_g: Tensor | None, d_beta: Tensor | None,
     d_skip: Tensor | None, d_initial: Tensor | None,
 ) -> None:  # fmt: skip
-    """The factors stand for g and beta. `d_q`, `d_k` and `d_v` may be slices of one tensor's channels."""
+    """Fills the gradients that are not None. `d_q`, `d_k` and `d_v` may be slices of one tensor's channels.
+
+    It needs neither g nor beta, since `factors` holds what it uses of them.
+    """
     chosen, bounds, shared = _arguments(q, k, v, cu_seqlens, factors, scores, inverses)
     (chunks, chunk, _), upstream = scores.shape, _strided(d_out)
     for_gates = d_g is not None or d_beta is not None or d_skip is not None
@@ -100,7 +103,7 @@ def gradients(
 
 
 def _pass_on(source: Tensor | None, target: Tensor | None) -> None:
-    """With no tokens, a state goes through unchanged."""
+    """Copies a state, or zeros if there is none: with no tokens, the state and its gradient go through unchanged."""
     if source is not None and target is not None:
         target.copy_(source)
     else:
@@ -108,12 +111,12 @@ def _pass_on(source: Tensor | None, target: Tensor | None) -> None:
 
 
 def _token_stride(x: Tensor | None) -> int:
-    """PyTorch gives an axis of one element any stride."""
+    """The stride between the tokens of [batch, tokens, ...]. An axis of size 1 may have any stride."""
     return 0 if x is None else x.stride(1) if x.shape[1] > 1 else x.stride(0) if len(x) > 1 else x[0, 0].numel()
 
 
 def _scans(chosen: Plan, tile: Tile) -> int:
-    """The programs for one sequence."""
+    """The number of scan programs for one sequence."""
     return chosen.heads * chosen.padded_value_width // tile.block
 
 

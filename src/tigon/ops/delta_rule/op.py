@@ -33,19 +33,21 @@ def gated_delta_rule(
 ) -> tuple[Tensor, Tensor]:
     """For each token in turn: `S = exp(g) S`, `S += beta k (v - S^T k)^T`, and `out = scale S^T q`.
 
+    `q`, `k` and `v` have one float dtype, and follow autocast. The other tensors may have any float dtype.
+
     Args:
-        q: [batch, tokens, key_heads, width].
-        k: The same. Each of their heads serves `heads // key_heads` neighbouring heads of `v`.
-        v: [batch, tokens, heads, value_width].
+        q, k: [batch, tokens, key_heads, width], for a width of up to 256.
+        v: [batch, tokens, heads, value_width]. Each key head serves `heads // key_heads` neighbouring heads.
         g: [batch, tokens, heads], the logarithm of the decay, at most 0.
-        beta: [batch, tokens, heads].
+        beta: [batch, tokens, heads], the strength of each token's write.
         scale: By default `width ** -0.5`.
         normalize_qk: q and k are first divided by `sqrt(sum(x ** 2) + 1e-6)`.
         initial_state: [sequences, heads, width, value_width]. By default zeros.
-        cu_seqlens: [sequences + 1], the bounds of the sequences among all `batch * tokens`. By default, the rows.
+        cu_seqlens: [sequences + 1], integer bounds among all `batch * tokens`. By default each row is a sequence.
 
     Returns:
-        The result, with the shape of `v`, and each sequence's last state in fp32.
+        out: [batch, tokens, heads, value_width], in the dtype of `v` or in autocast's.
+        final_state: [sequences, heads, width, value_width], in fp32, or in float64 for float64 inputs.
     """
     _check_heads(("q", q), ("k", k), ("v", v), q)
     for name, x in (("g", g), ("beta", beta)):
@@ -75,18 +77,20 @@ def mamba2_scan(
 ) -> tuple[Tensor, Tensor]:
     """For each token in turn: `S = exp(dt A) S + dt x B^T`, and `out = S C + D x`.
 
+    `x`, `B` and `C` have one float dtype, and follow autocast. The other tensors may have any float dtype.
+
     Args:
         x: [batch, tokens, heads, width].
-        dt: [batch, tokens, heads], the step, after its bias and softplus.
+        dt: [batch, tokens, heads], the step size, after its bias and softplus.
         A: [heads], at most 0.
-        B: [batch, tokens, groups, state_size]. Each group serves `heads // groups` neighbouring heads.
-        C: The same.
-        D: [heads].
+        B, C: [batch, tokens, groups, state_size], up to 256 wide. A group serves `heads // groups` neighbouring heads.
+        D: [heads], the weight of the skip connection.
         initial_state: [sequences, heads, width, state_size]. By default zeros.
-        cu_seqlens: [sequences + 1], the bounds of the sequences among all `batch * tokens`. By default, the rows.
+        cu_seqlens: [sequences + 1], integer bounds among all `batch * tokens`. By default each row is a sequence.
 
     Returns:
-        The result, with the shape of `x`, and each sequence's last state in fp32.
+        out: [batch, tokens, heads, width], in the dtype of `x` or in autocast's.
+        final_state: [sequences, heads, width, state_size], in fp32, or in float64 for float64 inputs.
     """
     check_floats("x", x)
     _check_heads(("B", B), ("C", C), ("x", x), x)
@@ -106,7 +110,7 @@ def scan(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, skip: Tensor | None, initial: Tensor | None,
     cu_seqlens: Tensor | None, scale: float, normalize: bool, delta: bool,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """Both ops, with no checks. `cu_seqlens` is int32. `skip * v` is added to the result."""
+    """Both ops, with no checks. `cu_seqlens` is int32, and `skip * v` is added. Without `delta` it is Mamba-2."""
     dtype, width, value_width = matmul_dtype(q), q.shape[3], v.shape[3]
     q, k, v, kernels = q.to(dtype), k.to(dtype), v.to(dtype), runs_kernels(q, g, beta, skip, initial)
     if kernels and (width % 8 or value_width % 8):  # they load 16 bytes at a time, and zeros change nothing
@@ -118,7 +122,7 @@ def scan(
 
 
 def _check_heads(key: tuple[str, Tensor], twin: tuple[str, Tensor], value: tuple[str, Tensor], first: Tensor) -> None:
-    """Two tensors with the keys' shape, and the values. `first` is the one of them that sets the device and dtype."""
+    """Checks two named tensors with the keys' shape, and the values. `first` sets the device and the dtype."""
     for name, x in (key, twin, value):
         check_floats(name, x, None if x is first else first)
         if matmul_dtype(x) != matmul_dtype(first):
@@ -139,6 +143,7 @@ def _check_beside(name: str, x: Tensor, first: Tensor, shape: tuple[int, ...], m
 
 
 def _fill(name: str, kernels: bool, first: Tensor, *arguments: Any) -> None:
+    """Runs `forward` or `backward`, by `name`, from the launchers or from the PyTorch code."""
     if not first.is_meta:
         with on_device_of(first) if kernels else without_autocast(first):
             getattr(_launchers() if kernels else plain, name)(first, *arguments)
@@ -154,7 +159,7 @@ def _allocate(
 def allocate_results(
     q: Tensor, v: Tensor, cu_seqlens: Tensor | None, delta: bool, kernels: bool
 ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None]:
-    """The result, the last states, and what the kernels keep of each chunk and head: its factors, P and T."""
+    """Allocates the result, the final states, and what the kernels save of each chunk: its factors, P and T."""
     (batch, length, heads, value_width), sequences = v.shape, count_sequences(cu_seqlens, q)
     wide = torch.float64 if q.dtype == torch.float64 else torch.float32
     results = v.new_empty(v.shape), v.new_empty((sequences, heads, q.shape[3], value_width), dtype=wide)

@@ -1,8 +1,8 @@
 """The gated delta rule and Mamba-2's scan, in plain PyTorch.
 
 `recurrence` is the definition, token by token. The others are the same function by chunks, in the notation of
-`kernels.py`. They are the ops' yardstick, since their large matmuls run in the inputs' dtype, and can hold
-a long sequence's graph.
+`kernels.py`. The ops are tested against those, since their large matmuls run in the inputs' dtype, and their
+autograd graph stays small enough for a long sequence.
 """
 
 import itertools
@@ -73,7 +73,7 @@ def as_mamba2(
     scan: Callable[..., tuple[Tensor, Tensor]], x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor,
     D: Tensor | None, initial_state: Tensor | None, cu_seqlens: Tensor | None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """C is the query, B the key, x the value, dt the rate and dt * A the gate. Mamba-2's state is the transpose."""
+    """Runs Mamba-2 on a delta-rule `scan`: q = C, k = B, v = x, beta = dt and g = dt * A. The state is transposed."""
     dt, initial = widen(dt), None if initial_state is None else initial_state.mT
     out, final = scan(C, B, x, dt * A, dt, D, initial, cu_seqlens, 1.0, False, False)
     return out, final.mT
@@ -93,7 +93,7 @@ def by_chunks(
 
 
 class Chunked(NamedTuple):
-    """All but `final` start with [rows, slots, heads]."""
+    """The values of every chunk. The shapes of all but `final` start with [rows, slots, heads]."""
 
     q: Tensor
     k: Tensor
@@ -112,7 +112,7 @@ def chunked(
     chunks: Chunks, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, initial: Tensor | None, normalize: bool,
     delta: bool,
 ) -> Chunked:  # fmt: skip
-    """The matmuls with a state run in the dtype of q. All results have that of v, which is fp32 or wider."""
+    """Scans the chunks. Matmuls with a state are in the dtype of q, and results in that of v: fp32 or wider."""
     dtype, heads = q.dtype, v.shape[2]
     initial = v.new_zeros(chunks.sequences, heads, q.shape[3], v.shape[3]) if initial is None else initial.to(v.dtype)
     q, k = (_rounded(_per_value_head(x, heads, normalize), dtype) for x in (q, k))

@@ -19,6 +19,8 @@ class Tile(NamedTuple):
 
 
 class Settings(NamedTuple):
+    """The tokens in a chunk, and the tile of each kernel."""
+
     chunk: int
     prepare: Tile
     forward: Tile
@@ -28,7 +30,7 @@ class Settings(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """The sizes are in the order of the kernels' constants."""
+    """All that a call's launches need beside its tensors. The sizes are in the order of the kernels' constants."""
 
     heads: int
     group: int
@@ -41,7 +43,7 @@ class Plan(NamedTuple):
     settings: Settings
 
 
-# By the most bytes of a key. On Hopper, ptxas before 13.1 can miscompile a kernel whose wgmma operands are swizzled in
+# Keyed by a key's most bytes. On Hopper, ptxas before 13.1 can miscompile a kernel whose wgmma operands are swizzled in
 # two ways. So a kernel's tiles are all at least 64 x 64 in bf16, or its matmuls have under 64 rows and use no wgmma.
 _HOPPER = {
     256: Settings(64, Tile(128, 4, 1), Tile(64, 4, 3), Tile(64, 4, 3), Tile(64, 4, 2), Tile(64, 4, 2)),
@@ -67,13 +69,13 @@ def plan(q: Tensor, v: Tensor) -> Plan:
 def _plan(
     key_heads: int, width: int, heads: int, value_width: int, dtype: torch.dtype, device: torch.device, changes: int
 ) -> Plan:
-    """`changes` outdates a plan when the device's limits are forced."""
+    """`changes` is only a cache key, which `force_limits` advances."""
     limits = devices.limits(device)
     # A state has no bound, nor has its gradient under a loss scale. fp16 could hold neither.
     operands = torch.bfloat16 if dtype == torch.bfloat16 else torch.float32
     table = _FP32 if operands == torch.float32 else _HOPPER if limits.matches_cublas else _OTHERS
     found = next(row for most, row in table.items() if width * operands.itemsize <= most)
-    most = limits.matmul_tile[0]  # only the tests' cramped limits are below the tables
+    most = limits.matmul_tile[0]  # a cap that only takes effect under the tests' `CRAMPED` limits
     chunk = min(found.chunk, most)
     padded_width, widest = (max(power_of_two_above(x), chunk) for x in (width, value_width))
 

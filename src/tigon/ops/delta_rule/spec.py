@@ -104,7 +104,7 @@ def _fla() -> Callable[..., Any]:
 
 
 def _workload(label: str, build: Any, shape: tuple[int, ...], *names: str) -> Workload:
-    """The compiler would unroll the reference's loop over the chunks."""
+    """It is not timed under `torch.compile`, which would unroll the reference's loop over the chunks."""
     return Workload(label, build, shape, _bytes_moved(*names), varies=1, without=("compile",))
 
 

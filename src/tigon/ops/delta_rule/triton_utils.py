@@ -44,7 +44,7 @@ def load_tokens(x, stride, at, length, column, ROWS: tl.constexpr, COLUMNS: tl.c
 
 @triton.jit
 def store_tokens(x, token, head, rows, column, tile, STRIDE: tl.constexpr, WIDTH: tl.constexpr):
-    """Into [tokens, heads, WIDTH], whose tokens are dense and STRIDE apart."""
+    """Stores the first `rows` of a tile into one head of [tokens, heads, WIDTH], whose tokens are STRIDE apart."""
     pointers = tile_from(x + head * WIDTH, STRIDE, token, column, tile.shape[0], tile.shape[1])
     tl.store(pointers, tile.to(x.dtype.element_ty), _inside(rows, column, tile.shape[0], tile.shape[1], WIDTH))
 
@@ -72,11 +72,13 @@ def vector(x, index, ROW: tl.constexpr, ROWS: tl.constexpr, CHUNK: tl.constexpr)
 
 @triton.jit
 def factor(factors, index, ROW: tl.constexpr, CHUNK: tl.constexpr):
+    """Loads one row of a chunk's `factors`."""
     return tl.load(vector(factors, index, ROW, FACTORS, CHUNK))
 
 
 @triton.jit
 def fade_of(factors, index, CHUNK: tl.constexpr):
+    """exp(G_end): the decay of the state across the whole chunk."""
     return tl.load(factors + (index * FACTORS + FADE) * CHUNK)
 
 

@@ -20,7 +20,7 @@ def dequantise_four_bits(
 
 
 def has_kernel(packed: Tensor, shape: Sequence[int], dtype: torch.dtype) -> bool:
-    """It reads eight weights at a time."""
+    """Whether the kernel can unpack this weight. It reads eight weights at a time."""
     return shape[0] * shape[1] % 8 == 0 and dtype != torch.float64 and runs_kernels(packed)
 
 

@@ -27,12 +27,14 @@ _GROUP, _MATMUL_ROWS = 8, 64  # two programs of this height share a processor, a
 
 
 def cast(x: Tensor, out: Operand, transposed: bool) -> None:
+    """Writes `x`, or its transpose, to `out` in blocks of 1 x 128."""
     grid, size, warps = strips(x, *x.shape, out)
     with on_device_of(x):
         tigon_fp8_cast[grid](*strided_rows(x), *arguments(out), *x.shape, transposed, size, num_warps=warps)
 
 
 def cast_weight(weight: Tensor, out: Operand, transposed: bool) -> None:
+    """Writes `weight`, or its transpose, to `out` in blocks of 128 x 128."""
     with on_device_of(weight):
         tigon_fp8_cast_weight[_blocks(*weight.shape)](
             *strided_rows(weight), *arguments(out), *weight.shape, transposed, num_warps=_block_warps(weight)
@@ -40,7 +42,7 @@ def cast_weight(weight: Tensor, out: Operand, transposed: bool) -> None:
 
 
 def transpose(x: Operand, width: int, out: Operand) -> None:
-    """So many columns of an operand of thin blocks, into one of square blocks."""
+    """Writes the transpose of the first `width` columns of `x`, rounded again from 1 x 128 to 128 x 128 blocks."""
     with on_device_of(x.values):
         tigon_fp8_transpose[_blocks(x.rows, width)](
             *arguments(x), *arguments(out), width, num_warps=_block_warps(x.values)

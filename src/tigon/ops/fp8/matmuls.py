@@ -21,7 +21,7 @@ _kernels = lazy_import("tigon.ops.fp8.kernels")
 
 
 def by_rows(x: Tensor | Operand) -> Operand:
-    """[tokens, channels] for a sum over the channels. An operand is that already."""
+    """Casts [tokens, channels] to FP8 for a matmul that sums over the channels. An `Operand` is returned as it is."""
     if isinstance(x, Operand):
         return x
     _kernels().cast(x, found := new_operand(x, *x.shape), False)
@@ -29,7 +29,7 @@ def by_rows(x: Tensor | Operand) -> Operand:
 
 
 def by_columns(x: Tensor | Operand) -> Operand:
-    """Its transpose, for a sum over the tokens."""
+    """Casts its transpose to FP8, for a matmul that sums over the tokens. An `Operand` is returned as it is."""
     if isinstance(x, Operand):
         return x
     _kernels().cast(x, found := new_operand(x, x.shape[1], x.shape[0]), True)
@@ -37,12 +37,13 @@ def by_columns(x: Tensor | Operand) -> Operand:
 
 
 def forward(x: Operand, weight: Tensor) -> Tensor:
+    """`x @ weight.T`, in the dtype that `x` was cast from."""
     _kernels().cast_weight(weight, cast := new_operand(weight, *weight.shape, is_square=True), False)  # type: ignore[misc]
     return matmul(x, cast, x.dtype)
 
 
 class Gradients:
-    """The gradients of the layers' results, side by side, so that one matmul serves all layers in each direction."""
+    """The layers' output gradients in FP8, side by side, so that d_x takes one matmul and all d_weights another."""
 
     def __init__(self, weights: Sequence[Tensor], trained: Sequence[bool], tokens: int) -> None:
         self.weights, self.trained = weights, trained
@@ -50,6 +51,7 @@ class Gradients:
         self.by_rows = new_operand(weights[0], tokens, self._starts[-1])
 
     def put(self, at: int, d_y: Tensor | DeferredGradient) -> None:
+        """Casts the output gradient of layer `at` into its place."""
         place = self.by_rows.from_column(self._starts[at])
         if isinstance(d_y, DeferredGradient):
             d_y.write(place)
@@ -57,13 +59,14 @@ class Gradients:
             _kernels().cast(d_y, place, False)
 
     def of_input(self, dtype: torch.dtype) -> Tensor:
+        """The gradient of the layers' input."""
         stacked = new_operand(first := self.weights[0], first.shape[1], self._starts[-1], is_square=True)
         for weight, start in zip(self.weights, self._starts, strict=False):
             _kernels().cast_weight(weight, stacked.from_column(start), True)
         return matmul(self.by_rows, stacked, dtype)
 
     def of_weights(self, x: Tensor | Operand, dtype: torch.dtype) -> list[Tensor]:
-        """Of those that are trained."""
+        """The gradients of the weights that are trained."""
         weights = list(itertools.compress(self.weights, self.trained))
         columns = itertools.compress(self._starts, self.trained)
         *rows, height = _starts(weights)
@@ -75,7 +78,7 @@ class Gradients:
 
 
 def _starts(weights: Sequence[Tensor]) -> list[int]:
-    """Of each one's outputs among all, in whole blocks, and then their end."""
+    """Where each weight's outputs start among all, padded to whole blocks, and last where they end."""
     return [0, *itertools.accumulate(round_up(len(weight), BLOCK) for weight in weights)]
 
 

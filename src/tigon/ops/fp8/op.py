@@ -20,9 +20,12 @@ def fp8_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`, with the operands of all three matmuls rounded to e4m3 in blocks of 128, and sums in fp32.
 
     Args:
-        x: `[..., inputs]`.
-        weight: `[outputs, inputs]`, in the dtype of `x` unless autocast is on.
-        bias: `[outputs]`, likewise.
+        x: [..., in_features], in fp32, bf16 or fp16. float64 is not rounded.
+        weight: [out_features, in_features], in the dtype of `x` unless autocast is on.
+        bias: [out_features], in the dtype of `x` unless autocast is on.
+
+    Returns:
+        [..., out_features], in the dtype of `x` or in autocast's.
     """
     refuse_dtensors(x=x, weight=weight, bias=bias)
     check_floats("x", x, min_axes=1)

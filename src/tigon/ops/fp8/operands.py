@@ -13,9 +13,9 @@ from tigon.runtime.sizes import round_up
 
 
 class Operand(NamedTuple):
-    """Its rows run along a matmul's sum. Both axes are filled with zeros up to whole blocks.
+    """A matrix in FP8 with its scales. Its rows run along the matmul's sum, and both axes are zero-padded to blocks.
 
-    It may stand for a matrix between two steps, so it has that matrix's `dtype` and `ndim`.
+    It may be passed between two layer steps in place of the matrix, so it has that matrix's `dtype` and `ndim`.
     """
 
     values: Tensor  # [rows, sum]
@@ -30,18 +30,18 @@ class Operand(NamedTuple):
         return 2
 
     def from_column(self, start: int) -> "Operand":
-        """For a kernel to write to. `start` is that of a block."""
+        """A view from column `start` on, for a kernel to write to. `start` is a multiple of 128."""
         scales = self.scales[:, start // BLOCK :] if self.is_square else self.scales[start // BLOCK :]
         return self._replace(values=self.values[:, start:], scales=scales)
 
     def from_row(self, start: int) -> "Operand":
-        """The same, of square blocks."""
+        """A view from row `start` on, of an operand with square blocks."""
         return self._replace(values=self.values[start:], scales=self.scales[start // BLOCK :])
 
 
 @dataclass(frozen=True)
 class DeferredGradient:
-    """Stands for a gradient between two steps. Its kernel runs once the matmuls have made room for it, by rows."""
+    """A gradient that is not computed yet. Once the next step has allocated an `Operand`, `write` fills it, by rows."""
 
     rows: int
     dtype: torch.dtype
@@ -54,7 +54,7 @@ class DeferredGradient:
 
 
 def new_operand(like: Tensor, rows: int, size: int, is_square: bool = False, dtype: Any = None) -> Operand:
-    """For a matrix of [rows, size] on this tensor's device, and by default of its dtype."""
+    """Allocates the operand for a [rows, size] matrix, on the device of `like` and by default of its dtype."""
     height, width = round_up(rows, BLOCK), round_up(size, BLOCK)
     shape = (height // BLOCK, round_up(width // BLOCK, 4)) if is_square else (width // BLOCK, height)
     values = like.new_empty(height, width, dtype=limits(like.device).fp8)
@@ -62,11 +62,12 @@ def new_operand(like: Tensor, rows: int, size: int, is_square: bool = False, dty
 
 
 def plain(x: Any) -> Any:
+    """The unquantised matrix of an `Operand`. Anything else is returned as it is."""
     return x.plain if type(x) is Operand else x
 
 
 def arguments(operand: Operand | None) -> tuple[Any, ...]:
-    """As a kernel takes it."""
+    """The four kernel arguments for an optional operand: its values and scales, each with its row stride."""
     if operand is None:
         return None, None, None, None
     return operand.values, operand.values.stride(0), operand.scales, operand.scales.stride(0)

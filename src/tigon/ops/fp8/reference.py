@@ -38,13 +38,13 @@ def quantise(x: Tensor, height: int, dtype: torch.dtype = torch.float8_e4m3fn) -
 
 
 def rounded(x: Tensor, height: int = 1, again: bool = False) -> Tensor:
-    """What an FP8 matmul sees of a matrix, in fp32."""
+    """The values that an FP8 matmul sees of a matrix, in fp32. `again` rounds a second time, to square blocks."""
     values, scales = in_squares(*quantise(x, height)) if again else quantise(x, height)
     return (values.float() * scales).flatten(2).flatten(0, 1)[: x.shape[0], : x.shape[1]]
 
 
 def in_squares(values: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
-    """What `quantise` gives for a height of 1, rounded again for a height of 128: at the largest of its scales."""
+    """Rounds 1 x 128 blocks from `quantise` again to 128 x 128 blocks, each at the largest scale among its rows."""
     wide, scales = (F.pad(x.float(), (0, 0) * 3 + (0, -len(x) % BLOCK)) for x in (values, scales))
     wide, scales = (x[:, 0].unflatten(0, (len(x) // BLOCK, BLOCK)) for x in (wide, scales))
     shared = scales.amax(1, keepdim=True)

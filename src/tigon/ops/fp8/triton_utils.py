@@ -19,7 +19,7 @@ STRIP, ELEMENTS_A_THREAD = 32, 32
 
 
 def strips(like: Tensor, rows: int, width: int, *operands: object) -> tuple[tuple[int], int, int]:
-    """The grid, the strips' size and the warps, for these operands by rows and by columns, which may be None."""
+    """The grid, the strip size and the warps of a kernel that writes these operands, of which some may be None."""
     device = limits(like.device)
     size, kinds = min(STRIP * device.tile_growth, BLOCK.value), sum(x is not None for x in operands)
     blocks = ceil_div(rows, BLOCK.value) * ceil_div(width, BLOCK.value)
@@ -39,7 +39,7 @@ def find_strip(width, HAS_WIDE: tl.constexpr, HAS_TALL: tl.constexpr, STRIP: tl.
 
 @triton.jit
 def pointers(matrix, stride, row, column, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
-    """Rows are 64 bits apart, since a transpose's are as long as there are tokens."""
+    """Pointers to a tile. Row offsets have 64 bits, since a transpose's rows are as long as there are tokens."""
     return (
         matrix + (row + tl.arange(0, ROWS)).to(tl.int64)[:, None] * stride + (column + tl.arange(0, COLUMNS))[None, :]
     )
@@ -47,14 +47,14 @@ def pointers(matrix, stride, row, column, ROWS: tl.constexpr, COLUMNS: tl.conste
 
 @triton.jit
 def load_strip(matrix, stride, rows, width, row, column, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
-    """In fp32, and 0 outside the matrix."""
+    """Loads a tile in fp32, with 0 outside the matrix."""
     mask = inside(rows, width, row, column, ROWS, COLUMNS)
     return tl.load(pointers(matrix, stride, row, column, ROWS, COLUMNS), mask, 0.0).to(tl.float32)
 
 
 @triton.jit
 def scales_of(tile, AXIS: tl.constexpr, DTYPE: tl.constexpr):
-    """A NaN stays one in FP8, whatever its scale. An infinity becomes one, by the inverse of its own."""
+    """The scales that map the largest magnitudes along AXIS to the format's. NaN and infinity give NaN values."""
     scale = tl.max(tl.abs(tile), AXIS) * (1 / (448.0 if DTYPE.is_fp8e4nv() else 240.0))
     return tl.where(scale < LEAST_SCALE, LEAST_SCALE, scale)
 
@@ -68,7 +68,7 @@ def store_values(values, stride, row, column, scaled):
 
 @triton.jit
 def store_by_rows(values, stride, scales, scales_stride, row, column, tile):
-    """`tile` is fp32 [rows, 128], with zeros outside the matrix."""
+    """Quantises and stores an fp32 tile of [rows, 128], which has zeros outside the matrix."""
     scale = scales_of(tile, 1, values.dtype.element_ty)
     tl.store(scales + ((column // BLOCK).to(tl.int64) * scales_stride + row) + tl.arange(0, tile.shape[0]), scale)
     store_values(values, stride, row, column, tile * tl.div_rn(1.0, scale)[:, None])
@@ -76,5 +76,5 @@ def store_by_rows(values, stride, scales, scales_stride, row, column, tile):
 
 @triton.jit
 def store_by_columns(values, stride, scales, scales_stride, row, column, tile):
-    """The transpose of a tile of [128, columns]."""
+    """Quantises and stores the transpose of a tile of [128, columns]."""
     store_by_rows(values, stride, scales, scales_stride, column, row, tl.trans(tile))

@@ -7,7 +7,7 @@ import torch
 
 # An activation is x * curve(x), and the curve rises from 0 to 1: SiLU, GELU in its tanh form, and exact GELU.
 SIGMOID, TANH, ERF = range(3)
-RELU_SQUARED = 3  # stands alone: it gates nothing, and takes none of the other fields
+RELU_SQUARED = 3  # not gated: it has no up projection, and ignores the other fields
 
 
 class Activation(NamedTuple):
@@ -30,7 +30,7 @@ class Activation(NamedTuple):
 
     @property
     def projections(self) -> int:
-        """How many it reads: a gate and an up projection, or one alone."""
+        """How many projections it reads: the gate and up, or one alone."""
         return 1 if self.curve == RELU_SQUARED else 2
 
 
@@ -39,7 +39,7 @@ UNGATED = Activation(RELU_SQUARED)
 
 
 def clamped_silu(alpha: float, limit: float | None, clamp: str, up_offset: float) -> Activation:
-    """What `swiglu`'s options mean."""
+    """The `Activation` for these options of `swiglu`."""
     bound = math.inf if limit is None else float(limit)
     gate_limit, value_limit = (bound, math.inf) if clamp == "before" else (math.inf, bound)
     return Activation(SIGMOID, float(alpha), 1.0, gate_limit, value_limit, bound, float(up_offset))

@@ -14,7 +14,7 @@ from tigon.runtime.triton_utils import inside
 
 
 def forward(gate: Tensor, up: Tensor, activation: Activation, y: Operand) -> None:
-    """The halves have one distance between their rows. It fills `y.plain` too, if there is one."""
+    """Writes the activation to `y`, and to `y.plain` if there is one. `gate` and `up` have the same row stride."""
     grid, size, warps = strips(gate, *gate.shape, y)
     tigon_gated_fp8_forward[grid](
         gate, up, gate.stride(0), y.plain, *arguments(y), *gate.shape, activation, size, num_warps=warps
@@ -25,9 +25,10 @@ def backward(
     d_y: Tensor, gate: Tensor, up: Tensor, activation: Activation, by_rows: Operand, y_t: Operand | None,
     d_gate: Tensor | None, d_up: Tensor | None, y: Tensor | None,
 ) -> None:  # fmt: skip
-    """`by_rows` gets both halves' gradients, side by side, and `y_t` the activation by columns.
+    """Writes the gradients of the gate and up side by side to `by_rows`, and the activation by columns to `y_t`.
 
-    The plain results have their inputs' layouts. `y` may be `d_y`, and with no `y_t` the others may be the halves.
+    `d_gate`, `d_up` and `y` are optional unquantised results, in their inputs' layouts. `y` may be `d_y`. With no
+    `y_t`, the other two may be `gate` and `up`.
     """
     grid, size, warps = strips(gate, *gate.shape, by_rows, y_t)
     tigon_gated_fp8_backward[grid](
@@ -48,7 +49,7 @@ def _store_plain(matrix, stride, rows, width, row, column, tile):
 def _gate(
     gate, up, stride, rows, width, row, column, ACTIVATION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
 ):
-    """Every curve is 0 at 0, so the result is zero outside the matrix."""
+    """`gating` of one tile. Every activation is 0 at 0, so the result is zero outside the matrix."""
     gates = load_strip(gate, stride, rows, width, row, column, ROWS, COLUMNS)
     return gating(gates, load_strip(up, stride, rows, width, row, column, ROWS, COLUMNS), ACTIVATION)
 

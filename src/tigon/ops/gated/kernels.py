@@ -84,6 +84,7 @@ def _launch(
 
 
 def _output(x: Tensor | None) -> tuple[Tensor | None, int | None]:
+    """As `strided_rows`, but it raises where that would copy, since the kernel must write to `x` itself."""
     if x is None or x.is_contiguous():
         return strided_rows(x)
     if x.stride(-1) == 1 or x.shape[-1] == 1:
@@ -113,7 +114,7 @@ def gating(gate, up, ACTIVATION: tl.constexpr):
 
 @triton.jit
 def _at_most(x, LIMIT: tl.constexpr):
-    """NaN stays NaN, as in `torch.clamp`."""
+    """`min(x, LIMIT)`. NaN stays NaN, as in `torch.clamp`."""
     if LIMIT != NO_LIMIT:
         x = tl.where(x > LIMIT, LIMIT, x)
     return x

@@ -34,19 +34,23 @@ def swiglu(
     """`gate * sigmoid(alpha * gate) * (up + up_offset)`, by default `silu(gate) * up`, in fp32 and rounded once.
 
     Args:
-        gate: Any shape. Without `up`, its last axis holds both: first the gate's half, then the other.
-        up: The shape and dtype of `gate`.
-        alpha: 1.702 gives quick GELU.
+        gate: [..., width], of any float dtype. Without `up` it is [..., 2 * width]: the gate's half, then up's.
+        up: [..., width], in the dtype of `gate`.
+        alpha: The sigmoid's steepness. 1.702 gives quick GELU.
         limit: Clamps `up` to `[-limit, limit]`, ahead of its offset, and the gate to at most `limit`.
         clamp: Whether the gate is clamped `"before"` or `"after"` its activation.
-        up_offset: Is added to `up`.
-        interleaved: Without `up`, the gate is in the even columns and not in the first half.
+        up_offset: A number that is added to `up`.
+        interleaved: Without `up`, the gate is in the even columns and up in the odd ones.
+
+    Returns:
+        [..., width], in the dtype of `gate`.
     """
     _check(gate, up, interleaved)
     return gated(gate, up, checked_silu(alpha, limit, clamp, up_offset), interleaved)
 
 
 def checked_silu(alpha: float, limit: float | None, clamp: str, up_offset: float) -> Activation:
+    """Checks the options of `swiglu`, and returns their `Activation`."""
     if limit is None and alpha == 1 and up_offset == 0 and clamp == "before":
         return SILU
     check_positive("alpha", alpha)
@@ -58,9 +62,16 @@ def checked_silu(alpha: float, limit: float | None, clamp: str, up_offset: float
 
 
 def geglu(gate: Tensor, up: Tensor | None = None, *, approximate: str = "tanh", interleaved: bool = False) -> Tensor:
-    """`gelu(gate, approximate) * up`, in fp32 and rounded once. `approximate="none"` is exact GELU.
+    """`gelu(gate, approximate) * up`, in fp32 and rounded once.
 
-    `gate`, `up` and `interleaved` are as in `swiglu`.
+    Args:
+        gate: [..., width], of any float dtype. Without `up` it is [..., 2 * width]: the gate's half, then up's.
+        up: [..., width], in the dtype of `gate`.
+        approximate: `"tanh"`, or `"none"` for exact GELU.
+        interleaved: Without `up`, the gate is in the even columns and up in the odd ones.
+
+    Returns:
+        [..., width], in the dtype of `gate`.
     """
     _check(gate, up, interleaved)
     check_choice("approximate", approximate, ("tanh", "none"))
@@ -68,7 +79,14 @@ def geglu(gate: Tensor, up: Tensor | None = None, *, approximate: str = "tanh", 
 
 
 def relu_squared(x: Tensor) -> Tensor:
-    """`relu(x) ** 2`, in the dtype of `x`. Backward keeps only `x`."""
+    """`relu(x) ** 2`. Only `x` is saved for backward.
+
+    Args:
+        x: Any shape and float dtype.
+
+    Returns:
+        A tensor with the shape and dtype of `x`, also under autocast.
+    """
     check_floats("x", x)
     if any_dtensor(x):
         return on_shards(relu_squared, (x,), whole=0)
@@ -76,7 +94,7 @@ def relu_squared(x: Tensor) -> Tensor:
 
 
 def gated(gate: Tensor, up: Tensor | None, activation: Activation, interleaved: bool = False) -> Tensor:
-    """Any activation, on arguments that the caller has checked."""
+    """Applies any gated activation, to arguments that the caller has checked."""
     if any_dtensor(gate, up):
         return on_shards(gated, (gate, up), whole=int(up is None), activation=activation, interleaved=interleaved)
     return (_forward if runs_kernels(gate) else reference.gated)(gate, up, activation, interleaved)

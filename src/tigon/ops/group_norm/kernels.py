@@ -41,7 +41,7 @@ class Tiling(NamedTuple):
 
 
 def tile_groups(channels: int, positions: int, bytes_read: int, device: Limits) -> Tiling:
-    """`bytes_read` is for one element of every input together."""
+    """The tiling of a [channels, positions] group. `bytes_read` is the sum of the inputs' element sizes."""
     whole = power_of_two_above(channels) * power_of_two_above(positions)
     elements = max(whole, device.max_block // 8) if whole <= device.max_block else device.max_block // 2
     across = min(power_of_two_above(positions), elements)
@@ -116,7 +116,7 @@ def _own_tiles(tiles, share, SUM: tl.constexpr, ROWS: tl.constexpr):
 
 @triton.jit
 def _tile(index, row, rows, groups, channels, positions, CHANNELS: tl.constexpr, POSITIONS: tl.constexpr):
-    """Its offsets and mask, its channels among the sample's and their mask, and how many elements a row has in it."""
+    """A tile's offsets and mask, its channels within the sample and their mask, and its element count for one group."""
     across = tl.cdiv(positions, POSITIONS)
     top, left = index // across * CHANNELS, index % across * POSITIONS
     channel, position = top + tl.arange(0, CHANNELS), left + tl.arange(0, POSITIONS)

@@ -15,9 +15,16 @@ from tigon.runtime.sharding import refuse_dtensors
 def group_norm(
     x: Tensor, num_groups: int, weight: Tensor | None = None, bias: Tensor | None = None, *, eps: float = 1e-5
 ) -> Tensor:
-    """`F.group_norm` of `x`, which is [batch, channels, ...], computed in fp32.
+    """`F.group_norm`, computed in fp32.
 
-    The result is contiguous, and has the dtype of `x`. Under autocast on an accelerator it is fp32, as PyTorch's is.
+    Args:
+        x: [batch, channels, ...], of any float dtype.
+        num_groups: A divisor of `channels`.
+        weight, bias: [channels], of any float dtype.
+        eps: Added to each group's variance.
+
+    Returns:
+        [batch, channels, ...], contiguous, in the dtype of `x`. Under autocast on an accelerator it is fp32.
     """
     check_floats("x", x, min_axes=2)
     check_divisor("num_groups", num_groups, x.shape[1], "the channels of x")
@@ -39,7 +46,7 @@ def group_norm(
 def _forward(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, groups: int, eps: float, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
-    """The result, and each group's mean and inverse rms."""
+    """Allocates the result, and each group's mean and inverse rms."""
     return x.new_empty(x.shape, dtype=dtype), x.new_empty((x.shape[0], groups, 2), dtype=torch.float32)
 
 
@@ -48,7 +55,7 @@ def _backward(
     d_y: Tensor, x: Tensor, weight: Tensor | None, statistics: Tensor,
     d_x: torch.dtype | None, d_weight: torch.dtype | None, d_bias: torch.dtype | None,
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:  # fmt: skip
-    """Gives the gradients that have a dtype."""
+    """Allocates the gradients whose dtype is not None."""
     return (
         None if d_x is None else x.new_empty(x.shape, dtype=d_x),
         None if d_weight is None else x.new_empty(x.shape[1], dtype=d_weight),

@@ -1,5 +1,6 @@
-"""From the projection's sums to pre, post and res, and back. A tile is [tokens, rows, streams], where only res has
-more than one row.
+"""Computes pre, post and res from the projection's sums, and their backward.
+
+A tile is [tokens, rows, streams], where only res has more than one row.
 
 With z = x @ weight.T, the inverse rms r and p = z * r, the logits are p * scale + bias. Backward gives d_z = d_p * r,
 and the factor by which x itself enters its gradient through the norm: -r^2 * sum(d_p * p) / width.
@@ -78,7 +79,7 @@ def _project(given, PART: tl.constexpr, COUNT: tl.constexpr, N: tl.constexpr, PA
 
 @triton.jit
 def _through_sinkhorn(d_res, logits, exists, eps, ITERATIONS: tl.constexpr):
-    """Takes the steps again, with each one's result and sums in registers, and then goes back through them."""
+    """The backward of Sinkhorn. It recomputes the steps, keeps them in registers, and goes back through them."""
     softmax = _softmax(logits, exists)
     res = tl.where(exists, softmax + eps, 0.0)
     steps = ()

@@ -134,7 +134,7 @@ def _mix_backward(
 
 
 def _matrices(res: Tensor | None) -> tuple[Tensor | None, bool]:
-    """Dense, and whether they are transposed, as DeepSeek-V4 uses them."""
+    """`res` with dense matrices, and whether they are stored transposed, as in DeepSeek-V4."""
     if res is None or res.is_contiguous() or not res.transpose(-1, -2).is_contiguous():
         return dense_vector(res), False
     return res, True
@@ -158,10 +158,10 @@ def _padded_count(count: int) -> int:
 
 
 def _shrunk(size: int, *reasons: bool) -> int:
-    """Halved for each reason, such as more coefficients or more bf16 terms to hold."""
+    """`size`, halved for each reason that holds, such as more coefficients or more bf16 terms to keep in registers."""
     return max(size >> sum(reasons), 16)
 
 
 def _stages(stage_bytes: int, device: Limits) -> int:
-    """Half of the shared memory stays free, for the operands' bf16 terms and for changes of layout."""
+    """The stages that fit in half of the shared memory. The rest is for the bf16 terms and for changes of layout."""
     return max(min(1 + device.shared_memory // 2 // stage_bytes, 4), 1)

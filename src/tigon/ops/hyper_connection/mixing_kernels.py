@@ -63,7 +63,7 @@ def _zeros(COUNT: tl.constexpr, ROWS: tl.constexpr, THREADS: tl.constexpr):
 
 @triton.jit
 def _add_products(sums, left, right, VECTOR: tl.constexpr):
-    """For each pair of streams. A thread adds up its own columns, and meets the others only after the last block."""
+    """Adds each pair of streams' products to `sums`. Each thread sums only its own columns until the last block."""
     grown = ()
     for o in tl.static_range(len(left)):
         for i in tl.static_range(len(right)):
@@ -80,7 +80,7 @@ def _store_sums(matrices, sums, token, tokens):
 
 @triton.jit
 def _store_inputs(d_x, weights, upstream, token, column, mask, channels, INPUTS: tl.constexpr):
-    """The transposed mixing."""
+    """Stores the inputs' gradients: the upstream streams, mixed by the transposed coefficients."""
     for i in tl.static_range(INPUTS):
         total = weights[i] * upstream[0]
         for o in tl.static_range(1, len(upstream)):

@@ -21,25 +21,30 @@ def hyper_connection(
     sinkhorn_eps: float = 1e-6, pre_eps: float = 0.0, post_scale: float = 2.0, post_eps: float = 0.0,
     collapse: bool = True,
 ) -> Connection:  # fmt: skip
-    """What a hyper-connection (mHC) computes before its layer. Returns `h, post, res, x`.
+    """What a hyper-connection (mHC) computes before its layer: the layer's input, and the mixing coefficients.
 
     `rms_norm(x.flatten(-2)) @ weight.T` has up to three parts. Each, times its `scale` plus its `bias`, gives logits:
 
-        pre = sigmoid(logits) + pre_eps                 [..., n]
-        post = post_scale * sigmoid(logits) + post_eps  [..., n]
-        res = sinkhorn(logits)                          [..., n, n]
-
-    These are in fp32, and None where the part is absent. The layer's input `h` is the streams' sum weighted by `pre`,
-    of [..., channels]. Give the returned `x` to `mix_streams`, and backward adds that gradient without another pass.
+        pre = sigmoid(logits) + pre_eps
+        post = post_scale * sigmoid(logits) + post_eps
+        res = sinkhorn(logits)
 
     Args:
-        x: [..., n, channels], the residual streams.
-        weight: [m, n * channels], where m is n, 2n or 2n + n * n.
-        bias: [m].
-        scale: [1], [2] or [3]: a factor for each part.
-        iterations: Of Sinkhorn's, each over the rows and then the columns. The first step is a softmax.
+        x: [..., n, hidden], the n residual streams, of any float dtype.
+        weight: [m, n * hidden], of any float dtype, where m is n, 2n or 2n + n * n.
+        bias: [m], of any float dtype.
+        scale: [1], [2] or [3], of any float dtype: a factor for each part.
+        eps: Added to the norm's mean square.
+        iterations: How often Sinkhorn normalises the rows and then the columns. Its first step is a softmax.
         sinkhorn_eps: Added to that softmax, and to each later sum.
-        collapse: If false, `pre` is returned in place of `h`.
+        pre_eps, post_scale, post_eps: As in the formulas above.
+        collapse: If false, `pre`, of [..., n] in fp32, is returned in place of `h`.
+
+    Returns:
+        h: [..., hidden], in the dtype of `x`. The layer's input: the streams' sum, weighted by `pre`.
+        post: [..., n] in fp32, or None if that part is absent.
+        res: [..., n, n] in fp32, or None if that part is absent.
+        x: The streams again. Give these to `mix_streams`, and backward adds that gradient without another pass.
     """
     check_floats("x", x, min_axes=2)
     for name, value in (("weight", weight), ("bias", bias), ("scale", scale)):
@@ -64,13 +69,16 @@ def hyper_connection(
 def mix_streams(x: Tensor, res: Tensor | None, y: Tensor | None = None, post: Tensor | None = None) -> Tensor:
     """What a hyper-connection computes after its layer: `res @ x + post[..., None] * y[..., None, :]`.
 
-    It is summed in fp32, and has the dtype of `x`, also under autocast.
+    Each tensor may have any float dtype.
 
     Args:
-        x: [..., n, channels], the residual streams.
+        x: [..., n, hidden], the residual streams.
         res: [..., m, n], for a result of m streams. None stands for the identity.
-        y: [..., channels], the layer's output. With None, nothing is added.
+        y: [..., hidden], the layer's output. With None, nothing is added.
         post: [..., m], given together with `y`.
+
+    Returns:
+        [..., m, hidden], summed in fp32 and rounded to the dtype of `x`, also under autocast.
     """
     check_floats("x", x, min_axes=2)
     tokens, outputs = x.shape[:-2], x.shape[-2]
@@ -117,7 +125,7 @@ def connect_op(
     eps: float, iterations: int, sinkhorn_eps: float, pre_eps: float, post_scale: float, post_eps: float,
     collapse: bool,
 ) -> tuple[Tensor | None, Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor, Tensor]:  # fmt: skip
-    """Gives h, pre, post, res and x, and for backward the projection of the normed streams and their inverse rms."""
+    """Allocates h, pre, post and res, then returns x itself, then the normed projection and the inverse rms."""
     tokens, n, parts = x.shape[:-2], x.shape[-2], scale.shape[0]
 
     def floats(*sizes: int) -> Tensor:
@@ -135,7 +143,7 @@ def connect_backward_op(
     iterations: int, sinkhorn_eps: float, post_scale: float,
     d_x: torch.dtype | None, d_weight: torch.dtype | None, d_bias: torch.dtype | None, d_scale: torch.dtype | None,
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]:  # fmt: skip
-    """Gives the gradients that have a dtype. Takes that of `h` or that of `pre`, and not both."""
+    """Allocates the gradients whose dtype is not None. Only one of `d_h` and `d_pre` is given."""
     return (
         new_gradient(x, d_x),
         new_gradient(weight, d_weight),
@@ -154,7 +162,7 @@ def mix_backward_op(
     d_mixed: Tensor, x: Tensor | None, res: Tensor | None, y: Tensor | None, post: Tensor | None,
     d_x: torch.dtype | None, d_res: torch.dtype | None, d_y: torch.dtype | None, d_post: torch.dtype | None,
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]:  # fmt: skip
-    """Gives the gradients that have a dtype. `x` is needed only for that of `res`, and `y` for that of `post`."""
+    """Allocates the gradients whose dtype is not None. `x` is only read for `d_res`, and `y` for `d_post`."""
     tokens, channels = d_mixed.shape[:-2], d_mixed.shape[-1]
     return (
         None if d_x is None or res is None else res.new_empty((*tokens, res.shape[-1], channels), dtype=d_x),
@@ -178,6 +186,7 @@ def _connection_gradients(ctx: Any, *upstream: Tensor | None) -> Values:
 
 
 def saved_by_mix(inputs: Values, wanted: list[torch.dtype | None]) -> Values:
+    """What `mix_streams` saves for these `wanted_dtypes`."""
     x, res, y, post = inputs
     return x if wanted[1] else None, res, y if wanted[3] else None, post
 

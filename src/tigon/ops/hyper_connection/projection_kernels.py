@@ -25,7 +25,7 @@ def _terms(x):
 
 @triton.jit
 def _dot(left, right, ORDERS: tl.constexpr):
-    """Of two sums of `_terms`, to 8 bits for each order. The smallest products come first."""
+    """The matmul of two tuples of `_terms`, accurate to 8 bits for each order. The smallest products come first."""
     total = tl.zeros((left[0].shape[0], right[0].shape[1]), tl.float32)
     for order in tl.static_range(ORDERS - 1, -1, -1):
         for i in tl.static_range(len(left)):
@@ -59,7 +59,7 @@ def tigon_hyper_projection_backward(
     N: tl.constexpr, COUNT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
     STAGES: tl.constexpr,
 ):  # fmt: skip
-    """A program keeps a block of one stream's columns of the weight and of its gradient, and walks over the tokens.
+    """A program keeps a block of one stream's columns of the weight and of its gradient, and loops over the tokens.
 
     d_x = d_products @ weight - shrink * x + pre * d_h + d_residual        d_weight = d_products.T @ x
     """

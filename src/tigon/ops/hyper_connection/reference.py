@@ -24,7 +24,7 @@ class Form(NamedTuple):
 
 
 def coefficient_counts(streams: int) -> tuple[int, int, int]:
-    """Of pre alone, with post, and with res too."""
+    """The number of coefficients for pre alone, for pre and post, and for all three."""
     return streams, 2 * streams, streams * (streams + 2)
 
 

@@ -1,7 +1,7 @@
-"""A straight run of a layer's steps as one autograd node.
+"""Runs consecutive steps of a decoder layer as one autograd node.
 
-The host pays for each node and for each check of an argument. So the steps are bound once to each set of shapes and
-dtypes, and each pass is then replayed as a straight list of launches.
+Each autograd node and each argument check costs host time. So the steps are bound once to each set of shapes and
+dtypes, and forward and backward are then replayed as straight lists of launches.
 """
 
 import contextlib
@@ -36,20 +36,20 @@ _NO_CONTEXT = contextlib.nullcontext()
 
 
 class Link(NamedTuple):
-    """A step's place. The slots number the segment's tensors, and then each step's outputs in turn."""
+    """A step, with the slots that it reads and writes. Slots number the segment's tensors, then each step's outputs."""
 
     step: Step
     inputs: tuple[int, ...]
-    numbers: slice  # of the segment's
+    numbers: slice  # the step's share of the segment's non-tensor arguments
     outputs: slice
-    recomputes: int | None = None  # the link that can make this one's first input again
+    recomputes: int | None = None  # the index of the link that can recompute this one's first input
 
 
 class _Task(NamedTuple):
     bound: BoundStep
     link: Link
     dead: tuple[int, ...]  # the slots that no later step reads
-    dtype: torch.dtype  # of the first output. A replay cannot ask a meta tensor, which is none of its own.
+    dtype: torch.dtype  # of the first output; reading it from the meta tensor would spoil a recording
 
 
 class _Schedule:
@@ -62,7 +62,7 @@ class _Schedule:
         self._replays: dict[Hashable, Replay] = {}
 
     def replay(self, function: Callable[..., Any], options: tuple[Any, ...], layout: Hashable, args: list[Any]) -> Any:
-        """The second layer of a model already records, so a token count never met gains too."""
+        """Runs `function` through a cached `Replay`, which a model's second layer already records."""
         if (replay := self._replays.get(key := (function, options, layout))) is None:
             replay = self._replays[key] = Replay(functools.partial(function, self.tasks, self.shapes, *options), 1)
         with torch._C._DisableAutocast() if self.autocast or function is _backward else _NO_CONTEXT:
@@ -70,13 +70,15 @@ class _Schedule:
 
 
 class Segment:
+    """Steps that run as one autograd node. `outputs` are the slots that it returns."""
+
     def __init__(self, links: Sequence[Link], outputs: Sequence[int]) -> None:
         self.links, self.outputs = tuple(links), tuple(outputs)
         self._schedules: dict[tuple[Any, ...], _Schedule | None] = {}
         self.packed = tuple([link.inputs[at] for link in links for at in getattr(link.step, "packed", ())])
 
     def __call__(self, tensors: Sequence[Any], numbers: Sequence[Any] = ()) -> Sequence[Tensor] | None:
-        """The outputs. None if the inputs do not suit a step, or if several steps must be seen one by one."""
+        """The outputs, or None if a step does not take these inputs or a tracer must see several steps one by one."""
         if not is_traced():
             try:
                 kind = tensors[0].device.type
@@ -103,6 +105,7 @@ class Segment:
         return [results[slot - link.outputs.start] for slot in self.outputs]
 
     def _schedule(self, tensors: Sequence[Any], numbers: Sequence[Any]) -> _Schedule | None:
+        """Binds every step to meta tensors like these inputs. None if one of them cannot be bound."""
         if (state := _call_state(tensors, self.packed)) is None or any(
             isinstance(number, Tensor) for number in numbers
         ):
@@ -130,7 +133,7 @@ class Segment:
         return _Schedule(tasks, slots, self, state.autocast is not None)
 
     def _fp8_source(self, slot: int, slots: Sequence[Tensor]) -> int | None:
-        """See `CallState`."""
+        """The width of the matmul result that this slot is a view of, if that matmul takes a deferred gradient."""
         maker = next((x for x in self.links if x.outputs.start <= slot < x.outputs.stop), None)
         if maker is None or slot in self.outputs or sum(link.inputs.count(slot) for link in self.links) != 1:
             return None
@@ -139,7 +142,7 @@ class Segment:
         return slots[slot].shape[-1] if getattr(maker.step, "takes_deferred_gradient", False) else None
 
     def _feeds(self, link: Link, trait: str) -> bool:
-        """Whether its first output is only ever the first input of steps that have this trait."""
+        """Whether the link's first output is read only as the first input of steps that have this attribute set."""
         slot = link.outputs.start
         readers = [each for each in self.links if slot in each.inputs]
         have_it = all(getattr(each.step, trait, False) and slot not in each.inputs[1:] for each in readers)
@@ -147,6 +150,7 @@ class Segment:
 
 
 def _call_state(tensors: Sequence[Any], packed: Sequence[int]) -> CallState | None:
+    """The call's state, or None unless all are plain tensors on one device, and floats but for `packed` ones."""
     first, floats = tensors[0], [x for slot, x in enumerate(tensors) if slot not in packed]
     if any(type(x) not in (Tensor, nn.Parameter) or x.device != first.device for x in tensors):
         return None
@@ -181,6 +185,7 @@ def _run(schedule: _Schedule, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
 
 
 def _finish(tasks: object, shapes: object, function: Callable[..., Tensor], args: list[Any]) -> Tensor:
+    """Runs a step's deferred work. It has this signature so that `_Schedule.replay` can call it."""
     return function(*args)
 
 
@@ -192,7 +197,7 @@ def _forward(
     defers: bool,
     values: list[Any],
 ) -> tuple[Any, ...]:
-    """The outputs, what is saved, how much of that by each step, and any work that is left."""
+    """Returns the outputs, the saved tensors, how many of those each step saved, and any work that was deferred."""
     saved: list[Any] = []
     tensors, counts = tuple(values), []
     values += [None] * (len(shapes) - len(values))
@@ -222,7 +227,7 @@ def _forward(
 def _backward(
     tasks: Sequence[_Task], shapes: Sequence[torch.Size], outputs: Sequence[int], counts: Sequence[int], args: list[Any]
 ) -> list[Tensor | None]:
-    """Takes the outputs' gradients and then what was saved, and frees each step's part once that step is done."""
+    """`args` are the outputs' gradients and then the saved tensors. Each step's are freed once that step is done."""
     grads: list[Any] = [None] * len(shapes)
     for slot in outputs:
         grads[slot] = args.pop(0)
@@ -285,9 +290,9 @@ _apply = direct_apply(TigonSegment)
 
 
 def chain(*steps: tuple[Step, int, int]) -> Segment:
-    """Each `(step, tensors, outputs)` takes the first output of the one before, and that many tensors of its own.
+    """A segment in which each step reads the first output of the one before. The non-tensor arguments go to the last.
 
-    The numbers go to the last.
+    Each argument is a step, the number of its other input tensors, and the number of its outputs.
     """
     links: list[Link] = []
     start, slot = 1, 1 + sum(count for _, count, _ in steps)

@@ -1,4 +1,4 @@
-"""What a `Segment` is made of."""
+"""The interface between a `Segment` and the steps that it is made of."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -11,12 +11,12 @@ class CallState(NamedTuple):
     """What a call depends on beyond its tensors' shapes, strides and dtypes."""
 
     autocast: torch.dtype | None
-    kernels: bool  # they serve the call's device and dtypes
+    kernels: bool  # the Triton kernels serve the call's device and dtypes
     widens: bool  # autocast, if it is on, runs PyTorch's norms in fp32
     has_fp8: bool = True
-    recomputed: bool = False  # backward computes again what passes between a norm and the matmuls that read it
-    feeds_matmuls: bool = False  # only they read the first result, so it may be rounded to their dtype at once
-    feeds_fp8: bool = False  # they need only its FP8 operands, which may take its place
+    recomputed: bool = False  # backward recomputes the norm's result for the matmuls that read it, so it is not saved
+    feeds_matmuls: bool = False  # only matmuls read the first result, so it may be rounded to their dtype at once
+    feeds_fp8: bool = False  # those matmuls need that result only in FP8, so an `Operand` may take its place
     # For each input that is only a view of the result of a step with `takes_deferred_gradient`, that result's width.
     fp8_sources: tuple[int | None, ...] = ()
 
@@ -25,7 +25,7 @@ class CallState(NamedTuple):
 
 
 class BoundStep(NamedTuple):
-    """A step with all worked out that does not depend on values. Its functions run with no autograd and no checks."""
+    """A step specialised to its inputs' shapes and dtypes. Its functions run with no autograd and no checks."""
 
     outputs: Sequence[Tensor]  # on the meta device
     # `(*tensors) -> outputs, saved`. A partial on tensors in place of the outputs is work that backward can skip.
@@ -37,26 +37,29 @@ class BoundStep(NamedTuple):
 
 
 class Step(Protocol):
-    """A frozen dataclass. Its inputs are tensors, and then numbers.
+    """One fusable operation of a layer, as a frozen dataclass. Its inputs are tensors, and then Python numbers.
 
-    One that sets `is_matmul` rounds its first input to `CallState.matmul_dtype`, and reads it in no other way. One that
-    has `packed` lists there the inputs that hold quantised weights, which may have any dtype and shape. One that sets
-    `takes_fp8_input` accepts an `fp8.Operand` for its first input: by rows in forward, and by columns from `recompute`.
-    One that sets `takes_deferred_gradient` accepts an `fp8.DeferredGradient` for a result's gradient.
+    A step may also have these attributes, which `Segment` looks for:
+
+    - `is_matmul`: it rounds its first input to `CallState.matmul_dtype`, and reads it in no other way.
+    - `is_view`: its output is a view of its first input.
+    - `packed`: the positions of the inputs that hold quantised weights, which may have any dtype and shape.
+    - `takes_fp8_input`: its first input may be an FP8 `Operand`: by rows in forward, and by columns from `recompute`.
+    - `takes_deferred_gradient`: an output's gradient may be a `DeferredGradient`.
     """
 
     def suits(self, state: CallState, *inputs: Any) -> bool:
-        """Whether it computes what the model's own code would. The tensors are plain, floating and on one device."""
+        """Whether it computes what the model's own code would for these inputs: plain floats on one device."""
 
     def apply(self, *inputs: Any) -> Sequence[Tensor]:
-        """By ops that have autograd of their own, for a tracer or where `bind` gives None."""
+        """Runs the step by ops that have their own autograd, for a tracer or where `bind` returns None."""
 
     def bind(self, state: CallState, *inputs: Any) -> BoundStep | None:
-        """For meta tensors that suit it."""
+        """Specialises the step to meta tensors that suit it. None if it has no fused form for them."""
 
 
 def on_meta(shape: Sequence[int], dtype: torch.dtype, *sources: Tensor | None) -> Tensor:
-    """A contiguous result of these sources."""
+    """A contiguous meta tensor that requires a gradient if any of the `sources` does."""
     return torch.empty(shape, dtype=dtype, device="meta", requires_grad=is_trained(*sources))
 
 

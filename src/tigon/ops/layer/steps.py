@@ -1,4 +1,4 @@
-"""The steps of a layer beside its matmuls: norms, rotary, residual adds and views."""
+"""The steps of a layer other than its matmuls: norms, rotary embedding, residual adds and views."""
 
 import functools
 from collections.abc import Sequence
@@ -19,9 +19,9 @@ from tigon.runtime.layout import empty_heads
 from tigon.runtime.operator import Values, lazy_import, wanted_dtypes
 from tigon.runtime.precision import autocast_widens
 
-# For each dtype of input and of weight, and autocast's if it widens norms: those of `Form.dtype` and `Form.rounding`.
+# Each row is the dtypes of the input, the weight and autocast (if it widens norms), then `Form.dtype` and `.rounding`.
 DtypeTable = tuple[tuple[torch.dtype | None, ...], ...]
-_WIDEST_IN_FP8 = 16384  # that kernel holds a whole row
+_WIDEST_IN_FP8 = 16384  # the FP8 norm kernel holds a whole row in one block
 
 _norm_fp8_kernels = lazy_import("tigon.ops.norm.fp8_kernels")
 _rope_fp8_kernels = lazy_import("tigon.ops.rope.fp8_kernels")
@@ -43,6 +43,7 @@ class Norm:
     has_other: bool = False
 
     def _unpack(self, x: Tensor, *rest: Tensor) -> tuple[Any, ...]:
+        """Returns x, other, weight and bias, with None for those that are absent."""
         given = iter(rest)
         return x, *[next(given) if has else None for has in (self.has_other, self.has_weight, self.has_bias)]
 
@@ -121,7 +122,7 @@ class Norm:
 
 
 def as_saved(weight: Any, offset: float) -> Any:
-    """PyTorch saves a norm's weight itself, but of `1 + weight` the values that forward had."""
+    """The weight as PyTorch would save it: the parameter, or with an offset a view of the storage that forward read."""
     return weight.view_as(weight) if offset and weight is not None else weight
 
 
@@ -136,7 +137,7 @@ class Rope:
     transposed: bool = False
 
     def _unpack(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *weights: Tensor) -> tuple[Any, ...]:
-        """In the order of `norm_rope`."""
+        """Returns the tensors in the order and layout that `norm_rope` takes, with None for an absent weight."""
         given = iter(weights)
         scales = [next(given) if each.has_weight else None for each in self.norms] if self.norms else (None, None)
         return *((q.transpose(1, 2), k.transpose(1, 2)) if self.transposed else (q, k)), *scales, cos, sin
@@ -219,11 +220,12 @@ class Rope:
 
 
 def _row_width(heads: Tensor) -> int | None:
-    """If they lie in memory as a projection's result does: a row for each token."""
+    """`heads * channels` if the tensor has a row for each token in memory, as a projection's result does. Else None."""
     return heads.shape[1] * heads.shape[3] if heads.transpose(1, 2).is_contiguous() else None
 
 
 def _deferred_rope_gradient(d_y: Tensor | None, cos: Tensor, sin: Tensor) -> DeferredGradient | None:
+    """The gradient before the rotation, to be written straight into the projection's FP8 operand."""
     if d_y is None:
         return None
     write = functools.partial(_rope_fp8_kernels().backward, d_y.transpose(1, 2), cos, sin)

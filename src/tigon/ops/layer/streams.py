@@ -12,13 +12,13 @@ from tigon.ops.hyper_connection.reference import Form
 from tigon.ops.layer.step import BoundStep, CallState, on_meta
 from tigon.runtime.operator import Values, wanted_dtypes
 
-# From the dtypes of a step's inputs, then autocast's and whether it is an accelerator's, to those of the results.
+# Maps a `_key`, which is the inputs' dtypes and the autocast state, to the dtypes of the model's own results.
 DtypeTable = dict[tuple[Any, ...], tuple[torch.dtype, ...]]
 
 
 @dataclass(frozen=True, eq=False)
 class Connect:
-    """`x, weight, bias, scale -> h, [post], [res], x`. The mixing reads the last, so backward adds its gradient."""
+    """`x, weight, bias, scale -> h, [post], [res], x`. `Mix` reads the returned x, so backward adds that gradient."""
 
     form: Form
     shapes: tuple[tuple[int, ...], ...]  # of a token's streams, and of the parameters
@@ -64,7 +64,7 @@ class Mix:
     dtypes: DtypeTable  # only where the result has the dtype of x
 
     def _unpack(self, x: Tensor, y: Tensor, post: Tensor, *rest: Any) -> tuple[Any, ...]:
-        """In the order of `mix_streams`."""
+        """Returns the tensors in the order that `mix_streams` takes."""
         res = (rest[0].transpose(-1, -2) if self.transposed else rest[0]) if len(self.shapes) == 4 else None
         return x, res, y, post
 
@@ -99,7 +99,7 @@ class Mix:
 
 
 def setting_of(x: Tensor) -> CallState:
-    """As much of it as these steps' checks read."""
+    """The parts of a `CallState` that these steps' `suits` read, for a call on the device of `x`."""
     is_on = not x.is_meta and torch.is_autocast_enabled(x.device.type)
     return CallState(torch.get_autocast_dtype(x.device.type) if is_on else None, False, not x.is_cpu)
 

@@ -1,4 +1,4 @@
-"""A gated MLP's two steps around its activation: in a matmul's epilogue where that pays, and else after it."""
+"""A gated MLP's activation and its backward: in a matmul's epilogue where that is faster, or else on their own."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -24,7 +24,7 @@ _fp8_kernels = lazy_import("tigon.ops.gated.fp8_kernels")
 
 
 class Gating(NamedTuple):
-    """The "halves" are the gate and up, as two matrices or as one packed one."""
+    """How an MLP gates. Its "halves" are the results of the gate and up layers: two matrices, or one packed one."""
 
     activation: Activation
     interleaved: bool = False
@@ -38,7 +38,7 @@ class Gating(NamedTuple):
         return gated(*_pair(halves), self.activation, self.interleaved)
 
     def forward(self, x: Any, ins: Group, down: Group, key: Tensor | None = None) -> tuple[Any, list[Tensor], Kept]:
-        """From a matrix: the activation, the halves, and what else the layers keep."""
+        """Runs the gate and up layers on a matrix. Returns the activation, the halves, and what else backward needs."""
         kept, weights = group.low_ranks(x, ins, key), [layer.weight for layer in ins.layers]
         is_plain = self._may_fuse and ins.is_plain and all(layer.bias is None for layer in ins.layers)
         if is_plain and runs_kernels(x) and _matmul_kernels().pays(x, sum(map(len, weights))):
@@ -49,6 +49,7 @@ class Gating(NamedTuple):
         return self._cast_forward(halves, down.adapters is not None) if casts else self.apply(halves), halves, kept
 
     def _cast_forward(self, halves: Sequence[Tensor], plain_too: bool) -> Operand:
+        """The activation as the down projection's FP8 operand. `plain_too` also keeps it unquantised, for adapters."""
         gate, up = _split_halves(halves, 1)
         activated = new_operand(gate, *gate.shape)._replace(plain=gate.new_empty(gate.shape) if plain_too else None)
         with on_device_of(gate):
@@ -56,7 +57,7 @@ class Gating(NamedTuple):
         return activated
 
     def casts_backward(self, ins: Group) -> bool:
-        """Whether `cast_backward` serves. Up's gradient must start a block."""
+        """Whether `cast_backward` applies. In a packed FP8 layer, up's gradient must start at a block's edge."""
         return (
             ins.fp8 and not self.interleaved and (len(ins.layers) == 2 or len(ins.layers[0].weight) % (2 * BLOCK) == 0)
         )
@@ -64,7 +65,7 @@ class Gating(NamedTuple):
     def cast_backward(
         self, down: Upstream, halves: Sequence[Tensor], ins: Group, cast: Operand, overwrite: bool
     ) -> tuple[Sequence[Any], Any]:
-        """As `backward`, but it fills `cast`, and gives plain tensors only where a bias or an adapter reads them."""
+        """As `backward`, but it writes the FP8 operand `cast`, and plain tensors only for a bias or an adapter."""
         d_activated, halves = group.input_gradient(down, halves[0].dtype), [half.contiguous() for half in halves]
         again = new_operand(d_activated, *d_activated.shape[::-1]) if any(down.cast.trained) else None
         activated = None if down.group.adapters is None else d_activated
@@ -81,7 +82,7 @@ class Gating(NamedTuple):
     def backward(
         self, down: Upstream, halves: Sequence[Tensor], want_activated: bool, overwrite: bool
     ) -> tuple[list[Tensor], Tensor | None]:
-        """The halves' gradients, with `overwrite` in their place, and the activation again."""
+        """Returns the halves' gradients, with `overwrite` in their place, and the recomputed activation."""
         d_y: Any = down.d_ys[0]
         weight = down.group.layers[0].weight
         if not runs_kernels(d_y):
@@ -102,7 +103,7 @@ class Gating(NamedTuple):
     def activation_backward(
         self, d_activated: Any, halves: Sequence[Tensor], d_halves: Sequence[Tensor], again: bool
     ) -> Any:
-        """Fills `d_halves`. With `again`, the activation takes its gradient's place, and is returned."""
+        """Fills `d_halves`. With `again`, it also recomputes the activation over `d_activated`, and returns that."""
         activated, options = d_activated if again else None, (self.activation, self.interleaved, True, len(halves) == 2)
         with on_device_of(d_activated):
             _gated_kernels().backward(d_activated, *_pair(halves), *options, *_pair(d_halves), activated)
@@ -111,7 +112,7 @@ class Gating(NamedTuple):
 
 @as_one_call
 def _matmul_and_gate(gating: Gating, x: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
-    """The activation and the halves. The distance between the weights differs between layers that share a replay."""
+    """Returns the activation and the halves. It reads the weights' addresses, which differ between layers."""
     gate, up = _split_halves(weights, 0)
     return _matmul_and_gate_at(gating, up.data_ptr() - gate.data_ptr(), x, *weights)
 
@@ -142,8 +143,10 @@ def _matmul_and_gate_backward(
 
 
 def _pair(halves: Sequence[Tensor]) -> tuple[Tensor, Tensor | None]:
+    """The halves as `gate, up`, where `up` is None if they are packed in one."""
     return halves[0], halves[1] if len(halves) == 2 else None
 
 
 def _split_halves(halves: Sequence[Tensor], axis: int) -> Sequence[Tensor]:
+    """The halves as two tensors, also if they are packed along this axis."""
     return halves if len(halves) == 2 else halves[0].tensor_split(2, axis)

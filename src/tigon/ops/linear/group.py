@@ -1,4 +1,4 @@
-"""The matmuls of linear layers that read one input, on matrices. Sums are taken inside the matmuls where they can be.
+"""The matmuls of a group: linear layers that read the same input matrix. Where possible, a matmul also does the add.
 
 Forward is `low_ranks` and `results`. Backward is `upstream`, `input_gradient` and `weight_gradients`, and only the last
 needs the input. A layer's `sums` are a `Projection` with a `GradientSum` in each tensor's place.
@@ -25,7 +25,7 @@ class Layer(NamedTuple):
     weight: Any  # a tensor of [outputs, inputs], or a `FourBit`
     bias: Tensor | None = None
     magnitude: Tensor | None = None
-    adapters: range = range(0)  # their places among the group's
+    adapters: range = range(0)  # the indices of its adapters among the group's
 
 
 class Group(NamedTuple):
@@ -47,30 +47,30 @@ class Kept(NamedTuple):
     """What a group keeps for backward, beside its input and its parameters."""
 
     low: Any  # [adapters, tokens, rank]
-    key: Tensor | None  # of dropout's masks
+    key: Tensor | None  # the Philox key of dropout's masks
     unscaled: dict[int, tuple[Tensor, Tensor]]  # DoRA's `z` and norms, by layer
 
 
 class Upstream(NamedTuple):
-    """The gradients of the results of those matmuls of a group that read its input."""
+    """The output gradients of a group's matmuls, from which its input's and its weights' gradients follow."""
 
     group: Group
     d_ys: Sequence[Tensor | None]  # None for a result that was not used, which gives its parameters no gradient
     d_low: Any = None
     key: Tensor | None = None
     sums: Any = None
-    d_dropped: Sequence[tuple[int, Tensor]] = ()  # of DoRA's matmuls with a masked input, each with its layer's place
+    d_dropped: Sequence[tuple[int, Tensor]] = ()  # (layer index, gradient) for each DoRA matmul of a dropped-out input
     cast: Any = None  # in an FP8 group, the `Fp8Gradients` that the weights' matmuls read
 
 
 def low_ranks(x: Any, group: Group, key: Tensor | None = None) -> Kept:
-    """Given the key of an earlier call, it has that call's masks."""
+    """Computes each adapter's `dropout(x) @ a.T`. Given the key of an earlier call, it repeats that call's masks."""
     key = None if not group.has_dropout else masks.new_keys(plain(x), 1) if key is None else key
     return Kept(None if group.adapters is None else group.adapters.low_ranks(plain(x), key), key, {})
 
 
 def results(x: Any, kept: Kept, group: Group) -> list[Tensor]:
-    """Completes what a layer with a magnitude keeps."""
+    """Each layer's output. For a DoRA layer it also adds to `kept` what backward needs."""
     found, x = [], fp8.by_rows(x) if group.fp8 else x
     for at, (weight, bias, magnitude, places) in enumerate(group.layers):
         if group.fp8:
@@ -87,6 +87,7 @@ def results(x: Any, kept: Kept, group: Group) -> list[Tensor]:
 
 
 def _dora(x: Tensor, layer: Layer, adapters: Any, kept: Kept) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+    """A DoRA layer's output, and its `z` and norms."""
     (weight, bias, magnitude, places), at = layer, layer.adapters[0]
     assert magnitude is not None
     lora, threshold = adapters.unpacked(at), adapters.thresholds[at]
@@ -101,6 +102,7 @@ def _dora(x: Tensor, layer: Layer, adapters: Any, kept: Kept) -> tuple[Tensor, t
 
 
 def _result(x: Tensor, weight: Any, bias: Tensor | None, adapters: Any, places: range, low: Tensor) -> Tensor:
+    """One layer's output: its base matmul, its bias and its adapters' updates."""
     if not places or adapters.dtype != x.dtype or not kind_of(weight).adds_in_matmul(x):
         y = kind_of(weight).forward(x, bias)
         for at in places:
@@ -115,16 +117,18 @@ def _result(x: Tensor, weight: Any, bias: Tensor | None, adapters: Any, places: 
 
 
 def flattened(kept: Kept) -> list[Tensor | None]:
+    """The tensors of `kept`, to be saved for backward."""
     return [kept.low, kept.key, *[x for pair in kept.unscaled.values() for x in pair]]
 
 
 def unflattened(saved: Iterator[Any], group: Group) -> Kept:
+    """The inverse of `flattened`. It takes only this group's tensors from the iterator."""
     scaled = [at for at, layer in enumerate(group.layers) if layer.magnitude is not None]
     return Kept(next(saved), next(saved), {at: (next(saved), next(saved)) for at in scaled})
 
 
 class Fp8Gradients(fp8.Gradients):
-    """Of the layers whose results were used."""
+    """The FP8 output gradients of the layers whose results were used, with the sums for their weights' gradients."""
 
     def __init__(self, layers: Sequence[Layer], sums: Any, tokens: int) -> None:
         super().__init__([x.weight for x in layers], [x.weight.dtype is not None for x in sums], tokens)
@@ -138,9 +142,9 @@ class Fp8Gradients(fp8.Gradients):
 
 
 def upstream(group: Group, kept: Kept, d_ys: Sequence[Tensor | None], sums: Any, cast: Any = None) -> Upstream:
-    """Adds to the sums that need no input: those of the biases, the magnitudes and each `b`.
+    """Starts backward, and adds to the gradients that need no input: those of the biases, the magnitudes and each `b`.
 
-    Given a `cast` that is filled, `d_ys` serve only biases and adapters.
+    If a filled `cast` is given, `d_ys` are read only for biases and adapters.
     """
     if group.fp8 and cast is None:
         layers, given, into = zip(*[x for x in zip(group.layers, d_ys, sums) if x[1] is not None])  # noqa: B905
@@ -165,6 +169,7 @@ def upstream(group: Group, kept: Kept, d_ys: Sequence[Tensor | None], sums: Any,
 
 
 def _unscaled(layer: Layer, d_y: Tensor, unscaled: Any, sums: Any) -> Tensor:
+    """Adds to the bias's and the magnitude's gradients, and returns the gradient before DoRA's scaling."""
     if layer.bias is not None:
         sums.bias.add_rows(d_y)
     if layer.magnitude is None:

@@ -1,4 +1,7 @@
-"""How a linear layer's input gets from forward to the weight gradients. `keep` gives what autograd saves."""
+"""How a linear layer's input gets from forward to the weight gradients.
+
+Each class has `keep`, which returns what autograd saves, and `restore`, which gives the input back as a matrix.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,6 +11,7 @@ from torch import Tensor
 
 
 def rows_of(x: Tensor) -> Tensor:
+    """`x` as a matrix, with its leading axes flattened."""
     return x if x.ndim == 2 else x.flatten(0, -2) if x.ndim > 2 else x[None]
 
 
@@ -16,6 +20,8 @@ def as_dtype(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 class Saved:
+    """The input itself is saved."""
+
     def keep(self, x: Tensor) -> Tensor | None:
         return x
 
@@ -24,7 +30,7 @@ class Saved:
 
 
 class Recompute(NamedTuple):
-    """The step before has saved what the input is made from."""
+    """Backward recomputes the input from what the step before has saved."""
 
     dtype: torch.dtype
 
@@ -36,7 +42,7 @@ class Recompute(NamedTuple):
 
 
 class Unneeded:
-    """No weight that reads it is trained."""
+    """The input is not kept, since no weight that reads it is trained."""
 
     def keep(self, x: Tensor) -> None:
         return None

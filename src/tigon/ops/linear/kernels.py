@@ -17,12 +17,12 @@ from tigon.runtime.sizes import ceil_div
 from tigon.runtime.tiles import matmul_tile
 from tigon.runtime.triton_utils import halves, inside, place_in_groups, tile_from
 
-_MIN_OCCUPANCY = 0.93  # of the processors over all waves; cuBLAS has more tile shapes, and wins below this
+_MIN_OCCUPANCY = 0.93  # the share of processors that are busy; cuBLAS has more tile shapes, and wins below this
 _MIN_WAVES = 3  # in fewer, the device saves less time than the descriptors cost the host
 
 
 def pays(rows: Tensor, width: int) -> bool:
-    """Whether a matmul of these rows, into this many columns, is as fast here as cuBLAS's."""
+    """Whether the fused matmul of these rows into this many columns is as fast as cuBLAS's, and so worth using."""
     device = limits(rows.device)
     if not device.matches_cublas or rows.element_size() != 2 or not rows.numel() or width % 16:
         return False
@@ -32,7 +32,7 @@ def pays(rows: Tensor, width: int) -> bool:
 
 
 def can_load(x: Tensor, gate_weight: Tensor, up_weight: Tensor, distance: int) -> bool:
-    """Forward reads both weights through one descriptor. Up starts `distance` bytes after the gate."""
+    """Whether one descriptor can span both weights, as forward needs. Up's starts `distance` bytes after the gate's."""
     size = gate_weight.numel() * gate_weight.element_size()
     spans_both = size <= abs(distance) < 2**40 and gate_weight.stride() == up_weight.stride()
     return spans_both and all(map(describable, (x, gate_weight, up_weight)))
@@ -46,7 +46,7 @@ def forward(
     x: Tensor, gate_weight: Tensor, up_weight: Tensor, distance: int, activation: Activation,
     gate: Tensor, up: Tensor, y: Tensor,
 ) -> None:  # fmt: skip
-    """`gate` and `up` have one distance between their rows, and `y` is dense."""
+    """Fills `gate` and `up`, which have the same row stride, and their activation `y`, which is contiguous."""
     device, (tokens, hidden), width = limits(x.device), x.shape, y.shape[1]
     rows, columns, step, group, stages, warps = matmul_tile(x, persistent=True)
     # To the copy engine the two weights are one tensor, whose first stride is the distance between them.
@@ -64,7 +64,7 @@ def backward(
     d_y: Tensor, down_weight: Tensor, gate: Tensor, up: Tensor, activation: Activation,
     d_gate: Tensor, d_up: Tensor, y: Tensor | None,
 ) -> None:  # fmt: skip
-    """The halves and their gradients, which may be the same tensors, have one distance between their rows."""
+    """Fills any `y`, and `d_gate` and `d_up`, which have the row stride of `gate` and `up` and may overwrite them."""
     device, (tokens, hidden) = limits(d_y.device), d_y.shape
     rows, columns, step, group, stages, warps = matmul_tile(d_y, persistent=True)
     tigon_gated_matmul_backward[(device.processors,)](

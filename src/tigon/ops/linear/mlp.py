@@ -1,4 +1,4 @@
-"""A gated MLP as a step of a layer. It saves the gate and up and nothing else, or in tiles not even those."""
+"""A gated MLP as a step of a layer. Of its activations it saves only the gate and up, and in tiles not even those."""
 
 import functools
 import warnings
@@ -100,6 +100,8 @@ class GatedMLP:
 
 
 class _Passes:
+    """The forward and backward of a bound `GatedMLP`."""
+
     def __init__(
         self, operands: Operands, projections: Sequence[Projection], gating: Gating, tile: int | None, y: Tensor,
         residual: Tensor | None,
@@ -135,6 +137,7 @@ class _Passes:
     def _deferred_down(
         self, values: Tensor, scales: Tensor | None, low: Any, residual: Tensor | None, *cast: Any
     ) -> Tensor:
+        """The down projection, as work that a checkpoint's recomputation can skip."""
         activated = values if scales is None else Operand(values, scales, self.shape[:-1].numel(), self.operands.dtype)
         return self._down(activated, Kept(low, None, {}), self.operands.groups(cast)[1], residual)
 
@@ -179,6 +182,7 @@ class _Passes:
         return grads
 
     def _backward_tile(self, d_y: Tensor, x: Tensor, groups: Sequence[Group], keys: Any, sums: Any) -> Tensor | None:
+        """Recomputes one tile's forward, and runs its backward."""
         ins, down = groups
         activated, halves, kept = self.gating.forward(x, ins, down, keys[0])
         of_down = group.low_ranks(activated, down, keys[1])

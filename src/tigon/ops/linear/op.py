@@ -53,6 +53,7 @@ def gated_mlp(x: Tensor, projections: Sequence[Projection], gating: Gating, tile
 
 
 def _flat(projections: Sequence[Projection]) -> tuple[tuple[Parts, ...], list[Any], list[float]]:
+    """The layers' `Parts`, tensors and LoRA scales, in the order that a step takes them."""
     tensors = [tensor for each in projections for tensor in tensors_of(each)]
     return tuple([parts_of(each) for each in projections]), tensors, scales_of(projections)
 

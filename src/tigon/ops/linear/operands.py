@@ -1,4 +1,4 @@
-"""The flat list in which a step takes its linear layers.
+"""Converts between linear layers and the flat list of inputs in which a step takes them.
 
 Each layer gives its weight's tensors, [its bias], each adapter's a and b, and [its magnitude]. All the scales follow.
 """
@@ -20,7 +20,7 @@ from tigon.ops.linear.weights import FourBit, Quantisation
 
 
 class Parts(NamedTuple):
-    """What a linear layer has beside a dense weight."""
+    """Describes a linear layer: which tensors it has beside its weight, and how that weight is stored."""
 
     bias: bool = False
     dropouts: tuple[float, ...] = ()  # one for each adapter
@@ -30,15 +30,17 @@ class Parts(NamedTuple):
 
     @property
     def packed(self) -> int:
+        """The number of tensors that hold its quantised weight, or 0 for a dense one."""
         return 0 if self.quantisation is None else self.quantisation.tensors
 
     @property
     def tensors(self) -> int:
+        """The number of its tensors in the flat list."""
         return (self.packed or 1) + self.bias + 2 * len(self.dropouts) + self.magnitude
 
 
 def packed_positions(layers: Sequence[Parts], start: int) -> list[int]:
-    """Of the tensors that hold quantised weights, if the layers' tensors begin at `start`."""
+    """The positions of the tensors that hold quantised weights, if the layers' tensors begin at `start`."""
     found: list[int] = []
     for parts in layers:
         found += range(start, start + parts.packed)
@@ -47,6 +49,7 @@ def packed_positions(layers: Sequence[Parts], start: int) -> list[int]:
 
 
 def projections_of(layers: Sequence[Parts], inputs: Sequence[Any]) -> list[Projection]:
+    """Rebuilds the layers from the flat list."""
     count = sum([parts.tensors for parts in layers])
     tensors, scales, found = iter(inputs[:count]), iter(inputs[count:]), []
     for parts in layers:
@@ -77,7 +80,7 @@ def scales_of(projections: Sequence[Projection]) -> list[float]:
 
 
 def are_fusable(state: CallState, x: Tensor, width: int, projections: Sequence[Projection]) -> bool:
-    """Whether they take rows of this width, their matmuls have the dtype of `x`'s, and their adapters' have one too."""
+    """Whether the layers take rows of this width, their matmuls have the dtype of `x`'s, and all adapters share one."""
     dtype, low_dtypes = state.matmul_dtype(x), set()
     for weight, bias, adapters, magnitude, _ in projections:
         if isinstance(weight, FourBit):
@@ -98,26 +101,29 @@ def are_fusable(state: CallState, x: Tensor, width: int, projections: Sequence[P
 
 
 def _suits_four_bits(state: CallState, x: Tensor, compute_dtype: torch.dtype) -> bool:
-    """bitsandbytes casts the input to its compute dtype, and autocast then applies. With no rows it guesses a width."""
+    """Whether bitsandbytes would multiply in the same dtype. It casts to its compute dtype, and autocast then applies.
+
+    An empty input is refused, since bitsandbytes guesses the result's width for it.
+    """
     dtype = state.matmul_dtype(x)
     is_own = compute_dtype == dtype or (compute_dtype == torch.float32 and state.autocast == dtype)
     return is_own and x.dtype in (dtype, torch.float32) and 0 not in x.shape
 
 
 def lacks_fp8_kernels(state: CallState, x: Tensor, projections: Sequence[Projection]) -> bool:
-    """FP8 layers then go by `fp8_linear`, which emulates the rounding, or says that the device has no FP8."""
+    """Whether these are FP8 layers that the kernels cannot run. `fp8_linear` then emulates them, or raises."""
     if not projections[0].fp8:
         return False
     return not (state.kernels and state.has_fp8 and x.numel() and all(each.weight.numel() for each in projections))
 
 
 def result_dtype(projection: Projection, x_dtype: torch.dtype, dtype: torch.dtype) -> torch.dtype:
-    """bitsandbytes casts the matmul's result back to the input's dtype."""
+    """The dtype of a layer's output: that of its matmul, or for a 4-bit layer the input's, as in bitsandbytes."""
     return x_dtype if isinstance(projection.weight, FourBit) else dtype
 
 
 def needs_input(projections: Sequence[Projection]) -> bool:
-    """Whether a weight that reads it is trained."""
+    """Whether backward needs the layers' input, because a weight that reads it is trained."""
     dense = [each.weight for each in projections if isinstance(each.weight, Tensor)]
     return is_trained(*dense, *[adapter.a for each in projections for adapter in each.adapters])
 
@@ -129,7 +135,7 @@ class Operands:
     """
 
     def __init__(self, state: CallState, x: Tensor, groups: Sequence[Sequence[Projection]], wide: bool = False) -> None:
-        """The layers of a group read one input."""
+        """Each of the `groups` is a list of layers that read the same input."""
         self.dtype = dtype = state.matmul_dtype(x)
         widest, projections = (
             torch.float32 if dtype.itemsize == 2 else dtype,
@@ -152,7 +158,7 @@ class Operands:
         self.count = len(groups) + sum(parts.tensors for parts in self._bases)
 
     def source(self, is_needed: bool) -> Any:
-        """How the layers that read `x` get it back."""
+        """The object that keeps `x` for backward: see `inputs.py`."""
         return Unneeded() if not is_needed else Recompute(self.dtype) if self._recomputed else Saved()
 
     def cast(self, x: Tensor, tensors: Sequence[Tensor]) -> tuple[Tensor, list[Any]]:
@@ -171,10 +177,11 @@ class Operands:
         return as_dtype(x, self.dtype), found
 
     def _operand(self, x: Tensor) -> Tensor:
-        """Like PyTorch, backward reads the storage that forward used, whatever a parameter's `.data` is by then."""
+        """A parameter in the matmuls' dtype. It is detached, so that backward reads the storage that forward did."""
         return x.detach() if x.dtype == self.dtype else x.to(self.dtype)
 
     def groups(self, cast: Sequence[Any]) -> list[Group]:
+        """Rebuilds the groups from the list that `cast` returned."""
         found, bases = [], projections_of(self._bases, cast[len(self._sizes) :])
         groups = self._grouped(zip(bases, self._layers, strict=True))
         for adapters, packed, group in zip(self._adapters, cast, groups, strict=False):
@@ -186,7 +193,7 @@ class Operands:
         return found
 
     def new_sums(self) -> tuple[list[GradientSum], list[list[Projection]]]:
-        """In the order of the step's inputs, and as each group's layers."""
+        """A `GradientSum` for each parameter: as a flat list in input order, and arranged as each group's layers."""
         sums = [GradientSum(dtype) for dtype in self._wanted]
         return sums, self._grouped(projections_of(self._layers, [*sums, *self._scales]))
 
@@ -195,7 +202,7 @@ class Operands:
         return [list(itertools.islice(rest, size)) for size in self._sizes]
 
     def gradients(self, d_x: Tensor | None, sums: Sequence[GradientSum]) -> list[Tensor | None]:
-        """In the order of the step's inputs."""
+        """The gradients, in the order of the step's inputs."""
         d_x = None if d_x is None else as_dtype(d_x, self._x_dtype)
         return [d_x, *[each.total for each in sums]]
 

@@ -27,7 +27,7 @@ class Projection(NamedTuple):
 
 
 def project(x: Tensor, projections: Sequence[Projection], keyed: bool = False) -> tuple[Tensor, ...]:
-    """Dropout is PyTorch's. If `keyed`, it has the masks that the fused layers would draw next."""
+    """Each layer's output. Dropout is PyTorch's, or if `keyed` has the masks that the fused layers would draw next."""
     has_dropout = keyed and any(
         masks.threshold_of(adapter.dropout) for each in projections for adapter in each.adapters
     )

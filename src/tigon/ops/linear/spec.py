@@ -58,7 +58,7 @@ def _plain_mlp(
 
 
 def _seeded(dropout: Rates, function: Callable[..., Any], x: Tensor, *rest: Any) -> Any:
-    """So that the op and its reference draw the same keys."""
+    """Calls the function from a fixed seed, so that the op and its reference draw the same dropout masks."""
     if not dropout:
         return function(x, *rest)
     with torch.random.fork_rng([] if x.is_cpu else [x.device], device_type=x.device.type):
@@ -140,7 +140,7 @@ def _mlp(
 
 
 def _cublas_matmuls(given: Arguments) -> Callable[[], object]:
-    """Each layer's result and its two gradients, by the vendor's library."""
+    """A call that runs only each layer's three matmuls, by the vendor's library."""
     x, layers = given["x"].detach(), []
     for name in ("q", "k", "v", "gate", "up"):
         if name in given:

@@ -8,7 +8,7 @@ from tigon.runtime.matmuls import add_matmul
 
 class GradientSum:
     def __init__(self, dtype: torch.dtype | None) -> None:
-        """With no dtype it is not wanted, and stays None."""
+        """A dtype of None means that the gradient is not wanted, and `total` stays None."""
         self.dtype = dtype
         self.total: Tensor | None = None
 
@@ -21,6 +21,6 @@ class GradientSum:
             self.add(x.sum(0, dtype=self.dtype))
 
     def add(self, term: Tensor) -> None:
-        """The first term becomes the total."""
+        """Adds a term. The first is not copied: it becomes the total."""
         if self.dtype is not None:
             self.total = term if self.total is None else self.total.add_(term)

@@ -14,7 +14,7 @@ from tigon.runtime.replay import as_one_call
 
 
 class Dense(NamedTuple):
-    """Held in the dtype of its matmuls."""
+    """A weight that is held in the dtype of its matmuls."""
 
     weight: Tensor  # [outputs, inputs]
 
@@ -22,13 +22,15 @@ class Dense(NamedTuple):
         return F.linear(x, self.weight, bias)
 
     def adds_in_matmul(self, x: Tensor) -> bool:
+        """Whether `add_forward` may be used for this input."""
         return True
 
     def add_forward(self, x: Tensor, total: Tensor) -> Tensor:
+        """`total += x @ weight.T`, in one matmul."""
         return total.addmm_(x, self.weight.t())
 
     def input_gradient(self, d_y: Tensor, total: Tensor | None, dtype: torch.dtype) -> Tensor:
-        """Added to `total`, inside the matmul."""
+        """`d_y @ weight`, added to any `total` inside the matmul."""
         return add_matmul(total, d_y, self.weight, dtype)
 
     def weight_gradient(self, d_y: Tensor, x: Tensor, into: GradientSum) -> None:
@@ -42,7 +44,7 @@ class Quantisation(NamedTuple):
     kind: str  # "nf4" or "fp4"
     block: int  # weights that share a scale
     nested_block: int | None  # under double quantisation, scales that share a scale
-    dtype: torch.dtype  # that it had, and is unpacked to
+    dtype: torch.dtype  # that the weight had before it was quantised
     compute_dtype: torch.dtype
 
     @property
@@ -51,7 +53,7 @@ class Quantisation(NamedTuple):
 
 
 class FourBit(NamedTuple):
-    """Frozen, and unpacked for one matmul at a time. The allocator gives each the memory that the last has left."""
+    """A frozen 4-bit weight. It is dequantised for one matmul at a time, so all layers reuse one block of memory."""
 
     quantisation: Quantisation
     tensors: tuple[Tensor, ...]  # the packed weight, its scales and its code; then the scales' offset, scales and code
@@ -84,7 +86,7 @@ class FourBit(NamedTuple):
         return four_bit.dequantise_four_bits(packed, scales, offset, nested_scales, nested_code, *options)
 
     def _for_forward(self, dtype: torch.dtype) -> Tensor:
-        """bitsandbytes' forward unpacks straight to the matmul's dtype. Its backward first rounds to the weight's."""
+        """The weight unpacked straight to `dtype`, as bitsandbytes' forward does. Its backward rounds twice."""
         if self.quantisation.dtype == dtype:
             return self.dequantised(dtype)
         return FourBit(self.quantisation._replace(dtype=dtype), self.tensors).dequantised(dtype)
@@ -95,7 +97,7 @@ class FourBit(NamedTuple):
         return dequantize_4bit(self.tensors[0], self.state()).to(dtype)
 
     def matmul(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        """By bitsandbytes, with autograd."""
+        """The layer's output as bitsandbytes computes it, with autograd."""
         import bitsandbytes
 
         return bitsandbytes.matmul_4bit(x, self.tensors[0].t(), quant_state=self.state(), bias=bias)

@@ -1,8 +1,8 @@
 """A gated delta net or Mamba-2, from its projections' results to its norm's input, as one autograd node.
 
-Beyond `causal_conv1d` and the scan, that buys three things. The gates take one kernel each way. The scan writes the
-gradients of q, k and v side by side, where the convolution's backward reads them. And the convolution's result need not
-be saved.
+Compared with `causal_conv1d` and the scan, that has three benefits. The gates take one kernel each way. The scan writes
+the gradients of q, k and v side by side, where the convolution's backward reads them. And the convolution's result need
+not be saved.
 """
 
 from typing import Any

@@ -34,7 +34,7 @@ def recur(
     scan: Callable[..., tuple[Tensor, Tensor]], mixed: Tensor, a: Tensor, b: Tensor | None, A_log: Tensor,
     dt_bias: Tensor, D: Tensor | None, cu_seqlens: Tensor | None, form: Form,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """All that follows the convolution."""
+    """The gates and the `scan`, on the convolution's result."""
     step = softplus(widen(a) + dt_bias)
     if form.min_step > 0 or form.max_step < math.inf:
         step = step.clamp(form.min_step, form.max_step)

@@ -1,4 +1,4 @@
-"""The last step of a norm's backward: adds up the programs' parts of the parameters' gradients."""
+"""Adds up the partial parameter gradients that a backward kernel's programs have written. Several ops use it."""
 
 import triton.language as tl
 from torch import Tensor

@@ -20,7 +20,7 @@ from tigon.runtime.triton_utils import TRITON_DTYPES, load_or, span, store_tile
 def forward(
     x: Tensor, other: Tensor | None, weight: Tensor | None, bias: Tensor | None, form: Form
 ) -> tuple[Operand, Tensor, Tensor | None, Tensor]:
-    """As the plain kernel with `join="add"`, for a row that fits one block."""
+    """As `kernels.forward` with `join="add"`, for a row that fits one block. The result is an FP8 operand."""
     rows, width, device = x.shape[:-1].numel(), x.shape[-1], limits(x.device)
     y, inverse_rms = new_operand(x, rows, width, dtype=form.dtype), x.new_empty(*x.shape[:-1], 1, dtype=torch.float32)
     total = None if other is None else x.new_empty(x.shape, dtype=promoted(x.dtype, other.dtype))
@@ -39,6 +39,7 @@ def forward(
 def recompute(
     total: Tensor, mean: Tensor | None, inverse_rms: Tensor, weight: Tensor | None, bias: Tensor | None, form: Form
 ) -> Operand:
+    """The norm's result again, from the saved statistics, as an FP8 operand by columns for the weight gradients."""
     rows, width = total.shape[:-1].numel(), total.shape[-1]
     grid, size, warps = strips(total, rows, width, y := new_operand(total, width, rows, dtype=form.dtype))
     with on_device_of(total):
@@ -55,7 +56,7 @@ def _dtypes(form: Form) -> tuple[object, object]:
 
 @triton.jit
 def _result(normed, weight, bias, offset, row, column, rows, width, ROUNDING: tl.constexpr, DTYPE: tl.constexpr):
-    """With the plain kernel's roundings, and 0 outside the matrix."""
+    """Scales the normed values, with the roundings of the unquantised kernel, and 0 outside the matrix."""
     result = normed.to(ROUNDING).to(tl.float32) * load_scale(weight, column, column < width, offset)
     if bias is not None:
         if weight.dtype.element_ty == ROUNDING:

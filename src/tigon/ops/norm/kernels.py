@@ -80,7 +80,7 @@ def backward(
             *inputs, row_means, rows, section, width, offset, *switches, num_warps=tile.warps
         )
 
-    # One program a processor walks the rows and sums its own weight gradient; loading ahead keeps the memory busy.
+    # Each processor runs one worker, which loops over rows and sums its own part of the weight gradient.
     workers = min(ceil_div(section or rows, tile.rows), max(device.processors // strips, 1))
     shape = (workers, sections * channels)
     weight_sums = None if d_weight is None else inverse_rms.new_empty(shape)
@@ -101,11 +101,13 @@ def backward(
 
 
 def _section(x: Tensor, other: Tensor | None, join: str) -> int | None:
+    """Under a modulation, the number of rows of `x` that share one row of `other`."""
     return x.numel() // other.numel() if other is not None and join == "modulate" else None
 
 
 @triton.jit
 def load_scale(weight, column, inside, offset):
+    """`weight + offset` as a row, or 1 if there is no weight."""
     scale = 1.0
     if weight is not None:
         scale = tl.load(weight + column, inside, 0.0).to(tl.float32)[None, :] + offset
@@ -136,7 +138,7 @@ def _load_gate(gate, stride, row, column, mask, ACTIVATION: tl.constexpr):
 
 @triton.jit
 def load_input(x, x_stride, other, other_stride, row, column, mask, JOIN: tl.constexpr, ACTIVATION: tl.constexpr):
-    """What is normed."""
+    """The values to normalise: `x`, after any residual add or gate that comes before the norm."""
     values = load_tile(x, x_stride, row, column, mask)
     if JOIN == "add":
         values += load_tile(other, other_stride, row, column, mask)
@@ -216,7 +218,7 @@ def tigon_norm_backward_row_means(
     rows, section, width, offset,
     JOIN: tl.constexpr, ACTIVATION: tl.constexpr, GROUPS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """mean(g * n) and mean(g) of rows wider than a block."""
+    """Writes mean(g * n) and mean(g) to `row_means`, for rows wider than a block."""
     row, group = span(tl.program_id(0) // GROUPS, ROWS), tl.program_id(0) % GROUPS
     centre = _load_statistic(mean, row, rows, group, GROUPS)
     inverse = _load_statistic(inverse_rms, row, rows, group, GROUPS)
@@ -241,7 +243,7 @@ def tigon_norm_backward_row_means(
 
 @triton.jit
 def _row_mean(values, width, row_means, at, live):
-    """Of the block in hand, unless the row is wider and `tigon_norm_backward_row_means` has found it."""
+    """Each row's mean of `values`, or for wider rows the one that `tigon_norm_backward_row_means` wrote."""
     return (tl.sum(values, 1) / width if row_means is None else tl.load(row_means + at, live, 0.0))[:, None]
 
 

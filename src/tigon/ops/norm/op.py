@@ -28,8 +28,15 @@ def rms_norm(
 ) -> Tensor:
     """`x / sqrt(mean(x ** 2) + eps) * (weight + offset)` over the last axis, computed in fp32.
 
-    `cast="late"` rounds once, to the dtype of `x`, as Gemma does. `cast="early"` rounds to it before scaling, as
-    Llama does, and the result has the wider of the two dtypes. With no weight nothing is scaled.
+    Args:
+        x: [..., hidden], of any float dtype.
+        weight: [hidden], of any float dtype. With None, nothing is scaled.
+        eps: Added to the mean square.
+        offset: Added to the weight. Gemma uses 1.
+        cast: `"late"` rounds once, as Gemma does. `"early"` also rounds to the dtype of `x` before scaling, as Llama.
+
+    Returns:
+        [..., hidden], in the dtype of `x`. With `cast="early"`, in the wider of that and the weight's.
     """
     _check(x, weight, eps, offset, cast)
     form = Form(float(eps), *cast_dtypes(x.dtype, weight, cast), float(offset))
@@ -49,7 +56,14 @@ def add_rms_norm(
 ) -> tuple[Tensor, Tensor]:
     """`rms_norm(x + residual, ...)` and `x + residual`, in one pass.
 
-    The two inputs have one shape. Their sum is rounded to the wider of their dtypes before it is normed.
+    Args:
+        x, residual: [..., hidden], each of any float dtype.
+        weight: [hidden], of any float dtype.
+        eps, offset, cast: As in `rms_norm`.
+
+    Returns:
+        normed: [..., hidden], in the dtype that `rms_norm` gives for the sum.
+        sum: [..., hidden], in the wider of the two inputs' dtypes. It is rounded to that before it is normed.
     """
     _check(x, weight, eps, offset, cast)
     _check_second_input("residual", residual, x)
@@ -74,7 +88,13 @@ def add_and_normalize(
 def layer_norm(x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, *, eps: float = 1e-5) -> Tensor:
     """`(x - mean(x)) / sqrt(var(x) + eps) * weight + bias` over the last axis, computed in fp32.
 
-    The result has the dtype of `x`. Under autocast on an accelerator it is fp32, as that of `F.layer_norm` is.
+    Args:
+        x: [..., hidden], of any float dtype.
+        weight, bias: [hidden], of any float dtype.
+        eps: Added to the variance.
+
+    Returns:
+        [..., hidden], in the dtype of `x`. Under autocast on an accelerator it is fp32, as that of `F.layer_norm` is.
     """
     _check(x, weight, eps)
     _check_channels("bias", bias, x)
@@ -92,10 +112,18 @@ def gated_rms_norm(
     groups: int = 1,
     cast: Cast = "late",
 ) -> Tensor:
-    """`rms_norm(x, weight) * activation(gate)`, as in Qwen3-Next, in the dtype of `x`.
+    """`rms_norm(x, weight) * activation(gate)`, as in Qwen3-Next.
 
-    With `gate_first` it is `rms_norm(x * activation(gate), weight)`, as in Mamba2, in the dtype that `rms_norm` gives
-    for `x`. The last axis is split into `groups` equal parts, and each is normed by itself.
+    Args:
+        x, gate: [..., hidden], each of any float dtype.
+        weight: [hidden], of any float dtype.
+        eps, cast: As in `rms_norm`.
+        activation: `"silu"` or `"sigmoid"`.
+        gate_first: Compute `rms_norm(x * activation(gate), weight)` instead, as in Mamba-2.
+        groups: The last axis is split into this many equal parts, and each is normed by itself.
+
+    Returns:
+        [..., hidden], in the dtype of `x`. With `gate_first`, in the dtype that `rms_norm` gives for `x`.
     """
     _check(x, weight, eps, cast=cast)
     _check_second_input("gate", gate, x)
@@ -116,10 +144,17 @@ def modulated_rms_norm(
     offset: float = 0.0,
     cast: Cast = "late",
 ) -> Tensor:
-    """`rms_norm(x, weight) * (1 + scale) + shift`, as in diffusion transformers, in the dtype of `x`.
+    """`rms_norm(x, weight) * (1 + scale) + shift`, as in diffusion transformers.
 
-    `scale` and `shift` have one shape, and each of their rows serves a run of the rows of `x`. For `x` of
-    [batch, tokens, channels] that is [channels], [batch, 1, channels] or the shape of `x`.
+    Args:
+        x: [..., hidden], of any float dtype.
+        scale: For `x` of [batch, tokens, hidden]: [hidden], [batch, 1, hidden] or the shape of `x`. Any float dtype.
+        shift: The shape of `scale`, and any float dtype.
+        weight: [hidden], of any float dtype.
+        eps, offset, cast: As in `rms_norm`.
+
+    Returns:
+        [..., hidden], in the dtype of `x`.
     """
     _check(x, weight, eps, offset, cast)
     _check_modulation(scale, x)
@@ -137,7 +172,16 @@ def modulated_rms_norm(
 
 
 def dyt(x: Tensor, alpha: Tensor, weight: Tensor | None = None, bias: Tensor | None = None) -> Tensor:
-    """Dynamic tanh: `tanh(alpha * x) * weight + bias`, computed in fp32, in the dtype of `x`. `alpha` is one number."""
+    """Dynamic tanh: `tanh(alpha * x) * weight + bias`, computed in fp32.
+
+    Args:
+        x: [..., hidden], of any float dtype.
+        alpha: A tensor of one element, of any float dtype.
+        weight, bias: [hidden], of any float dtype.
+
+    Returns:
+        [..., hidden], in the dtype of `x`.
+    """
     _check(x, weight, 0.0)
     _check_channels("bias", bias, x)
     check_one_float("alpha", alpha, x)
@@ -194,7 +238,7 @@ def forward_op(
     eps: float, dtype: torch.dtype, rounding: torch.dtype | None, offset: float, centred: bool, groups: int,
     join: str, activation: str,
 ) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor]:  # fmt: skip
-    """`other` is what `join` brings in. Gives the result, the sum, and each group's mean and inverse rms."""
+    """Allocates the result, the sum, and each group's mean and inverse rms. For `other`, see `Form.join`."""
     shape, total = x.shape, None
     if join == "add":
         total = x if other is None else x.new_empty(shape, dtype=promoted(x.dtype, other.dtype))
@@ -208,7 +252,7 @@ def backward_op(
     offset: float, join: str, activation: str,
     d_x: torch.dtype | None, d_other: torch.dtype | None, d_weight: torch.dtype | None, d_bias: torch.dtype | None,
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]:  # fmt: skip
-    """Gives the gradients that have a dtype. After an add, `x` is the sum and `other` its upstream gradient."""
+    """Allocates the gradients whose dtype is not None. After an add, `x` is the sum and `other` its gradient."""
     shape = x.shape
     other_shape = shape if other is None else other.shape
     return (

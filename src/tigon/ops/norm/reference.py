@@ -117,6 +117,7 @@ def promoted(first: torch.dtype, second: torch.dtype) -> torch.dtype:
 
 
 def layer_form(x: Tensor, eps: float) -> Form:
+    """The `Form` of a layer norm of `x`, under the current autocast state."""
     widened = x.dtype != torch.float64 and autocast_widens(x)
     return Form(eps, torch.float32 if widened else x.dtype, centred=True)
 

@@ -19,7 +19,7 @@ def forward_settings(width: int, device: Limits) -> Settings:
 
 
 def backward_settings(width: int, bytes_read: int, join: str, device: Limits) -> Settings:
-    """`bytes_read` is for one element of every input together."""
+    """`bytes_read` is the sum of the inputs' element sizes."""
     # Backward holds the input, its gradient, the scale and the running sum, so its blocks are half as wide.
     elements = device.max_block // 2
     # A gate before the norm adds itself and its slope. Only a row that needs the whole block then spills registers.
@@ -30,7 +30,7 @@ def backward_settings(width: int, bytes_read: int, join: str, device: Limits) ->
 
 
 def persistent_settings(rows: int, columns: int, elements: int, bytes_read: int, device: Limits) -> Settings:
-    """For a program that has a processor to itself, with warps for `elements`, and loads as far ahead as fits."""
+    """Settings for a program that has a processor to itself: warps for `elements`, and as many stages as fit."""
     stage_bytes = rows * columns * bytes_read + 8 * rows + 1024
     stages = min(1 + (device.shared_memory - 4 * elements) // stage_bytes, 4)
     return Settings(rows, columns, warps_for(elements, 16, device), max(stages, 1))

@@ -30,7 +30,7 @@ def _inputs(
 
 
 def _paired(name: str, *shape: int, dtype: torch.dtype | None = None, **options: Any) -> Build:
-    """With a second input of the same shape."""
+    """The inputs, with a second one of the shape of `x` under this name."""
     build, scale = _inputs(*shape, **options), options.get("scale", 1.0)
     return lambda draw: build(draw) | {name: draw.normal(*shape, scale=2 * scale, dtype=dtype)}
 

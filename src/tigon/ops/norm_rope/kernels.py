@@ -52,7 +52,7 @@ def backward(
     k_heads, device = k.shape[1], limits(q.device)
     q_rows, k_rows = batch * tokens * q_heads, batch * tokens * k_heads
     rows, columns, warps = settings(channels // 2, device.max_block // 4, device)
-    # One program a processor walks the rows of q and then those of k, and sums its own weight gradients.
+    # Each processor runs one worker, which loops over the rows of q and then of k, and sums its own weight gradients.
     workers = min(ceil_div(max(q_rows, k_rows, 1), rows), device.processors)
     q_sums = None if d_q_weight is None else q.new_empty((workers, channels), dtype=torch.float32)
     k_sums = None if d_k_weight is None else q.new_empty((workers, channels), dtype=torch.float32)
@@ -95,7 +95,7 @@ def _store_halves(x, start, a_values, b_values, mask, HALF: tl.constexpr, COLUMN
 
 @triton.jit
 def _load_scales(weight, offset, HALF: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
-    """Every row reads the weight for itself, which brings it straight into the layout of the tile."""
+    """Both halves of `weight + offset`. Every row reads the weight itself, so it arrives in the tile's layout."""
     a, b = 1.0, 1.0
     if weight is not None:
         inside = (tl.arange(0, COLUMNS) < HALF)[None, :]

@@ -90,10 +90,12 @@ def backward_op(
     q: Tensor, k: Tensor, q_weight: Tensor | None, k_weight: Tensor | None, cos: Tensor, sin: Tensor,
     q_eps: float, k_eps: float, offset: float, token_major: bool, wanted: list[bool],
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]:  # fmt: skip
+    d_q_weight, d_k_weight = new_gradients((q_weight, k_weight), wanted[2:])
     return (
         empty_heads(q, token_major, q.dtype) if wanted[0] else None,
         empty_heads(k, token_major, k.dtype) if wanted[1] else None,
-        *new_gradients((q_weight, k_weight), wanted[2:]),
+        d_q_weight,
+        d_k_weight,
     )
 
 

@@ -81,6 +81,7 @@ def _load_weights(weight):
 
 @triton.jit
 def _load_block(x, stride, row, live, start, width, scale, COLUMNS: tl.constexpr):
+    """A block of columns in fp32, times each row's `scale` if there is one."""
     column = start + tl.arange(0, COLUMNS)
     values = load_tile(x, stride, row, column, live & (column < width))
     return values if scale is None else values * scale[:, None]

@@ -11,9 +11,18 @@ from tigon.runtime.sharding import any_dtensor, on_shards
 
 
 def poly_norm(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, eps: float = 1e-6) -> Tensor:
-    """`weight[0] * norm(x ** 3) + weight[1] * norm(x ** 2) + weight[2] * norm(x) + bias`, in the dtype of `x`.
+    """`weight[0] * norm(x ** 3) + weight[1] * norm(x ** 2) + weight[2] * norm(x) + bias`, computed in fp32.
 
-    `norm` is `rms_norm` with no weight, and `bias` is one number.
+    `norm` is `rms_norm` with no weight.
+
+    Args:
+        x: [..., hidden], of any float dtype.
+        weight: [3], of any float dtype.
+        bias: A tensor of one element, of any float dtype.
+        eps: Added to each power's mean square.
+
+    Returns:
+        [..., hidden], in the dtype of `x`.
     """
     check_floats("x", x, min_axes=1)
     check_floats("weight", weight, x)
@@ -30,7 +39,7 @@ def poly_norm(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, eps: flo
 
 @kernel_operator("poly_norm", "tigon.ops.poly_norm.kernels:forward")
 def _forward(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> tuple[Tensor, Tensor]:
-    """The result, and for each row the inverse rms of its three powers, after the scale that comes fourth."""
+    """Allocates the result, and for each row the inverse rms of its three powers and the scale applied first."""
     return x.new_empty(x.shape), x.new_empty((*x.shape[:-1], 4), dtype=torch.float32)
 
 
@@ -39,7 +48,7 @@ def _backward(
     d_y: Tensor, x: Tensor, weight: Tensor, inverse_rms: Tensor,
     d_x: torch.dtype | None, d_weight: torch.dtype | None, d_bias: torch.dtype | None,
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:  # fmt: skip
-    """Gives the gradients that have a dtype."""
+    """Allocates the gradients whose dtype is not None."""
     return (
         None if d_x is None else x.new_empty(x.shape, dtype=d_x),
         None if d_weight is None else x.new_empty(3, dtype=d_weight),

@@ -11,7 +11,7 @@ from tigon.runtime.triton_utils import load_tile
 
 
 def backward(d_y: Tensor, cos: Tensor, sin: Tensor, out: Operand) -> None:
-    """`d_y` is [batch, tokens, heads, channels]."""
+    """Writes the gradient before the rotation to `out`. `d_y` is [batch, tokens, heads, channels]."""
     (batch, tokens, heads, channels), tables = d_y.shape, cos.shape[0] * cos.shape[1]
     grid, size, warps = strips(d_y, batch * tokens, heads * channels, out)
     with on_device_of(d_y):

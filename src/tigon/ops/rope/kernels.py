@@ -21,7 +21,7 @@ from tigon.runtime.triton_utils import load_tile, span, store_tile
 
 @functools.cache
 def settings(heads: int, pairs: int, device: Limits) -> tuple[int, int, int]:
-    """Heads, pairs and warps of the tile in which a program walks one token."""
+    """Heads, pairs and warps of the tile with which a program loops over one token."""
     elements = min(device.max_block, 1024)
     tile_heads, tile_pairs = row_tile(pairs, elements, elements)
     tile_heads = min(tile_heads, power_of_two_above(heads))
@@ -62,7 +62,7 @@ def rotate(
 
 
 def table_gradients(d_y: Tensor, x: Tensor, cos: Tensor, layout: Sequence[bool], d_cos: Tensor, d_sin: Tensor) -> None:
-    """What one of q and k adds to the gradients of learned tables."""
+    """Writes the contribution of q or of k to the gradients of learned tables."""
     if x.numel() == 0 or cos.numel() == 0:
         d_cos.zero_()
         d_sin.zero_()
@@ -178,7 +178,7 @@ def _store_sums(
     table, position, start, a, b,
     HALF: tl.constexpr, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr, COLUMN_PER_PAIR: tl.constexpr,
 ):  # fmt: skip
-    """Sums over the heads, into one row of a table."""
+    """Sums over the heads, and stores the result in one row of a table."""
     if COLUMN_PER_PAIR:
         pair = start + tl.arange(0, PAIRS)
         tl.store(table + position * HALF + pair, tl.sum(a + b, 0), pair < HALF)
@@ -190,7 +190,7 @@ def _store_sums(
 
 @triton.jit
 def _load_pairs(x, stride, head, live, start, HALF: tl.constexpr, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr):
-    """Channels a and b of the pairs from `start` on. Neighbours come in one wide load, and part in registers."""
+    """Channels a and b of the pairs from `start` on. Interleaved ones take one wide load, split in registers."""
     if INTERLEAVED:
         channel = 2 * start + tl.arange(0, 2 * PAIRS)
         both = load_tile(x, stride, head, channel, live & (channel < 2 * HALF)[None, :])

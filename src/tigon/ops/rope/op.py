@@ -16,11 +16,16 @@ from tigon.runtime.sharding import any_dtensor, on_shards
 
 
 def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = False) -> tuple[Tensor, Tensor]:
-    """Rotates queries and keys, both [batch, heads, tokens, channels]; their head counts may differ.
+    """Applies the rotary position embedding to queries and keys. Each tensor may have any float dtype.
 
-    `cos` and `sin` are [batch or 1, tokens, R], a column for each channel that turns. Channel i turns with channel
-    i + R/2 or, if `interleaved`, channel 2i with 2i + 1. Channels from R on pass through. Each result has its input's
-    dtype.
+    Args:
+        q: [batch, heads, tokens, channels].
+        k: [batch, kv_heads, tokens, channels].
+        cos, sin: [batch or 1, tokens, R], for an even R up to `channels`. Channels from R on pass through unchanged.
+        interleaved: Channel 2i rotates with 2i + 1. By default, channel i rotates with i + R/2.
+
+    Returns:
+        The rotated `q` and `k`, each with its input's shape and dtype.
     """
     _check(q, k, cos, sin, interleaved)
     return rotate(q, k, cos, sin, INTERLEAVED if interleaved else HALVES, bool(q.stride(1) < q.stride(2)))
@@ -65,7 +70,7 @@ def rotate_op(
     transposed: bool,
     token_major: bool,
 ) -> tuple[Tensor | None, Tensor | None]:
-    """The rotation is linear, so its backward is itself, `transposed`."""
+    """Allocates the rotated q and k. The rotation is linear, so its backward is the same op, `transposed`."""
     return None if q is None else empty_heads(q, token_major), None if k is None else empty_heads(k, token_major)
 
 

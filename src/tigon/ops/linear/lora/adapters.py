@@ -14,7 +14,7 @@ from tigon.ops.linear.lora import masks, plain
 from tigon.runtime.operator import lazy_import
 from tigon.runtime.sizes import power_of_two_above, round_up
 
-_MAX_KERNEL_RANK = 64  # past it, a matmul with no mask is cuBLAS's
+_MAX_KERNEL_RANK = 64  # past this rank, a matmul with no dropout goes to cuBLAS
 
 _launchers = lazy_import("tigon.ops.linear.lora.launchers")
 
@@ -27,7 +27,7 @@ class Lora(NamedTuple):
 
 
 class Adapters(NamedTuple):
-    """Of the layers that read one input. Methods name an adapter by its place."""
+    """All adapters of the layers that read one input. Methods take an adapter's index as `at`."""
 
     dtype: torch.dtype  # of their matmuls
     kernels: bool
@@ -45,6 +45,7 @@ class Adapters(NamedTuple):
 
     @property
     def rank(self) -> int:
+        """The rank to which all are padded."""
         most = max(self.ranks)
         return max(power_of_two_above(most), 16) if most <= _MAX_KERNEL_RANK else round_up(most, _MAX_KERNEL_RANK)
 
@@ -53,6 +54,7 @@ class Adapters(NamedTuple):
         return any(self.thresholds)
 
     def pack(self, loras: Sequence[Lora]) -> Tensor:
+        """Casts every a and b into one new tensor, laid out as `packed`."""
         size = self.rank * sum(self.inputs + outputs for outputs in self.outputs)
         own = self._replace(packed=loras[0].a.new_empty(size, dtype=self.dtype))
         pairs, places = [(each.a, each.b) for each in loras], range(len(loras))
@@ -63,7 +65,7 @@ class Adapters(NamedTuple):
         return Lora(self._a()[at], self._b(at).t(), self.scales[at])
 
     def low_ranks(self, x: Tensor, key: Tensor | None) -> Tensor:
-        """[adapters, tokens, rank]."""
+        """Each adapter's `dropout(x) @ a.T`, as [adapters, tokens, rank]."""
         return self._matmuls(key).down(x, self._a(), key, self.thresholds)
 
     def masked(self, at: int, x: Tensor, key: Tensor, total: Tensor | None = None) -> Tensor:
@@ -73,18 +75,18 @@ class Adapters(NamedTuple):
         return out
 
     def update(self, at: int, low: Tensor, y: Tensor, add: bool, bias: Tensor | None = None) -> None:
-        """Adds it to `y`, or else writes it there with the bias."""
+        """Adds this adapter's `scale * low @ b.T` to `y`, or without `add` writes it there, with any bias."""
         self._matmuls().up(low[at : at + 1], self._b(at)[None], None, (0,), self.scales[at], bias, y, add)
 
     def b_gradient(self, at: int, d_y: Tensor, low: Tensor, d_low: Tensor, dtype: torch.dtype | None) -> Tensor:
-        """Also fills this adapter's part of `d_low`."""
+        """Returns the gradient of this adapter's b, and fills its part of `d_low`."""
         d_b, scale = d_y.new_empty(self.outputs[at], self.ranks[at], dtype=dtype or self.dtype), self.scales[at]
         low_scale = scale * masks.keep_scale(self.thresholds[at])
         self._matmuls().b_gradient(d_y, low[at], self._b(at), scale, low_scale, d_b, d_low[at])
         return d_b
 
     def input_gradient(self, d_low: Tensor, key: Tensor | None, dtype: torch.dtype, total: Any = None) -> Tensor:
-        """Added to any `total`."""
+        """The input's gradient through all adapters, added to `total` if that is given."""
         d_x = d_low.new_empty(d_low.shape[1], self.inputs, dtype=dtype) if total is None else total
         self._matmuls(key).up(d_low, self._a(), key, self.thresholds, 1.0, None, d_x, total is not None)
         return d_x
@@ -102,4 +104,5 @@ class Adapters(NamedTuple):
         return self.packed[start : start + self.rank * self.outputs[at]].view(self.rank, self.outputs[at])
 
     def _matmuls(self, key: Tensor | None = None) -> Any:
+        """The module that runs the matmuls: the Triton launchers, or the PyTorch code."""
         return _launchers() if self.kernels and (key is not None or self.rank <= _MAX_KERNEL_RANK) else plain

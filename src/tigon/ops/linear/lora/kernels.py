@@ -24,6 +24,7 @@ W0, W1 = map(tl.constexpr, masks.INCREMENTS)
 
 @triton.jit
 def _threshold(adapter, THRESHOLDS: tl.constexpr):
+    """`THRESHOLDS[adapter]`, for an index that is only known at run time."""
     found = tl.full((), THRESHOLDS[0], tl.uint32)
     for at in tl.static_range(1, len(THRESHOLDS)):
         found = tl.where(adapter == at, tl.full((), THRESHOLDS[at], tl.uint32), found)
@@ -52,7 +53,7 @@ def _dropout(tile, seed, adapter, threshold, row, column):
     token = (row + tl.arange(0, ROWS)).to(tl.uint32)[:, None]
     w0, w1, w2, w3 = _philox(seed, zeros + across, zeros + token, zeros + tl.cast(adapter, tl.uint32), zeros)
     words = tl.join(tl.join(w0, w2), tl.join(w1, w3))
-    bits = tl.reshape(tl.join(words << 16, words), (ROWS, COUNTERS // 4, 4, 4, 2))  # the lower half has no say
+    bits = tl.reshape(tl.join(words << 16, words), (ROWS, COUNTERS // 4, 4, 4, 2))  # only the upper 16 bits count
     bits = tl.reshape(tl.permute(bits, (0, 1, 3, 2, 4)), tile.shape)
     return tl.where(bits >= threshold << 16, tile, tl.zeros_like(tile))
 
@@ -231,7 +232,7 @@ def tigon_lora_add_parts(
     parts, total, count, vectors, other_parts, other_total, other_count, other_vectors,
     VECTOR: tl.constexpr, OTHER_VECTOR: tl.constexpr, PARTS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """[count, vectors * VECTOR] to [vectors * VECTOR]. The programs after those add up the other parts, if any."""
+    """Sums [count, vectors * VECTOR] over its first axis. Any further programs do the same for the other parts."""
     blocks = tl.cdiv(vectors, BLOCK // VECTOR)
     if tl.program_id(0) < blocks:
         _add_parts(parts, total, count, vectors, tl.program_id(0), PARTS, BLOCK, VECTOR)

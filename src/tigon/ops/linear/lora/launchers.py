@@ -25,9 +25,9 @@ DOWN, UP = Tile(64, 128, 4, 3, 4), Tile(64, 128, 4, 1)
 A_GRADIENT, B_GRADIENT = Tile(64, 128, 4, 3, 4), Tile(64, 256, 4, 3, 1)
 # Drawing a mask takes registers, so that only narrower tiles leave a processor enough programs.
 MASKED_SUM, MASKED_UP = Tile(64, 64, 4, 4, 6), Tile(64, 64, 4, 1)
-MIN_STEPS = 4  # of one split, or its part would cost about as much as its share of the pass
-_RANKS = 64  # that a program holds at a time
-_SLOTS = 3  # of the packing kernel
+MIN_STEPS = 4  # for each split of a sum; with fewer, writing its partial result would cost as much as its loads
+_RANKS = 64  # the most ranks that a program holds at a time
+_SLOTS = 3  # the adapters that one launch of the packing kernel takes
 
 
 def pack(pairs: Sequence[tuple[Tensor, Tensor]], a: Tensor, bs: Sequence[Tensor]) -> None:
@@ -111,7 +111,7 @@ def b_gradient(
 
 
 def _add_parts(parts: Tensor, total: Tensor, other_parts: Tensor | None = None, other: Tensor | None = None) -> None:
-    """Sizes go in vectors of 16 bytes where they can, so that loads are wide and no token count compiles anything."""
+    """Sums the splits' partial results. Sizes go in 16-byte vectors, so loads are wide and nothing recompiles."""
     block, size = max(limits(total.device).max_block // 64, 16), 0 if other is None else other.numel()
     vector = math.gcd(size, 4)
     kernels.tigon_lora_add_parts[(ceil_div(total.numel(), block) + ceil_div(size, block),)](
@@ -121,7 +121,7 @@ def _add_parts(parts: Tensor, total: Tensor, other_parts: Tensor | None = None, 
 
 
 def _fitted(tile: Tile, operand: Tensor) -> tuple[Tile, dict[str, Any]]:
-    """For this device and dtype, with the launch's options."""
+    """The tile, shrunk for this device and dtype, and its launch options."""
     device = limits(operand.device)
     tokens, columns = min(tile.tokens, device.matmul_tile[0]), min(tile.columns, device.matmul_tile[1])
     if operand.element_size() == 4:  # an fp32 operand is split in two for its three TF32 matmuls
@@ -136,11 +136,12 @@ def _constants(weights: Tensor, tile: Tile) -> tuple[Any, ...]:
 
 
 def _precision(operand: Tensor) -> str:
+    """Unlike `matmul_precision` it never picks plain TF32, so a replay need not watch PyTorch's switch."""
     return limits(operand.device).exact_matmul if operand.element_size() == 4 else "ieee"
 
 
 def _split(blocks: int, programs: int, tile: Tile, like: Tensor) -> tuple[int, int]:
-    """How many programs share a sum over so many blocks, and the blocks of each."""
+    """Splits a sum over `blocks` among programs. Returns the number of splits, and the blocks in each."""
     splits = max(tile.waves * limits(like.device).processors // programs, 1)
     steps = max(ceil_div(blocks, splits), MIN_STEPS)
     return ceil_div(blocks, steps), steps

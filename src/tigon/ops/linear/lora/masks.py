@@ -17,7 +17,7 @@ MULTIPLIERS, INCREMENTS = (0xD2511F53, 0xCD9E8D57), (0x9E3779B9, 0xBB67AE85)
 
 
 def new_keys(like: Tensor, count: int) -> Tensor:
-    """From the generator of that tensor's device, so a seed, a checkpoint and a CUDA graph treat it as any draw."""
+    """Draws keys from that device's generator, so seeds, checkpoints and CUDA graphs treat them as any draw."""
     return like.new_empty(count, dtype=torch.int64).random_()
 
 
@@ -30,7 +30,7 @@ def keep_scale(threshold: int) -> float:
 
 
 def kept(key: Tensor, adapter: int, threshold: int, tokens: int, width: int) -> Tensor:
-    """bool [tokens, width]."""
+    """The mask of the inputs that this adapter keeps, as bool [tokens, width]."""
     counter, token = (torch.arange(count, device=key.device) for count in (4 * ceil_div(width, 32), tokens))
     words = philox(key, counter, token[:, None], torch.full_like(key, adapter), torch.zeros_like(key))
     by_word = torch.stack([word.unflatten(1, (-1, 4)) for word in words], 2)  # [tokens, g, j, t]
@@ -38,12 +38,12 @@ def kept(key: Tensor, adapter: int, threshold: int, tokens: int, width: int) -> 
 
 
 def dropout(x: Tensor, key: Tensor, adapter: int, threshold: int) -> Tensor:
-    """With no scaling."""
+    """`x` with zeros where this adapter drops it. What is kept is not rescaled."""
     return x * kept(key, adapter, threshold, x.shape[:-1].numel(), x.shape[-1]).view(x.shape) if threshold else x
 
 
 def philox(key: Tensor, c0: Tensor, c1: Tensor, c2: Tensor, c3: Tensor) -> list[Tensor]:
-    """Each word is held in an int64. A product may wrap, which leaves its bits right."""
+    """The four random words for these counters, each in an int64. A product may wrap, which leaves its bits right."""
     k0, k1 = key & _WORD, key >> 32 & _WORD
     for _ in range(ROUNDS):
         p0, p2 = c0 * MULTIPLIERS[0], c2 * MULTIPLIERS[1]
