@@ -106,9 +106,8 @@ class Segment:
 
     def _schedule(self, tensors: Sequence[Any], numbers: Sequence[Any]) -> _Schedule | None:
         """Binds every step to meta tensors like these inputs. None if one of them cannot be bound."""
-        if (state := _call_state(tensors, self.packed)) is None or any(
-            isinstance(number, Tensor) for number in numbers
-        ):
+        state = _call_state(tensors, self.packed)
+        if state is None or any(isinstance(number, Tensor) for number in numbers):
             return None
         slots = [_meta_like(x) for x in tensors]
         least = limits(tensors[0].device).worth_rebuilding

@@ -30,7 +30,7 @@ class Connect:
 
     def apply(self, *inputs: Any) -> Values:
         *results, again = op.connect(inputs[0], inputs[1], inputs[2], inputs[3], self.form)
-        return *_cast(results, self.dtypes[_key(setting_of(inputs[0]), *inputs)]), again
+        return *_cast(results, self.dtypes[_key(call_state_of(inputs[0]), *inputs)]), again
 
     def bind(self, state: CallState, *inputs: Tensor) -> BoundStep | None:
         x, form = inputs[0], self.form
@@ -98,7 +98,7 @@ class Mix:
         return BoundStep((on_meta(shape, x.dtype, *unpack(*inputs)),), forward, backward)
 
 
-def setting_of(x: Tensor) -> CallState:
+def call_state_of(x: Tensor) -> CallState:
     """The parts of a `CallState` that these steps' `suits` read, for a call on the device of `x`."""
     is_on = not x.is_meta and torch.is_autocast_enabled(x.device.type)
     return CallState(torch.get_autocast_dtype(x.device.type) if is_on else None, False, not x.is_cpu)

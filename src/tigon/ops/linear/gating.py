@@ -96,9 +96,8 @@ class Gating(NamedTuple):
         d_halves = halves if overwrite else [torch.empty_like(half) for half in halves]
         if self._may_fuse and down.group.is_plain and _matmul_kernels().pays(d_y, weight.shape[1]):
             return d_halves, _matmul_and_gate_backward(self, d_y, weight, halves, d_halves, want_activated)
-        return d_halves, self.activation_backward(
-            group.input_gradient(down, d_y.dtype), halves, d_halves, want_activated
-        )
+        d_activated = group.input_gradient(down, d_y.dtype)
+        return d_halves, self.activation_backward(d_activated, halves, d_halves, want_activated)
 
     def activation_backward(
         self, d_activated: Any, halves: Sequence[Tensor], d_halves: Sequence[Tensor], again: bool

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from tigon.ops.hyper_connection import reference
 from tigon.ops.hyper_connection.reference import Form, coefficient_counts
-from tigon.ops.layer.streams import Connect, setting_of
+from tigon.ops.layer.streams import Connect, call_state_of
 from tigon.patching.adapters import is_dense
 from tigon.patching.batch.tokenwise import meta, results_of
 from tigon.patching.guards import Guards, Unrecognised
@@ -64,7 +64,7 @@ class Connection:
             return None
         parameters = [getattr(module, name) for name in self.names]
         is_plain = all(is_dense(each) and each.device == x.device for each in parameters)
-        if not (is_plain and self.step.suits(setting_of(x), x, *parameters)):
+        if not (is_plain and self.step.suits(call_state_of(x), x, *parameters)):
             return None
         return self.as_returned(self.step.apply(x, *parameters))
 
