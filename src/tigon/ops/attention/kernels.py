@@ -4,9 +4,10 @@
     delta = rowsum(dO * O)  dS = P * (dO V^T - delta)
     dQ = scale * dS K       dK = scale * dS^T Q        dV = P^T dO        d_sink = -sum(exp(sink - lse) * delta)
 
-A program owns a BLOCK of one head's tokens, and meets the other side a STEP at a time: first where all pairs are
-visible, and then at the edges, with a mask. Queries own the forward and dQ, and keys own dK and dV. So backward forms
-P twice, and needs no atomics. Blocks count from their sequence's start, so no other sequence has a say in the bits.
+In forward and for dQ, a program holds a BLOCK of one head's queries and loops over the keys, a STEP at a time. For dK
+and dV it holds keys and loops over queries. So backward computes P twice, and needs no atomics. Each loop first takes
+the steps where all pairs are visible, and then those at the edges, with a mask. Blocks count from their sequence's
+start, so a sequence is rounded the same wherever it lies in the batch.
 For wide heads under a window, `band.py` forms dK and dV instead.
 
 A query sees the keys from `behind` before it to `ahead` after it. D and DV are the widths, padded to powers of two.
@@ -18,11 +19,8 @@ import triton.language as tl
 
 from tigon.ops.attention.band import store_step
 from tigon.ops.attention.triton_utils import (
-    UNIT,
     VARYING,
     capped,
-    corner,
-    find_block,
     find_range,
     load_rows,
     pack,
@@ -33,8 +31,9 @@ from tigon.ops.attention.triton_utils import (
 )
 from tigon.runtime.launch import kernel
 from tigon.runtime.triton_utils import LOG2_E, LOWEST, span
+from tigon.runtime.varlen import UNIT, find_block, head_at
 
-HIDDEN = tl.constexpr(-math.inf)
+MASKED = tl.constexpr(-math.inf)
 LN_2 = tl.constexpr(math.log(2))
 
 
@@ -50,12 +49,12 @@ def tigon_attention_forward(
     start, length, first = find_block(slot, cu_seqlens, tokens, sequences, search_steps, BLOCK, ROUNDS, True)
     if first >= length:
         return
-    q = corner(q, q_token, q_head, start, head)
-    k = corner(k, k_token, k_head, start, head // GROUP)
-    v = corner(v, v_token, v_head, start, head // GROUP)
+    q = head_at(q, q_token, q_head, start, head)
+    k = head_at(k, k_token, k_head, start, head // GROUP)
+    v = head_at(v, v_token, v_head, start, head // GROUP)
     queries = load_rows(q, q_token * UNIT, first, length, BLOCK, WIDTH, D, True)
 
-    peak, total = tl.full((BLOCK,), LOWEST, tl.float32), tl.zeros((BLOCK,), tl.float32)
+    row_max, total = tl.full((BLOCK,), LOWEST, tl.float32), tl.zeros((BLOCK,), tl.float32)
     sums = tl.zeros((BLOCK, DV), tl.float32)
     low, inner, inner_end, edges = find_range(first, length, behind, ahead, BLOCK, STEP)
     for EDGE in tl.static_range(2):
@@ -64,22 +63,22 @@ def tigon_attention_forward(
             keys = load_rows(k, k_token * UNIT, at, length, STEP, WIDTH, D, EDGE)
             scores, factor = capped(tl.dot(queries, keys.T, input_precision=PRECISION), scale, softcap)
             if EDGE:
-                scores = tl.where(visible(first, at, length, behind, ahead, BLOCK, STEP), scores, HIDDEN)
-            higher = tl.maximum(peak, tl.max(scores, 1) * factor)
-            weights, fade = tl.exp2(scores * factor - higher[:, None]), tl.exp2(peak - higher)
-            peak, total = higher, total * fade + tl.sum(weights, 1)
+                scores = tl.where(visible(first, at, length, behind, ahead, BLOCK, STEP), scores, MASKED)
+            new_max = tl.maximum(row_max, tl.max(scores, 1) * factor)
+            weights, rescale = tl.exp2(scores * factor - new_max[:, None]), tl.exp2(row_max - new_max)
+            row_max, total = new_max, total * rescale + tl.sum(weights, 1)
             values = load_rows(v, v_token * UNIT, at, length, STEP, V_WIDTH, DV, EDGE)
-            sums = tl.dot(weights.to(values.dtype), values, sums * fade[:, None], input_precision=PRECISION)
+            sums = tl.dot(weights.to(values.dtype), values, sums * rescale[:, None], input_precision=PRECISION)
 
     share = 1.0
     if sinks is not None:
         sink = tl.load(sinks + head).to(tl.float32) * LOG2_E
-        with_sink = tl.maximum(peak, sink)
-        share = tl.exp2(peak - with_sink)
-        peak, total = with_sink, total * share + tl.exp2(sink - with_sink)
+        with_sink = tl.maximum(row_max, sink)
+        share = tl.exp2(row_max - with_sink)
+        row_max, total = with_sink, total * share + tl.exp2(sink - with_sink)
     store_rows(out, start + first, head, length - first, sums * (share / total)[:, None], HEADS, V_WIDTH)
     row = first + tl.arange(0, BLOCK)
-    tl.store(lse + (head.to(tl.int64) * tokens + start) + row, (peak + tl.log2(total)) * LN_2, row < length)
+    tl.store(lse + (head.to(tl.int64) * tokens + start) + row, (row_max + tl.log2(total)) * LN_2, row < length)
 
 
 @kernel(
@@ -94,28 +93,28 @@ def tigon_attention_backward_q(
     DV: tl.constexpr, PRECISION: tl.constexpr,
     BLOCK: tl.constexpr, STEP: tl.constexpr, ROUNDS: tl.constexpr,
 ):  # fmt: skip
-    """`statistics` is [heads, tokens]. It gets `lse` in base 2, packed with delta, for the keys' kernel."""
+    """Computes dQ. For dK and dV, it packs `lse` in base 2 and delta into `statistics`, or writes the bands."""
     slot, head = tl.program_id(0) // HEADS, tl.program_id(0) % HEADS
     start, length, first = find_block(slot, cu_seqlens, tokens, sequences, search_steps, BLOCK, ROUNDS, True)
     if first >= length:
         return
-    d_out = corner(d_out, d_out_token, d_out_head, start, head)
+    d_out = head_at(d_out, d_out_token, d_out_head, start, head)
     upstream = load_rows(d_out, d_out_token * UNIT, first, length, BLOCK, V_WIDTH, DV, True)
     out += (start.to(tl.int64) * HEADS + head) * V_WIDTH
     result = load_rows(out, HEADS * V_WIDTH, first, length, BLOCK, V_WIDTH, DV, True)
     delta = tl.sum(upstream.to(tl.float32) * result.to(tl.float32), 1)
     row, head_start = first + tl.arange(0, BLOCK), head.to(tl.int64) * tokens
-    level = tl.load(lse + (head_start + start) + row, row < length, 0.0) * LOG2_E
+    lse_2 = tl.load(lse + (head_start + start) + row, row < length, 0.0) * LOG2_E
     if statistics is not None:
-        tl.store(statistics + (head_start + start) + row, pack(level, delta), row < length)
+        tl.store(statistics + (head_start + start) + row, pack(lse_2, delta), row < length)
     if sink_terms is not None:
-        sink_weight = tl.exp2(tl.load(sinks + head).to(tl.float32) * LOG2_E - level)
+        sink_weight = tl.exp2(tl.load(sinks + head).to(tl.float32) * LOG2_E - lse_2)
         tl.store(sink_terms + (head_start + start) + row, -sink_weight * delta, row < length)
 
     if d_q is not None or band_steps is not None:
-        q = corner(q, q_token, q_head, start, head)
-        k = corner(k, k_token, k_head, start, head // GROUP)
-        v = corner(v, v_token, v_head, start, head // GROUP)
+        q = head_at(q, q_token, q_head, start, head)
+        k = head_at(k, k_token, k_head, start, head // GROUP)
+        v = head_at(v, v_token, v_head, start, head // GROUP)
         queries = load_rows(q, q_token * UNIT, first, length, BLOCK, WIDTH, D, True)
         sums, token, rows = tl.zeros((BLOCK, D), tl.float32), start + first, length - first
         low, inner, inner_end, edges = find_range(first, length, behind, ahead, BLOCK, STEP)
@@ -127,7 +126,7 @@ def tigon_attention_backward_q(
                 products = tl.dot(queries, keys.T, input_precision=PRECISION)
                 d_weights = tl.dot(upstream, values.T, input_precision=PRECISION)
                 scores, factor = capped(products, scale, softcap)
-                weights = tl.exp2(scores * factor - level[:, None])
+                weights = tl.exp2(scores * factor - lse_2[:, None])
                 if EDGE:
                     weights = tl.where(visible(first, at, length, behind, ahead, BLOCK, STEP), weights, 0.0)
                 d_scores = weights * (d_weights - delta[:, None])
@@ -155,7 +154,7 @@ def tigon_attention_backward_kv(
 
     All tiles of scores are transposed, as [keys, queries], so that each is the left operand of the next matmul.
 
-    With BRANCH, one loop takes all steps, and a branch masks the edges. Triton parts only the rows of a matmul among
+    With BRANCH, one loop takes all steps, and a branch masks the edges. Triton splits only the rows of a matmul among
     its warps if it sees the result feed another, and it does not look through a branch. So two warp groups can share
     64 keys and take half the columns each, which leaves registers for both sums.
     """
@@ -165,10 +164,10 @@ def tigon_attention_backward_kv(
     start, length, first = find_block(slot, cu_seqlens, tokens, sequences, search_steps, BLOCK, ROUNDS, False)
     if first >= length:
         return
-    k = corner(k, k_token, k_head, start, part // SPLITS)
+    k = head_at(k, k_token, k_head, start, part // SPLITS)
     keys = load_rows(k, k_token * UNIT, first, length, BLOCK, WIDTH, D, True)
     if d_k is not None:
-        v = corner(v, v_token, v_head, start, part // SPLITS)
+        v = head_at(v, v_token, v_head, start, part // SPLITS)
         values = load_rows(v, v_token * UNIT, first, length, BLOCK, V_WIDTH, DV, True)
 
     k_sums, v_sums = tl.zeros((BLOCK, D), tl.float32), tl.zeros((BLOCK, DV), tl.float32)
@@ -180,17 +179,17 @@ def tigon_attention_backward_kv(
         # One loop over steps and heads, so that the pipeline of loads fills once.
         for turn in range(SHARE * (edges if EDGE else (inner_end - inner) // STEP)):
             at, head = step_start(turn // SHARE, low, inner, inner_end, STEP, EDGE), part * SHARE + turn % SHARE
-            q_rows = corner(q, q_token, q_head, start, head)
-            d_out_rows = corner(d_out, d_out_token, d_out_head, start, head)
+            q_rows = head_at(q, q_token, q_head, start, head)
+            d_out_rows = head_at(d_out, d_out_token, d_out_head, start, head)
             queries = load_rows(q_rows, q_token * UNIT, at, length, STEP, WIDTH, D, EDGE)
             upstream = load_rows(d_out_rows, d_out_token * UNIT, at, length, STEP, V_WIDTH, DV, EDGE)
             products = tl.dot(keys, queries.T, input_precision=PRECISION)
             if d_k is not None:
                 d_weights = tl.dot(values, upstream.T, input_precision=PRECISION)
             pairs = statistics + (head.to(tl.int64) * tokens + start + at) + tl.arange(0, STEP)
-            level, delta = unpack(tl.load(pairs, tl.arange(0, STEP) < length - at, 0) if EDGE else tl.load(pairs))
+            lse_2, delta = unpack(tl.load(pairs, tl.arange(0, STEP) < length - at, 0) if EDGE else tl.load(pairs))
             scores, factor = capped(products, scale, softcap)
-            weights = tl.exp2(scores * factor - level[None, :])
+            weights = tl.exp2(scores * factor - lse_2[None, :])
             if BRANCH:
                 if (at < clear) | (at >= clear_end):
                     seen = visible(first, at, length, ahead, behind, BLOCK, STEP)
@@ -216,7 +215,7 @@ def tigon_attention_backward_kv(
 def tigon_attention_sum_splits(
     parts, total, rows, SPLITS: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
 ):
-    """[rows, SPLITS, WIDTH] to [rows, WIDTH], in one order whatever the count of rows."""
+    """Sums [rows, SPLITS, WIDTH] to [rows, WIDTH], in a fixed order."""
     row, column = span(tl.program_id(0), ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
     mask = (row < rows) & (column < WIDTH)
     sums = tl.zeros((ROWS, COLUMNS), tl.float32)

@@ -9,17 +9,17 @@ from torch import Tensor
 from tigon.ops.attention import kernels
 from tigon.ops.attention.band import tigon_attention_backward_band
 from tigon.ops.attention.settings import MAX_BAND_WINDOW, Settings, Tile, settings
-from tigon.ops.attention.strides import with_strides
 from tigon.runtime import device as devices
 from tigon.runtime.layout import dense_vector, zero
 from tigon.runtime.sizes import ceil_div, power_of_two_above, row_tile
 from tigon.runtime.tiles import matmul_precision
+from tigon.runtime.varlen import with_strides
 
-_MAX_WINDOW = 2**30  # so have positions. A cap at the token count would let other sequences reorder a block's steps.
+_MAX_WINDOW = 2**30  # fits 32 bits. Capping at the token count would make a sequence's rounding depend on the batch.
 
 
 def forward(
-    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, cu_seqlens: Tensor, max_seqlen: int,
+    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, cu_seqlens: Tensor,
     causal: bool, scale: float, window: int | None, softcap: float | None, out: Tensor, lse: Tensor,
 ) -> None:  # fmt: skip
     if q.shape[0] == 0:
@@ -31,7 +31,7 @@ def forward(
 
 def backward(
     d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, cu_seqlens: Tensor, out: Tensor, lse: Tensor,
-    max_seqlen: int, causal: bool, scale: float, window: int | None, softcap: float | None,
+    causal: bool, scale: float, window: int | None, softcap: float | None,
     d_q: Tensor | None, d_k: Tensor | None, d_v: Tensor | None, d_sinks: Tensor | None,
 ) -> None:  # fmt: skip
     heads, tokens = lse.shape
@@ -39,7 +39,7 @@ def backward(
         return zero(d_sinks)
     chosen, shared = _arguments((d_out, q, k, v), cu_seqlens, causal, scale, window, softcap)
     for_keys = d_k is not None or d_v is not None
-    steps = _band_steps(chosen, causal, window) if for_keys else None
+    steps = _band_steps(q, chosen, causal, window) if for_keys else None
     statistics = lse.new_empty(lse.shape, dtype=torch.int64) if for_keys and steps is None else None
     bands = [
         None if x is None or steps is None else q.new_empty((heads, steps, tokens, chosen.backward_q.step))
@@ -72,15 +72,18 @@ def backward(
             )
 
 
-def _band_steps(chosen: Settings, causal: bool, window: int | None) -> int | None:
-    """The most steps that a block of queries takes, if dK and dV come from a band."""
+def _band_steps(q: Tensor, chosen: Settings, causal: bool, window: int | None) -> int | None:
+    """The most steps that a block of queries takes, if dK and dV are to come from stored bands. Else None."""
     if chosen.band is None or not causal or window is None or window > MAX_BAND_WINDOW:
         return None
-    return ceil_div(window - 1 + chosen.backward_q.block, chosen.backward_q.step)
+    steps = ceil_div(window - 1 + chosen.backward_q.block, chosen.backward_q.step)
+    # Both bands count, so that freezing k or v does not change how the other's gradient is rounded.
+    size = 2 * q.shape[0] * q.shape[1] * steps * chosen.backward_q.step * q.element_size()
+    return steps if size <= devices.limits(q.device).max_band_bytes else None
 
 
 def _programs(tile: Tile, q: Tensor, cu_seqlens: Tensor, heads: int) -> int:
-    """Heads are the fastest index, so that those of a group find its keys and values in the cache."""
+    """The size of the grid. Heads are its fastest index, so that a group finds its keys and values in the cache."""
     return (q.shape[0] // (tile.block * tile.rounds) + cu_seqlens.shape[0] - 1) * tile.rounds * heads
 
 
@@ -113,7 +116,7 @@ def _arguments(
 def _plan(
     heads: int, kv_heads: int, width: int, value_width: int, element_size: int, device: torch.device, changes: int
 ) -> tuple[Settings, tuple[int, ...]]:
-    """`changes` outdates a plan when the device's limits are forced."""
+    """The launch settings and the kernels' constants. `changes` is only a cache key, which `force_limits` advances."""
     group, padded = heads // kv_heads, [max(power_of_two_above(x), 16) for x in (width, value_width)]
     # On Hopper, the assembler of Triton 3.6 can miscompile a kernel whose tiles are swizzled in two ways.
     padded = [max(x, min(max(padded), 64)) for x in padded]

@@ -1,6 +1,5 @@
 """Attention's cases, workloads and peers."""
 
-import itertools
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tigon.ops.attention import op, reference
-from tigon.ops.spec import HALVES, Arguments, Case, Draw, Spec, Workload
+from tigon.ops.spec import HALVES, Arguments, Case, Draw, Spec, Workload, two_lengths
 from tigon.runtime.device import CRAMPED
 
 
@@ -25,15 +24,15 @@ def inputs(
     dtype: torch.dtype | None = None,
     **options: Any,
 ) -> Callable[[Draw], Arguments]:
-    """`spread` is the scaled scores' standard deviation. There are sinks if they have a mean."""
+    """`spread` is the standard deviation of the scaled scores. There are sinks only if `sink_mean` is given."""
 
     def build(draw: Draw) -> Arguments:
-        tokens, bounds = sum(lengths), [0, *itertools.accumulate(lengths)]
+        tokens = sum(lengths)
         given = {
             "q": draw.normal(tokens, heads, width, scale=spread, dtype=dtype),
             "k": draw.normal(tokens, kv_heads, width, dtype=dtype),
             "v": draw.normal(tokens, kv_heads, value_width or width, dtype=dtype),
-            "cu_seqlens": torch.tensor(bounds, dtype=torch.int32, device=draw.device),
+            "cu_seqlens": draw.cu_seqlens(lengths),
             "max_seqlen": max(lengths, default=0),
         }
         if sink_mean is not None:
@@ -44,7 +43,7 @@ def inputs(
 
 
 def _sample(draw: Draw, tokens: int) -> Arguments:
-    return inputs((tokens // 3, tokens - tokens // 3), 2, 1, 32, sink_mean=0.0)(draw)
+    return inputs(two_lengths(tokens), 2, 1, 32, sink_mean=0.0)(draw)
 
 
 def _rows(tokens: int, length: int, heads: int, kv_heads: int, width: int) -> Callable[[Draw], Arguments]:
@@ -70,7 +69,7 @@ def _flash() -> Callable[..., Any]:
 
 
 def _workload(*shape: int) -> Workload:
-    """The reference reads the bounds on the host, so the compiler would build anew for every batch."""
+    """It is not timed compiled: the reference reads the bounds on the host, so each batch would recompile."""
     label = "{} in rows of {}, {} + {} heads of {}"
     return Workload(label, _rows, shape, matmuls=_dense_matmuls, without=("compile",))
 
@@ -115,6 +114,12 @@ SPECS = (
             _large("model-sized-gemma", inputs(_RAGGED, 4, 1, 256, window=512, softcap=50.0)),
             _large("model-sized-gemma-global", inputs(_RAGGED, 4, 1, 256), dtypes=HALVES),
             _large("model-sized-band", inputs(_RAGGED, 4, 2, 192, 128, window=200), dtypes=HALVES),
+            _large(
+                "model-sized-past-the-band",
+                inputs(_RAGGED, 4, 2, 256, window=512),
+                dtypes=(torch.bfloat16,),
+                limits={"max_band_bytes": 0},
+            ),
             _large("model-sized-encoder", inputs(_RAGGED, 4, 4, 80, causal=False), dtypes=HALVES),
             _large("model-sized-latent", inputs(_RAGGED, 4, 4, 192, 128), dtypes=HALVES),
             _large("model-sized-widest", inputs(_RAGGED, 4, 1, 512)),

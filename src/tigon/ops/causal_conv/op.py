@@ -8,7 +8,7 @@ from torch import Tensor
 from tigon.ops.causal_conv import reference
 from tigon.runtime.checks import check_floats, check_shape
 from tigon.runtime.dispatch import runs_kernels
-from tigon.runtime.operator import Values, kernel_operator, wanted_dtypes
+from tigon.runtime.operator import Values, kernel_operator, new_gradient, wanted_dtypes
 from tigon.runtime.sequences import checked_bounds
 from tigon.runtime.sharding import refuse_dtensors
 
@@ -26,14 +26,14 @@ def causal_conv1d(
     """`activation(bias + sum(weight[:, -1 - i] * x[t - i] for i in range(width)))`, with zeros before each sequence.
 
     Args:
-        x: [batch, tokens, channels].
-        weight: [channels, width], which is `conv.weight.squeeze(1)` of a depthwise `torch.nn.Conv1d`.
-        bias: [channels].
+        x: [batch, tokens, channels], of any float dtype.
+        weight: [channels, width], of any float dtype, for a width of up to 4: a depthwise `conv.weight.squeeze(1)`.
+        bias: [channels], of any float dtype.
         activation: None or "silu".
-        cu_seqlens: [sequences + 1], the bounds of the sequences among all `batch * tokens`. By default, the rows.
+        cu_seqlens: [sequences + 1], integer bounds among all `batch * tokens`. By default each row is a sequence.
 
     Returns:
-        The shape and dtype of `x`, computed in fp32.
+        [batch, tokens, channels], computed in fp32 and rounded to the dtype of `x`.
     """
     check_floats("x", x)
     if x.ndim != 3:
@@ -68,9 +68,7 @@ def _backward(
     d_y: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, cu_seqlens: Tensor | None, silu: bool,
     x_dtype: torch.dtype | None, weight_dtype: torch.dtype | None, bias_dtype: torch.dtype | None,
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:  # fmt: skip
-    wanted = (x.shape, x_dtype), (weight.shape, weight_dtype), (x.shape[2:], bias_dtype)
-    d_x, d_weight, d_bias = [None if dtype is None else x.new_empty(shape, dtype=dtype) for shape, dtype in wanted]
-    return d_x, d_weight, d_bias
+    return new_gradient(x, x_dtype), new_gradient(weight, weight_dtype), new_gradient(bias, bias_dtype)
 
 
 def _save(ctx: Any, inputs: Values, _: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""The gradients of all chunks at once, from the S, dS', U and Z that the scans left. `kernels.py` has the notation.
+"""The gradients of all chunks at once, from the S, dS', U and Z that the scans stored. `kernels.py` has the notation.
 
     dQK = dO U^T * D        dKK = -strictly_lower(beta Z U^T * D)        dV = beta Z
     dQ = exp(G) dO S^T + dQK K
@@ -7,14 +7,13 @@
 dQK and dKK pass through memory. That keeps each kernel within its registers, and no matmul's result is transposed on
 its way to another, which is where Triton 3.4 to 3.7.0 is known to give wrong results on Hopper.
 
-dg_t is the sum over all paths that cross token t, each of which has the factor exp(g_t). The usual running sum of
-dG has terms that cancel, and whose rounding would drown the gradient of a steep decay.
+dg_t is the sum over all paths that cross token t, each of which has the factor exp(g_t). The usual running sum of dG
+has terms that cancel, and whose rounding would drown the gradient of a steep decay.
 """
 
 import triton
 import triton.language as tl
 
-from tigon.ops.attention.triton_utils import UNIT, corner, find_block
 from tigon.ops.delta_rule.kernels import VARYING
 from tigon.ops.delta_rule.triton_utils import (
     BETA,
@@ -45,6 +44,7 @@ from tigon.ops.delta_rule.triton_utils import (
 )
 from tigon.runtime.launch import kernel
 from tigon.runtime.triton_utils import load_or, tile_from
+from tigon.runtime.varlen import UNIT, find_block, head_at
 
 _VARYING = [*VARYING, "d_out_token", "d_out_head"]
 
@@ -65,12 +65,12 @@ def tigon_delta_rule_backward_pairs(
     if first >= length:
         return
     dtype: tl.constexpr = scores.dtype.element_ty
-    d_out, v = corner(d_out, d_out_token, d_out_head, start, head), corner(v, v_token, v_head, start, head)
+    d_out, v = head_at(d_out, d_out_token, d_out_head, start, head), head_at(v, v_token, v_head, start, head)
     rates = factor(factors, index, BETA, CHUNK)
     d_scores, d_lower = tl.zeros((CHUNK, CHUNK), tl.float32), tl.zeros((CHUNK, CHUNK), tl.float32)
     d_rates, d_skip = tl.zeros((CHUNK, CHUNK), tl.float32), tl.zeros((CHUNK, CHUNK), tl.float32)  # on the diagonals
     if terms is not None:
-        q, k = corner(q, q_token, q_head, start, head // GROUP), corner(k, k_token, k_head, start, head // GROUP)
+        q, k = head_at(q, q_token, q_head, start, head // GROUP), head_at(k, k_token, k_head, start, head // GROUP)
         queries = load_tokens(q, q_token * UNIT, first, length, 0, CHUNK, D, WIDTH).to(dtype)
         keys = load_tokens(k, k_token * UNIT, first, length, 0, CHUNK, D, WIDTH).to(dtype)
     for column in range(0, V_WIDTH, BLOCK):
@@ -139,7 +139,7 @@ def tigon_delta_rule_backward_keys(
     if first >= length:
         return
     dtype: tl.constexpr = scores.dtype.element_ty
-    q, k = corner(q, q_token, q_head, start, key_head), corner(k, k_token, k_head, start, key_head)
+    q, k = head_at(q, q_token, q_head, start, key_head), head_at(k, k_token, k_head, start, key_head)
     queries = load_tokens(q, q_token * UNIT, first, length, 0, CHUNK, D, WIDTH).to(dtype)
     keys = load_tokens(k, k_token * UNIT, first, length, 0, CHUNK, D, WIDTH).to(dtype)
     total = tl.zeros((CHUNK, D), tl.float32)
@@ -147,7 +147,7 @@ def tigon_delta_rule_backward_keys(
         for member in range(GROUP):
             index = owner.to(tl.int64) * GROUP + member
             read, fade = factor(factors, index, READ_Q, CHUNK), fade_of(factors, index, CHUNK)
-            d_out_rows = corner(d_out, d_out_token, d_out_head, start, key_head * GROUP + member)
+            d_out_rows = head_at(d_out, d_out_token, d_out_head, start, key_head * GROUP + member)
             found, overlap = tl.zeros((CHUNK, D), tl.float32), tl.zeros((BLOCK, BLOCK), tl.float32)
             for column in range(0, V_WIDTH, BLOCK):
                 upstream = load_tokens(d_out_rows, d_out_token * UNIT, first, length, column, CHUNK, BLOCK, V_WIDTH)
@@ -246,7 +246,7 @@ def _through_state(
     V_WIDTH: tl.constexpr, D: tl.constexpr, DV: tl.constexpr, CHUNK: tl.constexpr, PRECISION: tl.constexpr,
     BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """A chunk's [CHUNK, DV] times its [DV, D]."""
+    """The matmul of a chunk's `rows`, [CHUNK, DV], with its state, [DV, D]."""
     total = tl.zeros((CHUNK, D), tl.float32)
     for column in range(0, V_WIDTH, BLOCK):
         left = tl.load(tile_from(rows, DV, index * CHUNK, column, CHUNK, BLOCK))
@@ -263,13 +263,13 @@ def _diagonal(matrix):
 
 @triton.jit
 def _row_dots(left, right, PRECISION: tl.constexpr):
-    """The matrix units have time to spare, and take `right` from shared memory. The registers have no room for it."""
+    """The dot product of each pair of rows, as a matmul's diagonal. That keeps `right` out of the full registers."""
     return _diagonal(tl.dot(left.to(right.dtype), right.T, input_precision=PRECISION))
 
 
 @triton.jit
 def _through_norm(gradient, x, NORMALIZE: tl.constexpr, PRECISION: tl.constexpr):
-    """`gradient` takes the norm as a constant. The norm's own gradient removes the part along x."""
+    """Completes a `gradient` that took the L2 norm of x as a constant, by removing its component along x."""
     if NORMALIZE:
         at = tl.arange(0, x.shape[0])
         # This brings x from shared memory in the gradient's layout.

@@ -10,7 +10,7 @@ For a chunk that starts from the state S, with G the running sum of g in it, and
 
 With no `inverses`, U = beta V and dS lacks its last term. That is Mamba-2's scan (Dao and Gu, 2024).
 
-`prepare` forms T and P for all chunks at once. A scan then owns a BLOCK of one head's value channels. It holds the
+`prepare` forms T and P for all chunks at once. A scan then takes a BLOCK of one head's value channels. It holds the
 state transposed, so each result is the left operand of the next matmul and stays in registers. The norms of q and k
 only enter the `factors` that scale those results, so q and k go to the matrix units as they are.
 
@@ -21,7 +21,6 @@ In bf16, T is kept as two parts: over a run of equal keys its rounding errors wo
 import triton
 import triton.language as tl
 
-from tigon.ops.attention.triton_utils import UNIT, corner, find_block
 from tigon.ops.delta_rule.triton_utils import (
     BETA,
     EPS,
@@ -47,6 +46,7 @@ from tigon.ops.delta_rule.triton_utils import (
 )
 from tigon.runtime.launch import kernel
 from tigon.runtime.triton_utils import exp, tile_from
+from tigon.runtime.varlen import UNIT, find_block, head_at
 
 VARYING = ["tokens", "sequences", "search_steps"]
 VARYING += [f"{name}_{axis}" for name in ("q", "k", "v") for axis in ("token", "head")]
@@ -76,7 +76,7 @@ def tigon_delta_rule_prepare(
     gates = tl.load(g + token * g_token + head.to(tl.int64) * g_head, live, 0.0).to(tl.float32)
     rates = tl.load(beta + token * beta_token + head.to(tl.int64) * beta_head, live, 0.0).to(tl.float32)
 
-    q, k = corner(q, q_token, q_head, start, head // GROUP), corner(k, k_token, k_head, start, head // GROUP)
+    q, k = head_at(q, q_token, q_head, start, head // GROUP), head_at(k, k_token, k_head, start, head // GROUP)
     qk, kk = tl.zeros((CHUNK, CHUNK), tl.float32), tl.zeros((CHUNK, CHUNK), tl.float32)
     q_scale, k_scale = tl.full((CHUNK,), 1.0, tl.float32), tl.full((CHUNK,), 1.0, tl.float32)
     q_squares, k_squares = tl.zeros((CHUNK,), tl.float32), tl.zeros((CHUNK,), tl.float32)
@@ -166,10 +166,11 @@ def _scan(
     HEADS: tl.constexpr, GROUP: tl.constexpr, WIDTH: tl.constexpr, V_WIDTH: tl.constexpr, D: tl.constexpr,
     DV: tl.constexpr, CHUNK: tl.constexpr, PRECISION: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
+    """Carries a BLOCK of one head's state along a sequence, and writes those of its four outputs that are not None."""
     dtype: tl.constexpr = scores.dtype.element_ty
     owner, head, column, start, length, first_index = _place(program, cu_seqlens, tokens, HEADS, DV, CHUNK, BLOCK)
-    q, k = corner(q, q_token, q_head, start, head // GROUP), corner(k, k_token, k_head, start, head // GROUP)
-    v = corner(v, v_token, v_head, start, head)
+    q, k = head_at(q, q_token, q_head, start, head // GROUP), head_at(k, k_token, k_head, start, head // GROUP)
+    v = head_at(v, v_token, v_head, start, head)
     state = _load_state(initial, owner, column, WIDTH, V_WIDTH, D, BLOCK)
     if skip is not None:
         passed = tl.load(skip + head).to(tl.float32)
@@ -216,10 +217,11 @@ def _scan_back(
     HEADS: tl.constexpr, GROUP: tl.constexpr, WIDTH: tl.constexpr, V_WIDTH: tl.constexpr, D: tl.constexpr,
     DV: tl.constexpr, CHUNK: tl.constexpr, PRECISION: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
+    """Carries the state's gradient from a sequence's end to its start."""
     dtype: tl.constexpr = scores.dtype.element_ty
     owner, head, column, start, length, first_index = _place(program, cu_seqlens, tokens, HEADS, DV, CHUNK, BLOCK)
-    q, k = corner(q, q_token, q_head, start, head // GROUP), corner(k, k_token, k_head, start, head // GROUP)
-    d_out = corner(d_out, d_out_token, d_out_head, start, head)
+    q, k = head_at(q, q_token, q_head, start, head // GROUP), head_at(k, k_token, k_head, start, head // GROUP)
+    d_out = head_at(d_out, d_out_token, d_out_head, start, head)
     d_state = _load_state(d_final, owner, column, WIDTH, V_WIDTH, D, BLOCK)
     chunks = tl.cdiv(length, CHUNK)
     for step in tl.range(chunks, num_stages=STAGES):
@@ -250,7 +252,10 @@ def _scan_back(
 def _place(
     program, cu_seqlens, tokens, HEADS: tl.constexpr, DV: tl.constexpr, CHUNK: tl.constexpr, BLOCK: tl.constexpr
 ):
-    """A head's blocks are neighbours, so that they find its keys in the cache. `owner` is sequence * HEADS + head."""
+    """A scan's `sequence * HEADS + head`, head, first channel, sequence start and length, and first chunk.
+
+    A head's blocks are neighbours in the grid, so that they find its keys in the cache.
+    """
     owner, column = program // (DV // BLOCK), program % (DV // BLOCK) * BLOCK
     sequence, head = owner // HEADS, owner % HEADS
     # Whatever the bounds hold, the sequence lies inside the tensors.
@@ -261,7 +266,7 @@ def _place(
 
 @triton.jit
 def _solve(x, inverses, index, TRANSPOSED: tl.constexpr, PRECISION: tl.constexpr):
-    """x T, or x T^T."""
+    """x T, or with TRANSPOSED x T^T, for the chunk's triangular inverse T."""
     PARTS: tl.constexpr = 2 if x.dtype == tl.bfloat16 else 1
     total = tl.zeros(x.shape, tl.float32)
     for part in tl.static_range(PARTS):

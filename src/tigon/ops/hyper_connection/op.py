@@ -9,7 +9,7 @@ from tigon.ops.hyper_connection import reference
 from tigon.ops.hyper_connection.reference import Connection, Form, coefficient_counts
 from tigon.runtime.checks import check_flag, check_floats, check_integer, check_number, check_shape
 from tigon.runtime.dispatch import runs_kernels
-from tigon.runtime.operator import Values, is_traced, kernel_operator, wanted_dtypes
+from tigon.runtime.operator import Values, is_traced, kernel_operator, new_gradient, wanted_dtypes
 from tigon.runtime.sharding import refuse_dtensors
 
 # The kernels keep a token's coefficients, and each step of Sinkhorn's, in registers.
@@ -21,25 +21,30 @@ def hyper_connection(
     sinkhorn_eps: float = 1e-6, pre_eps: float = 0.0, post_scale: float = 2.0, post_eps: float = 0.0,
     collapse: bool = True,
 ) -> Connection:  # fmt: skip
-    """What a hyper-connection (mHC) computes before its layer. Returns `h, post, res, x`.
+    """What a hyper-connection (mHC) computes before its layer: the layer's input, and the mixing coefficients.
 
     `rms_norm(x.flatten(-2)) @ weight.T` has up to three parts. Each, times its `scale` plus its `bias`, gives logits:
 
-        pre = sigmoid(logits) + pre_eps                 [..., n]
-        post = post_scale * sigmoid(logits) + post_eps  [..., n]
-        res = sinkhorn(logits)                          [..., n, n]
-
-    These are in fp32, and None where the part is absent. The layer's input `h` is the streams' sum weighted by `pre`,
-    of [..., channels]. Give the returned `x` to `mix_streams`, and backward adds that gradient without another pass.
+        pre = sigmoid(logits) + pre_eps
+        post = post_scale * sigmoid(logits) + post_eps
+        res = sinkhorn(logits)
 
     Args:
-        x: [..., n, channels], the residual streams.
-        weight: [m, n * channels], where m is n, 2n or 2n + n * n.
-        bias: [m].
-        scale: [1], [2] or [3]: a factor for each part.
-        iterations: Of Sinkhorn's, each over the rows and then the columns. The first step is a softmax.
+        x: [..., n, hidden], the n residual streams, of any float dtype.
+        weight: [m, n * hidden], of any float dtype, where m is n, 2n or 2n + n * n.
+        bias: [m], of any float dtype.
+        scale: [1], [2] or [3], of any float dtype: a factor for each part.
+        eps: Added to the norm's mean square.
+        iterations: How often Sinkhorn normalises the rows and then the columns. Its first step is a softmax.
         sinkhorn_eps: Added to that softmax, and to each later sum.
-        collapse: If false, `pre` is returned in place of `h`.
+        pre_eps, post_scale, post_eps: As in the formulas above.
+        collapse: If false, `pre`, of [..., n] in fp32, is returned in place of `h`.
+
+    Returns:
+        h: [..., hidden], in the dtype of `x`. The layer's input: the streams' sum, weighted by `pre`.
+        post: [..., n] in fp32, or None if that part is absent.
+        res: [..., n, n] in fp32, or None if that part is absent.
+        x: The streams again. Give these to `mix_streams`, and backward adds that gradient without another pass.
     """
     check_floats("x", x, min_axes=2)
     for name, value in (("weight", weight), ("bias", bias), ("scale", scale)):
@@ -64,13 +69,16 @@ def hyper_connection(
 def mix_streams(x: Tensor, res: Tensor | None, y: Tensor | None = None, post: Tensor | None = None) -> Tensor:
     """What a hyper-connection computes after its layer: `res @ x + post[..., None] * y[..., None, :]`.
 
-    It is summed in fp32, and has the dtype of `x`, also under autocast.
+    Each tensor may have any float dtype.
 
     Args:
-        x: [..., n, channels], the residual streams.
+        x: [..., n, hidden], the residual streams.
         res: [..., m, n], for a result of m streams. None stands for the identity.
-        y: [..., channels], the layer's output. With None, nothing is added.
+        y: [..., hidden], the layer's output. With None, nothing is added.
         post: [..., m], given together with `y`.
+
+    Returns:
+        [..., m, hidden], summed in fp32 and rounded to the dtype of `x`, also under autocast.
     """
     check_floats("x", x, min_axes=2)
     tokens, outputs = x.shape[:-2], x.shape[-2]
@@ -99,25 +107,25 @@ def connect(x: Tensor, weight: Tensor, bias: Tensor, scale: Tensor, form: Form) 
     if not (runs_kernels(x, weight, bias, scale) and fits_kernels(x, form.iterations)):
         return reference.connect(x, weight, bias, scale, form)
     # A registered op may not return its input.
-    passes_on = x.requires_grad and not is_traced(x, weight, bias, scale)
-    h, pre, post, res, again, _, _ = _connect(x, weight, bias, scale, passes_on, *form)
-    return h if form.collapse else pre, post, res, again if passes_on else x.view_as(x)
+    returns_x = x.requires_grad and not is_traced(x, weight, bias, scale)
+    h, pre, post, res, again, _, _ = connect_op(x, weight, bias, scale, returns_x, *form)
+    return h if form.collapse else pre, post, res, again if returns_x else x.view_as(x)
 
 
 def mix(x: Tensor, res: Tensor | None, y: Tensor | None, post: Tensor | None) -> Tensor:
     """`mix_streams`, for a caller that has checked the arguments."""
     if not (runs_kernels(x, res, y, post) and fits_kernels(x) and (res is None or fits_kernels(res))):
         return reference.mix_streams(x, res, y, post)
-    return _mix(x, res, y, post)
+    return mix_op(x, res, y, post)
 
 
 @kernel_operator("hyper_connection", "tigon.ops.hyper_connection.launchers:connect", replay=True)
-def _connect(
-    x: Tensor, weight: Tensor, bias: Tensor, scale: Tensor, passes_on: bool,
+def connect_op(
+    x: Tensor, weight: Tensor, bias: Tensor, scale: Tensor, returns_x: bool,
     eps: float, iterations: int, sinkhorn_eps: float, pre_eps: float, post_scale: float, post_eps: float,
     collapse: bool,
 ) -> tuple[Tensor | None, Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor, Tensor]:  # fmt: skip
-    """Gives h, pre, post, res and x, and for backward the projection of the normed streams and their inverse rms."""
+    """Allocates h, pre, post and res, then returns x itself, then the normed projection and the inverse rms."""
     tokens, n, parts = x.shape[:-2], x.shape[-2], scale.shape[0]
 
     def floats(*sizes: int) -> Tensor:
@@ -125,42 +133,43 @@ def _connect(
 
     h = x.new_empty((*tokens, x.shape[-1])) if collapse else None
     post, res = floats(n) if parts > 1 else None, floats(n, n) if parts > 2 else None
-    return h, floats(n), post, res, x if passes_on else None, floats(weight.shape[0]), floats()
+    return h, floats(n), post, res, x if returns_x else None, floats(weight.shape[0]), floats()
 
 
 @kernel_operator("hyper_connection_backward", "tigon.ops.hyper_connection.launchers:connect_backward", replay=True)
-def _connect_backward(
-    d_h: Tensor | None, d_pre: Tensor | None, d_post: Tensor | None, d_res: Tensor | None, d_again: Tensor | None,
+def connect_backward_op(
+    d_h: Tensor | None, d_pre: Tensor | None, d_post: Tensor | None, d_res: Tensor | None, d_residual: Tensor | None,
     x: Tensor, weight: Tensor, bias: Tensor, scale: Tensor, pre: Tensor, projected: Tensor, inverse_rms: Tensor,
     iterations: int, sinkhorn_eps: float, post_scale: float,
     d_x: torch.dtype | None, d_weight: torch.dtype | None, d_bias: torch.dtype | None, d_scale: torch.dtype | None,
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]:  # fmt: skip
-    """Gives the gradients that have a dtype. Takes that of `h` or that of `pre`, and not both."""
-    return _like(x, d_x), _like(weight, d_weight), _like(bias, d_bias), _like(scale, d_scale)
+    """Allocates the gradients whose dtype is not None. Only one of `d_h` and `d_pre` is given."""
+    return (
+        new_gradient(x, d_x),
+        new_gradient(weight, d_weight),
+        new_gradient(bias, d_bias),
+        new_gradient(scale, d_scale),
+    )
 
 
 @kernel_operator("mix_streams", "tigon.ops.hyper_connection.launchers:mix", replay=True)
-def _mix(x: Tensor, res: Tensor | None, y: Tensor | None, post: Tensor | None) -> Tensor:
+def mix_op(x: Tensor, res: Tensor | None, y: Tensor | None, post: Tensor | None) -> Tensor:
     return x.new_empty(x.shape if res is None else (*res.shape[:-1], x.shape[-1]))
 
 
 @kernel_operator("mix_streams_backward", "tigon.ops.hyper_connection.launchers:mix_backward", replay=True)
-def _mix_backward(
+def mix_backward_op(
     d_mixed: Tensor, x: Tensor | None, res: Tensor | None, y: Tensor | None, post: Tensor | None,
     d_x: torch.dtype | None, d_res: torch.dtype | None, d_y: torch.dtype | None, d_post: torch.dtype | None,
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]:  # fmt: skip
-    """Gives the gradients that have a dtype. `x` is needed only for that of `res`, and `y` for that of `post`."""
+    """Allocates the gradients whose dtype is not None. `x` is only read for `d_res`, and `y` for `d_post`."""
     tokens, channels = d_mixed.shape[:-2], d_mixed.shape[-1]
     return (
         None if d_x is None or res is None else res.new_empty((*tokens, res.shape[-1], channels), dtype=d_x),
-        _like(res, d_res),
+        new_gradient(res, d_res),
         None if d_y is None else d_mixed.new_empty((*tokens, channels), dtype=d_y),
-        _like(post, d_post),
+        new_gradient(post, d_post),
     )
-
-
-def _like(x: Tensor | None, dtype: torch.dtype | None) -> Tensor | None:
-    return None if x is None or dtype is None else x.new_empty(x.shape, dtype=dtype)
 
 
 def _save_connection(ctx: Any, inputs: Values, outputs: Values) -> None:
@@ -173,10 +182,11 @@ def _save_connection(ctx: Any, inputs: Values, outputs: Values) -> None:
 def _connection_gradients(ctx: Any, *upstream: Tensor | None) -> Values:
     if all(grad is None for grad in upstream[:4]):
         return (upstream[4],)
-    return _connect_backward(*upstream[:5], *ctx.saved_tensors, *ctx.options)
+    return connect_backward_op(*upstream[:5], *ctx.saved_tensors, *ctx.options)
 
 
 def saved_by_mix(inputs: Values, wanted: list[torch.dtype | None]) -> Values:
+    """What `mix_streams` saves for these `wanted_dtypes`."""
     x, res, y, post = inputs
     return x if wanted[1] else None, res, y if wanted[3] else None, post
 
@@ -188,9 +198,9 @@ def _save_mix(ctx: Any, inputs: Values, _: Tensor) -> None:
 
 def _mix_gradients(ctx: Any, d_mixed: Tensor) -> Values:
     saved = ctx.saved_tensors
-    d_x, *others = _mix_backward(d_mixed, *saved, *ctx.wanted)
+    d_x, *others = mix_backward_op(d_mixed, *saved, *ctx.wanted)
     return d_mixed if saved[1] is None and ctx.wanted[0] else d_x, *others
 
 
-_connect.differentiate(_save_connection, _connection_gradients)
-_mix.differentiate(_save_mix, _mix_gradients)
+connect_op.differentiate(_save_connection, _connection_gradients)
+mix_op.differentiate(_save_mix, _mix_gradients)

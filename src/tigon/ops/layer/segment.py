@@ -1,7 +1,7 @@
-"""A straight run of a layer's steps as one autograd node.
+"""Runs consecutive steps of a decoder layer as one autograd node.
 
-The host pays for each node and for each check of an argument. So the steps are bound once to each set of shapes and
-dtypes, and each pass is then replayed as a straight list of launches.
+Each autograd node and each argument check costs host time. So the steps are bound once to each set of shapes and
+dtypes, and forward and backward are then replayed as straight lists of launches.
 """
 
 import contextlib
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 
 from tigon.ops.fp8.op import has_fp8
-from tigon.ops.layer.step import Bound, Setting, Step
+from tigon.ops.layer.step import BoundStep, CallState, Step
 from tigon.runtime import replay
 from tigon.runtime.checkpoints import bundle, checkpoint_pass, unbundle
 from tigon.runtime.device import limits
@@ -31,25 +31,25 @@ from tigon.runtime.operator import (
 from tigon.runtime.replay import Replay
 
 _FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
-_REMEMBERED = 1024  # sets of shapes; each new token count adds one
-_AS_IT_IS = contextlib.nullcontext()
+_MAX_SCHEDULES = 1024  # sets of shapes; each new token count adds one
+_NO_CONTEXT = contextlib.nullcontext()
 
 
 class Link(NamedTuple):
-    """A step's place. The slots number the segment's tensors, and then each step's outputs in turn."""
+    """A step, with the slots that it reads and writes. Slots number the segment's tensors, then each step's outputs."""
 
     step: Step
     inputs: tuple[int, ...]
-    numbers: slice  # of the segment's
+    numbers: slice  # the step's share of the segment's non-tensor arguments
     outputs: slice
-    recomputes: int | None = None  # the link that can make this one's first input again
+    recomputes: int | None = None  # the index of the link that can recompute this one's first input
 
 
 class _Task(NamedTuple):
-    bound: Bound
+    bound: BoundStep
     link: Link
     dead: tuple[int, ...]  # the slots that no later step reads
-    dtype: torch.dtype  # of the first output. A replay cannot ask a meta tensor, which is none of its own.
+    dtype: torch.dtype  # of the first output; reading it from the meta tensor would spoil a recording
 
 
 class _Schedule:
@@ -62,21 +62,23 @@ class _Schedule:
         self._replays: dict[Hashable, Replay] = {}
 
     def replay(self, function: Callable[..., Any], options: tuple[Any, ...], layout: Hashable, args: list[Any]) -> Any:
-        """The second layer of a model already records, so a token count never met gains too."""
+        """Runs `function` through a cached `Replay`, which a model's second layer already records."""
         if (replay := self._replays.get(key := (function, options, layout))) is None:
             replay = self._replays[key] = Replay(functools.partial(function, self.tasks, self.shapes, *options), 1)
-        with torch._C._DisableAutocast() if self.autocast or function is _backward else _AS_IT_IS:
+        with torch._C._DisableAutocast() if self.autocast or function is _backward else _NO_CONTEXT:
             return replay(args)
 
 
 class Segment:
+    """Steps that run as one autograd node. `outputs` are the slots that it returns."""
+
     def __init__(self, links: Sequence[Link], outputs: Sequence[int]) -> None:
         self.links, self.outputs = tuple(links), tuple(outputs)
         self._schedules: dict[tuple[Any, ...], _Schedule | None] = {}
         self.packed = tuple([link.inputs[at] for link in links for at in getattr(link.step, "packed", ())])
 
     def __call__(self, tensors: Sequence[Any], numbers: Sequence[Any] = ()) -> Sequence[Tensor] | None:
-        """The outputs. None if the inputs do not suit a step, or if several steps must be seen one by one."""
+        """The outputs, or None if a step does not take these inputs or a tracer must see several steps one by one."""
         if not is_traced():
             try:
                 kind = tensors[0].device.type
@@ -88,22 +90,24 @@ class Segment:
             except (AttributeError, RuntimeError, TypeError):  # not a tensor, or a nested or a meta one
                 return None
             if schedule is self:
-                if len(self._schedules) >= _REMEMBERED:
+                if len(self._schedules) >= _MAX_SCHEDULES:
                     self._schedules.clear()
                 schedule = self._schedules[key] = self._schedule(tensors, numbers)
             if type(schedule) is _Schedule:
                 return _run(schedule, tensors)
-        if len(self.links) > 1 or (setting := _setting(tensors, self.packed)) is None:
+        if len(self.links) > 1 or (state := _call_state(tensors, self.packed)) is None:
             return None
         link = self.links[0]
         inputs = [*[tensors[slot] for slot in link.inputs], *numbers]
-        if not link.step.suits(setting, *inputs):
+        if not link.step.suits(state, *inputs):
             return None
         results = link.step.apply(*inputs)
         return [results[slot - link.outputs.start] for slot in self.outputs]
 
     def _schedule(self, tensors: Sequence[Any], numbers: Sequence[Any]) -> _Schedule | None:
-        if (setting := _setting(tensors, self.packed)) is None or any(isinstance(number, Tensor) for number in numbers):
+        """Binds every step to meta tensors like these inputs. None if one of them cannot be bound."""
+        state = _call_state(tensors, self.packed)
+        if state is None or any(isinstance(number, Tensor) for number in numbers):
             return None
         slots = [_meta_like(x) for x in tensors]
         least = limits(tensors[0].device).worth_rebuilding
@@ -115,8 +119,8 @@ class Segment:
                 recomputed = at in sources and inputs[0].nbytes >= least and torch.is_grad_enabled()
             else:
                 recomputed = tasks[link.recomputes].bound.recompute is not None
-            feeds_fp8 = (recomputed or not torch.is_grad_enabled()) and self._feeds(link, "takes_operands")
-            own = setting._replace(recomputed=recomputed, feeds_matmuls=self._feeds(link, "is_matmul"))
+            feeds_fp8 = (recomputed or not torch.is_grad_enabled()) and self._feeds(link, "takes_fp8_input")
+            own = state._replace(recomputed=recomputed, feeds_matmuls=self._feeds(link, "is_matmul"))
             own = own._replace(
                 feeds_fp8=feeds_fp8, fp8_sources=tuple([self._fp8_source(x, slots) for x in link.inputs])
             )
@@ -125,26 +129,27 @@ class Segment:
             slots += bound.outputs
             later = {*self.outputs, *[slot for other in self.links[at + 1 :] for slot in other.inputs]}
             tasks.append(_Task(bound, link, tuple(set(link.inputs) - later), bound.outputs[0].dtype))
-        return _Schedule(tasks, slots, self, setting.autocast is not None)
+        return _Schedule(tasks, slots, self, state.autocast is not None)
 
     def _fp8_source(self, slot: int, slots: Sequence[Tensor]) -> int | None:
-        """See `Setting`."""
+        """The width of the matmul result that this slot is a view of, if that matmul takes a deferred gradient."""
         maker = next((x for x in self.links if x.outputs.start <= slot < x.outputs.stop), None)
         if maker is None or slot in self.outputs or sum(link.inputs.count(slot) for link in self.links) != 1:
             return None
         if getattr(maker.step, "is_view", False):
             return self._fp8_source(maker.inputs[0], slots)
-        return slots[slot].shape[-1] if getattr(maker.step, "takes_unwritten", False) else None
+        return slots[slot].shape[-1] if getattr(maker.step, "takes_deferred_gradient", False) else None
 
     def _feeds(self, link: Link, trait: str) -> bool:
-        """Whether its first output is only ever the first input of steps that have this trait."""
+        """Whether the link's first output is read only as the first input of steps that have this attribute set."""
         slot = link.outputs.start
         readers = [each for each in self.links if slot in each.inputs]
         have_it = all(getattr(each.step, trait, False) and slot not in each.inputs[1:] for each in readers)
         return bool(readers) and have_it and slot not in self.outputs
 
 
-def _setting(tensors: Sequence[Any], packed: Sequence[int]) -> Setting | None:
+def _call_state(tensors: Sequence[Any], packed: Sequence[int]) -> CallState | None:
+    """The call's state, or None unless all are plain tensors on one device, and floats but for `packed` ones."""
     first, floats = tensors[0], [x for slot, x in enumerate(tensors) if slot not in packed]
     if any(type(x) not in (Tensor, nn.Parameter) or x.device != first.device for x in tensors):
         return None
@@ -153,7 +158,7 @@ def _setting(tensors: Sequence[Any], packed: Sequence[int]) -> Setting | None:
     kind = first.device.type
     autocast = not first.is_meta and torch.is_autocast_enabled(kind)
     dtype = torch.get_autocast_dtype(kind) if autocast else None
-    return Setting(dtype, runs_kernels(*floats), not first.is_cpu, has_fp8(first.device))
+    return CallState(dtype, runs_kernels(*floats), not first.is_cpu, has_fp8(first.device))
 
 
 def _meta_like(x: Tensor) -> Tensor:
@@ -179,6 +184,7 @@ def _run(schedule: _Schedule, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
 
 
 def _finish(tasks: object, shapes: object, function: Callable[..., Tensor], args: list[Any]) -> Tensor:
+    """Runs a step's deferred work. It has this signature so that `_Schedule.replay` can call it."""
     return function(*args)
 
 
@@ -190,7 +196,7 @@ def _forward(
     defers: bool,
     values: list[Any],
 ) -> tuple[Any, ...]:
-    """The outputs, what is saved, how much of that by each step, and any work that is left."""
+    """Returns the outputs, the saved tensors, how many of those each step saved, and any work that was deferred."""
     saved: list[Any] = []
     tensors, counts = tuple(values), []
     values += [None] * (len(shapes) - len(values))
@@ -220,7 +226,7 @@ def _forward(
 def _backward(
     tasks: Sequence[_Task], shapes: Sequence[torch.Size], outputs: Sequence[int], counts: Sequence[int], args: list[Any]
 ) -> list[Tensor | None]:
-    """Takes the outputs' gradients and then what was saved, and frees each step's part once that step is done."""
+    """`args` are the outputs' gradients and then the saved tensors. Each step's are freed once that step is done."""
     grads: list[Any] = [None] * len(shapes)
     for slot in outputs:
         grads[slot] = args.pop(0)
@@ -283,9 +289,9 @@ _apply = direct_apply(TigonSegment)
 
 
 def chain(*steps: tuple[Step, int, int]) -> Segment:
-    """Each `(step, tensors, outputs)` takes the first output of the one before, and that many tensors of its own.
+    """A segment in which each step reads the first output of the one before. The non-tensor arguments go to the last.
 
-    The numbers go to the last.
+    Each argument is a step, the number of its other input tensors, and the number of its outputs.
     """
     links: list[Link] = []
     start, slot = 1, 1 + sum(count for _, count, _ in steps)

@@ -1,8 +1,6 @@
-"""A gated MLP's two steps around its activation: in a matmul's epilogue where that pays, and else after it."""
+"""A gated MLP's activation and its backward: in a matmul's epilogue where that is faster, or else on their own."""
 
-import functools
 from collections.abc import Sequence
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -17,12 +15,16 @@ from tigon.ops.linear import group
 from tigon.ops.linear.group import Group, Kept, Upstream
 from tigon.runtime.dispatch import runs_kernels
 from tigon.runtime.layout import describable
-from tigon.runtime.operator import on_device_of
+from tigon.runtime.operator import lazy_import, on_device_of
 from tigon.runtime.replay import as_one_call, replayed
+
+_matmul_kernels = lazy_import("tigon.ops.linear.kernels")
+_gated_kernels = lazy_import("tigon.ops.gated.kernels")
+_fp8_kernels = lazy_import("tigon.ops.gated.fp8_kernels")
 
 
 class Gating(NamedTuple):
-    """The "halves" are the gate and up, as two matrices or as one packed one."""
+    """How an MLP gates. Its "halves" are the results of the gate and up layers: two matrices, or one packed one."""
 
     activation: Activation
     interleaved: bool = False
@@ -36,10 +38,10 @@ class Gating(NamedTuple):
         return gated(*_pair(halves), self.activation, self.interleaved)
 
     def forward(self, x: Any, ins: Group, down: Group, key: Tensor | None = None) -> tuple[Any, list[Tensor], Kept]:
-        """From a matrix: the activation, the halves, and what else the layers keep."""
+        """Runs the gate and up layers on a matrix. Returns the activation, the halves, and what else backward needs."""
         kept, weights = group.low_ranks(x, ins, key), [layer.weight for layer in ins.layers]
-        is_bare = self._may_fuse and ins.is_bare and all(layer.bias is None for layer in ins.layers)
-        if is_bare and runs_kernels(x) and _kernels()[0].pays(x, sum(map(len, weights))):
+        is_plain = self._may_fuse and ins.is_plain and all(layer.bias is None for layer in ins.layers)
+        if is_plain and runs_kernels(x) and _matmul_kernels().pays(x, sum(map(len, weights))):
             activated, *halves = _matmul_and_gate(self, x, *weights)
             return activated, halves, kept
         halves = group.results(x, kept, ins)
@@ -47,14 +49,15 @@ class Gating(NamedTuple):
         return self._cast_forward(halves, down.adapters is not None) if casts else self.apply(halves), halves, kept
 
     def _cast_forward(self, halves: Sequence[Tensor], plain_too: bool) -> Operand:
-        gate, up = _apart(halves, 1)
+        """The activation as the down projection's FP8 operand. `plain_too` also keeps it unquantised, for adapters."""
+        gate, up = _split_halves(halves, 1)
         activated = new_operand(gate, *gate.shape)._replace(plain=gate.new_empty(gate.shape) if plain_too else None)
         with on_device_of(gate):
-            _kernels()[2].forward(gate, up, self.activation, activated)
+            _fp8_kernels().forward(gate, up, self.activation, activated)
         return activated
 
     def casts_backward(self, ins: Group) -> bool:
-        """Whether `cast_backward` serves. Up's gradient must start a block."""
+        """Whether `cast_backward` applies. In a packed FP8 layer, up's gradient must start at a block's edge."""
         return (
             ins.fp8 and not self.interleaved and (len(ins.layers) == 2 or len(ins.layers[0].weight) % (2 * BLOCK) == 0)
         )
@@ -62,7 +65,7 @@ class Gating(NamedTuple):
     def cast_backward(
         self, down: Upstream, halves: Sequence[Tensor], ins: Group, cast: Operand, overwrite: bool
     ) -> tuple[Sequence[Any], Any]:
-        """As `backward`, but it fills `cast`, and gives plain tensors only where a bias or an adapter reads them."""
+        """As `backward`, but it writes the FP8 operand `cast`, and plain tensors only for a bias or an adapter."""
         d_activated, halves = group.input_gradient(down, halves[0].dtype), [half.contiguous() for half in halves]
         again = new_operand(d_activated, *d_activated.shape[::-1]) if any(down.cast.trained) else None
         activated = None if down.group.adapters is None else d_activated
@@ -70,16 +73,16 @@ class Gating(NamedTuple):
         if reads_plain := ins.adapters is not None or any(layer.bias is not None for layer in ins.layers):
             d_halves = halves if overwrite and again is None else [torch.empty_like(half) for half in halves]
         with on_device_of(d_activated):
-            _kernels()[2].backward(
-                d_activated, *_apart(halves, 1), self.activation, cast, again,
-                *(_apart(d_halves, 1) if reads_plain else (None, None)), activated,
+            _fp8_kernels().backward(
+                d_activated, *_split_halves(halves, 1), self.activation, cast, again,
+                *(_split_halves(d_halves, 1) if reads_plain else (None, None)), activated,
             )  # fmt: skip
         return d_halves, activated if again is None else again._replace(plain=activated)
 
     def backward(
         self, down: Upstream, halves: Sequence[Tensor], want_activated: bool, overwrite: bool
     ) -> tuple[list[Tensor], Tensor | None]:
-        """The halves' gradients, with `overwrite` in their place, and the activation again."""
+        """Returns the halves' gradients, with `overwrite` in their place, and the recomputed activation."""
         d_y: Any = down.d_ys[0]
         weight = down.group.layers[0].weight
         if not runs_kernels(d_y):
@@ -91,61 +94,58 @@ class Gating(NamedTuple):
 
         halves = [half.contiguous() for half in halves]  # a hook on saved tensors may have changed their layout
         d_halves = halves if overwrite else [torch.empty_like(half) for half in halves]
-        if self._may_fuse and down.group.is_bare and _kernels()[0].pays(d_y, weight.shape[1]):
-            return d_halves, _matmul_and_ungate(self, d_y, weight, halves, d_halves, want_activated)
-        return d_halves, self.ungate(group.input_gradient(down, d_y.dtype), halves, d_halves, want_activated)
+        if self._may_fuse and down.group.is_plain and _matmul_kernels().pays(d_y, weight.shape[1]):
+            return d_halves, _matmul_and_gate_backward(self, d_y, weight, halves, d_halves, want_activated)
+        d_activated = group.input_gradient(down, d_y.dtype)
+        return d_halves, self.activation_backward(d_activated, halves, d_halves, want_activated)
 
-    def ungate(self, d_activated: Any, halves: Sequence[Tensor], d_halves: Sequence[Tensor], again: bool) -> Any:
-        """Fills `d_halves`. With `again`, the activation takes its gradient's place, and is returned."""
+    def activation_backward(
+        self, d_activated: Any, halves: Sequence[Tensor], d_halves: Sequence[Tensor], again: bool
+    ) -> Any:
+        """Fills `d_halves`. With `again`, it also recomputes the activation over `d_activated`, and returns that."""
         activated, options = d_activated if again else None, (self.activation, self.interleaved, True, len(halves) == 2)
         with on_device_of(d_activated):
-            _kernels()[1].backward(d_activated, *_pair(halves), *options, *_pair(d_halves), activated)
+            _gated_kernels().backward(d_activated, *_pair(halves), *options, *_pair(d_halves), activated)
         return activated
 
 
 @as_one_call
 def _matmul_and_gate(gating: Gating, x: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
-    """The activation and the halves. The distance between the weights differs between layers that share a replay."""
-    gate, up = _apart(weights, 0)
+    """Returns the activation and the halves. It reads the weights' addresses, which differ between layers."""
+    gate, up = _split_halves(weights, 0)
     return _matmul_and_gate_at(gating, up.data_ptr() - gate.data_ptr(), x, *weights)
 
 
 @replayed
 def _matmul_and_gate_at(gating: Gating, distance: int, x: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
-    kernels, apart = _kernels()[0], _apart(weights, 0)
+    kernels, apart = _matmul_kernels(), _split_halves(weights, 0)
     if not kernels.can_load(x, *apart, distance):
         halves = [x.mm(weight.t()) for weight in weights]
         return gating.apply(halves), *halves
     halves, activated = [x.new_empty(len(x), len(weight)) for weight in weights], x.new_empty(len(x), len(apart[0]))
     with on_device_of(x):
-        kernels.forward(x, *apart, distance, gating.activation, *_apart(halves, 1), activated)
+        kernels.forward(x, *apart, distance, gating.activation, *_split_halves(halves, 1), activated)
     return activated, *halves
 
 
-def _matmul_and_ungate(
+def _matmul_and_gate_backward(
     gating: Gating, d_y: Tensor, weight: Tensor, halves: Sequence[Tensor], d_halves: Sequence[Tensor], again: bool
 ) -> Tensor | None:
     if not (describable(d_y) and describable(weight)):
-        return gating.ungate(d_y.mm(weight), halves, d_halves, again)
+        return gating.activation_backward(d_y.mm(weight), halves, d_halves, again)
     activated = d_y.new_empty(len(d_y), weight.shape[1]) if again else None
     with on_device_of(d_y):
-        _kernels()[0].backward(d_y, weight, *_apart(halves, 1), gating.activation, *_apart(d_halves, 1), activated)
+        _matmul_kernels().backward(
+            d_y, weight, *_split_halves(halves, 1), gating.activation, *_split_halves(d_halves, 1), activated
+        )
     return activated
 
 
 def _pair(halves: Sequence[Tensor]) -> tuple[Tensor, Tensor | None]:
+    """The halves as `gate, up`, where `up` is None if they are packed in one."""
     return halves[0], halves[1] if len(halves) == 2 else None
 
 
-def _apart(halves: Sequence[Tensor], axis: int) -> Sequence[Tensor]:
+def _split_halves(halves: Sequence[Tensor], axis: int) -> Sequence[Tensor]:
+    """The halves as two tensors, also if they are packed along this axis."""
     return halves if len(halves) == 2 else halves[0].tensor_split(2, axis)
-
-
-@functools.cache
-def _kernels() -> tuple[ModuleType, ModuleType, ModuleType]:
-    """Imported at first use, because importing Tigon must not need Triton."""
-    from tigon.ops.gated import fp8_kernels
-    from tigon.ops.gated import kernels as gated_kernels
-    from tigon.ops.linear import kernels
-
-    return kernels, gated_kernels, fp8_kernels

@@ -1,4 +1,4 @@
-"""The flat list in which a step takes its linear layers.
+"""Converts between linear layers and the flat list of inputs in which a step takes them.
 
 Each layer gives its weight's tensors, [its bias], each adapter's a and b, and [its magnitude]. All the scales follow.
 """
@@ -10,17 +10,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tigon.ops.layer.step import Setting, is_trained
+from tigon.ops.layer.step import CallState, is_trained
 from tigon.ops.linear.group import Group, Layer
 from tigon.ops.linear.inputs import Recompute, Saved, Unneeded, as_dtype
 from tigon.ops.linear.lora.adapters import Adapters, Lora
 from tigon.ops.linear.reference import Projection
-from tigon.ops.linear.sums import Sum
+from tigon.ops.linear.sums import GradientSum
 from tigon.ops.linear.weights import FourBit, Quantisation
 
 
 class Parts(NamedTuple):
-    """What a linear layer has beside a dense weight."""
+    """Describes a linear layer: which tensors it has beside its weight, and how that weight is stored."""
 
     bias: bool = False
     dropouts: tuple[float, ...] = ()  # one for each adapter
@@ -30,15 +30,17 @@ class Parts(NamedTuple):
 
     @property
     def packed(self) -> int:
+        """The number of tensors that hold its quantised weight, or 0 for a dense one."""
         return 0 if self.quantisation is None else self.quantisation.tensors
 
     @property
     def tensors(self) -> int:
+        """The number of its tensors in the flat list."""
         return (self.packed or 1) + self.bias + 2 * len(self.dropouts) + self.magnitude
 
 
 def packed_positions(layers: Sequence[Parts], start: int) -> list[int]:
-    """Of the tensors that hold quantised weights, if the layers' tensors begin at `start`."""
+    """The positions of the tensors that hold quantised weights, if the layers' tensors begin at `start`."""
     found: list[int] = []
     for parts in layers:
         found += range(start, start + parts.packed)
@@ -47,6 +49,7 @@ def packed_positions(layers: Sequence[Parts], start: int) -> list[int]:
 
 
 def projections_of(layers: Sequence[Parts], inputs: Sequence[Any]) -> list[Projection]:
+    """Rebuilds the layers from the flat list."""
     count = sum([parts.tensors for parts in layers])
     tensors, scales, found = iter(inputs[:count]), iter(inputs[count:]), []
     for parts in layers:
@@ -76,14 +79,14 @@ def scales_of(projections: Sequence[Projection]) -> list[float]:
     return [adapter.scale for each in projections for adapter in each.adapters]
 
 
-def fit(setting: Setting, x: Tensor, width: int, projections: Sequence[Projection]) -> bool:
-    """Whether they take rows of this width, their matmuls have the dtype of `x`'s, and their adapters' have one too."""
-    dtype, low_dtypes = setting.matmul_dtype(x), set()
+def are_fusable(state: CallState, x: Tensor, width: int, projections: Sequence[Projection]) -> bool:
+    """Whether the layers take rows of this width, their matmuls have the dtype of `x`'s, and all adapters share one."""
+    dtype, low_dtypes = state.matmul_dtype(x), set()
     for weight, bias, adapters, magnitude, _ in projections:
         if isinstance(weight, FourBit):
-            if not _suits_four_bits(setting, x, weight.quantisation.compute_dtype):
+            if not _suits_four_bits(state, x, weight.quantisation.compute_dtype):
                 return False
-        elif any(each is not None and setting.matmul_dtype(each) != dtype for each in (weight, bias)):
+        elif any(each is not None and state.matmul_dtype(each) != dtype for each in (weight, bias)):
             return False
         outputs = weight.shape[0]
         if tuple(weight.shape) != (outputs, width):
@@ -91,33 +94,36 @@ def fit(setting: Setting, x: Tensor, width: int, projections: Sequence[Projectio
         if any(vector is not None and vector.shape != (outputs,) for vector in (bias, magnitude)):
             return False
         for a, b, _, _ in adapters:
-            low_dtypes |= {setting.matmul_dtype(a), setting.matmul_dtype(b)}
+            low_dtypes |= {state.matmul_dtype(a), state.matmul_dtype(b)}
             if (a.shape[1:], b.shape) != ((width,), (outputs, len(a))):
                 return False
     return len(low_dtypes) == 0 or low_dtypes == {dtype} or (low_dtypes == {torch.float32} and dtype.itemsize == 2)
 
 
-def _suits_four_bits(setting: Setting, x: Tensor, compute_dtype: torch.dtype) -> bool:
-    """bitsandbytes casts the input to its compute dtype, and autocast then applies. With no rows it guesses a width."""
-    dtype = setting.matmul_dtype(x)
-    is_own = compute_dtype == dtype or (compute_dtype == torch.float32 and setting.autocast == dtype)
+def _suits_four_bits(state: CallState, x: Tensor, compute_dtype: torch.dtype) -> bool:
+    """Whether bitsandbytes would multiply in the same dtype. It casts to its compute dtype, and autocast then applies.
+
+    An empty input is refused, since bitsandbytes guesses the result's width for it.
+    """
+    dtype = state.matmul_dtype(x)
+    is_own = compute_dtype == dtype or (compute_dtype == torch.float32 and state.autocast == dtype)
     return is_own and x.dtype in (dtype, torch.float32) and 0 not in x.shape
 
 
-def lacks_kernels(setting: Setting, x: Tensor, projections: Sequence[Projection]) -> bool:
-    """FP8 layers then go by `fp8_linear`, which emulates the rounding, or says that the device has no FP8."""
+def lacks_fp8_kernels(state: CallState, x: Tensor, projections: Sequence[Projection]) -> bool:
+    """Whether these are FP8 layers that the kernels cannot run. `fp8_linear` then emulates them, or raises."""
     if not projections[0].fp8:
         return False
-    return not (setting.kernels and setting.has_fp8 and x.numel() and all(each.weight.numel() for each in projections))
+    return not (state.kernels and state.has_fp8 and x.numel() and all(each.weight.numel() for each in projections))
 
 
 def result_dtype(projection: Projection, x_dtype: torch.dtype, dtype: torch.dtype) -> torch.dtype:
-    """bitsandbytes casts the matmul's result back to the input's dtype."""
+    """The dtype of a layer's output: that of its matmul, or for a 4-bit layer the input's, as in bitsandbytes."""
     return x_dtype if isinstance(projection.weight, FourBit) else dtype
 
 
 def needs_input(projections: Sequence[Projection]) -> bool:
-    """Whether a weight that reads it is trained."""
+    """Whether backward needs the layers' input, because a weight that reads it is trained."""
     dense = [each.weight for each in projections if isinstance(each.weight, Tensor)]
     return is_trained(*dense, *[adapter.a for each in projections for adapter in each.adapters])
 
@@ -128,9 +134,9 @@ class Operands:
     A matmul gives its operands' dtype, or fp32: for a tensor that is fp32, and with `wide` for every parameter.
     """
 
-    def __init__(self, setting: Setting, x: Tensor, groups: Sequence[Sequence[Projection]], wide: bool = False) -> None:
-        """The layers of a group read one input."""
-        self.dtype = dtype = setting.matmul_dtype(x)
+    def __init__(self, state: CallState, x: Tensor, groups: Sequence[Sequence[Projection]], wide: bool = False) -> None:
+        """Each of the `groups` is a list of layers that read the same input."""
+        self.dtype = dtype = state.matmul_dtype(x)
         widest, projections = (
             torch.float32 if dtype.itemsize == 2 else dtype,
             [each for group in groups for each in group],
@@ -139,20 +145,20 @@ class Operands:
         def wanted(tensor: Tensor, own: torch.dtype, wide: bool) -> torch.dtype | None:
             return None if not tensor.requires_grad else widest if wide or tensor.dtype == widest else own
 
-        self.x_wanted, self._x_dtype, self._recomputed = wanted(x, dtype, False), x.dtype, setting.recomputed
+        self.x_wanted, self._x_dtype, self._recomputed = wanted(x, dtype, False), x.dtype, state.recomputed
         self._layers, self._scales = [parts_of(each) for each in projections], scales_of(projections)
-        self._sizes, self._adapters = [len(group) for group in groups], [_adapters(setting, x, each) for each in groups]
+        self._sizes, self._adapters = [len(group) for group in groups], [_adapters(state, x, each) for each in groups]
         self._bases = [parts._replace(dropouts=()) for parts in self._layers]
         self._wanted: list[torch.dtype | None] = []
         for parts, each in zip(self._layers, projections, strict=True):
             own = [dtype] * ((parts.packed or 1) + parts.bias)
-            own += [setting.matmul_dtype(half) for adapter in each.adapters for half in adapter[:2]]
+            own += [state.matmul_dtype(half) for adapter in each.adapters for half in adapter[:2]]
             own += [] if each.magnitude is None else [each.magnitude.dtype]
             self._wanted += [wanted(*pair, wide) for pair in zip(tensors_of(each), own, strict=True)]
         self.count = len(groups) + sum(parts.tensors for parts in self._bases)
 
     def source(self, is_needed: bool) -> Any:
-        """How the layers that read `x` get it back."""
+        """The object that keeps `x` for backward: see `inputs.py`."""
         return Unneeded() if not is_needed else Recompute(self.dtype) if self._recomputed else Saved()
 
     def cast(self, x: Tensor, tensors: Sequence[Tensor]) -> tuple[Tensor, list[Any]]:
@@ -171,10 +177,11 @@ class Operands:
         return as_dtype(x, self.dtype), found
 
     def _operand(self, x: Tensor) -> Tensor:
-        """Like PyTorch, backward reads the storage that forward used, whatever a parameter's `.data` is by then."""
+        """A parameter in the matmuls' dtype. It is detached, so that backward reads the storage that forward did."""
         return x.detach() if x.dtype == self.dtype else x.to(self.dtype)
 
     def groups(self, cast: Sequence[Any]) -> list[Group]:
+        """Rebuilds the groups from the list that `cast` returned."""
         found, bases = [], projections_of(self._bases, cast[len(self._sizes) :])
         groups = self._grouped(zip(bases, self._layers, strict=True))
         for adapters, packed, group in zip(self._adapters, cast, groups, strict=False):
@@ -185,23 +192,23 @@ class Operands:
             found.append(Group(layers, adapters and adapters._replace(packed=packed.contiguous()), group[0][1].fp8))
         return found
 
-    def new_sums(self) -> tuple[list[Sum], list[list[Projection]]]:
-        """In the order of the step's inputs, and as each group's layers."""
-        sums = [Sum(dtype) for dtype in self._wanted]
+    def new_sums(self) -> tuple[list[GradientSum], list[list[Projection]]]:
+        """A `GradientSum` for each parameter: as a flat list in input order, and arranged as each group's layers."""
+        sums = [GradientSum(dtype) for dtype in self._wanted]
         return sums, self._grouped(projections_of(self._layers, [*sums, *self._scales]))
 
     def _grouped(self, layers: Iterable[Any]) -> list[list[Any]]:
         rest = iter(layers)
         return [list(itertools.islice(rest, size)) for size in self._sizes]
 
-    def gradients(self, d_x: Tensor | None, sums: Sequence[Sum]) -> list[Tensor | None]:
-        """In the order of the step's inputs."""
+    def gradients(self, d_x: Tensor | None, sums: Sequence[GradientSum]) -> list[Tensor | None]:
+        """The gradients, in the order of the step's inputs."""
         d_x = None if d_x is None else as_dtype(d_x, self._x_dtype)
         return [d_x, *[each.total for each in sums]]
 
 
-def _adapters(setting: Setting, x: Tensor, group: Sequence[Projection]) -> Adapters | None:
+def _adapters(state: CallState, x: Tensor, group: Sequence[Projection]) -> Adapters | None:
     if not (loras := [lora for each in group for lora in each.adapters]):
         return None
     has_work = all(0 not in each.shape for each in (x, *[half for lora in loras for half in lora[:2]]))
-    return Adapters.of(loras, setting.matmul_dtype(loras[0].a), setting.kernels and has_work)
+    return Adapters.of(loras, state.matmul_dtype(loras[0].a), state.kernels and has_work)

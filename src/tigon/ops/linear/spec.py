@@ -58,7 +58,7 @@ def _plain_mlp(
 
 
 def _seeded(dropout: Rates, function: Callable[..., Any], x: Tensor, *rest: Any) -> Any:
-    """So that the op and its reference draw the same keys."""
+    """Calls the function from a fixed seed, so that the op and its reference draw the same dropout masks."""
     if not dropout:
         return function(x, *rest)
     with torch.random.fork_rng([] if x.is_cpu else [x.device], device_type=x.device.type):
@@ -139,8 +139,8 @@ def _mlp(
     return build
 
 
-def _bare_products(given: Arguments) -> Callable[[], object]:
-    """Each layer's result and its two gradients, by the vendor's library."""
+def _cublas_matmuls(given: Arguments) -> Callable[[], object]:
+    """A call that runs only each layer's three matmuls, by the vendor's library."""
     x, layers = given["x"].detach(), []
     for name in ("q", "k", "v", "gate", "up"):
         if name in given:
@@ -168,7 +168,7 @@ def _whole_mlp(tokens: int, width: int, inner: int) -> Callable[[Draw], Argument
     return _mlp(tokens, width, inner=inner)
 
 
-_workload = partial(Workload, matmuls=_bare_products)
+_workload = partial(Workload, matmuls=_cublas_matmuls)
 _CLAMPED = {"activation": clamped_silu(1.702, 7.0, "before", 1.0), "interleaved": True}
 _in_epilogues = partial(Case, dtypes=HALVES, limits=CRAMPED)
 _autocast = partial(Case, dtypes=HALVES, autocast=True)

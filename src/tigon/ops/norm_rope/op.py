@@ -11,7 +11,7 @@ from tigon.ops.norm_rope import reference
 from tigon.runtime.checks import check_choice, check_floats, check_number, check_shape
 from tigon.runtime.dispatch import runs_kernels
 from tigon.runtime.layout import empty_heads
-from tigon.runtime.operator import Values, kernel_operator
+from tigon.runtime.operator import Values, kernel_operator, new_gradients, require_grad
 
 MAX_CHANNELS = 512  # a warp then holds a whole head
 
@@ -47,7 +47,7 @@ def norm_rope(
     tensors = q, k, q_weight, k_weight, cos, sin
     if not runs_kernels(*tensors):
         return reference.norm_rope(*tensors, q_eps=q_eps, k_eps=k_eps, offset=offset, cast=cast)
-    return _forward(*tensors, float(q_eps), float(k_eps), float(offset), bool(q.stride(1) < q.stride(2)), cast)
+    return forward_op(*tensors, float(q_eps), float(k_eps), float(offset), bool(q.stride(1) < q.stride(2)), cast)
 
 
 def _check_heads(q: Tensor, k: Tensor) -> None:
@@ -74,7 +74,7 @@ def _check_tables(cos: Tensor, sin: Tensor, q: Tensor) -> None:
 
 
 @kernel_operator("norm_rope", "tigon.ops.norm_rope.kernels:forward", replay=True)
-def _forward(
+def forward_op(
     q: Tensor, k: Tensor, q_weight: Tensor | None, k_weight: Tensor | None, cos: Tensor, sin: Tensor,
     q_eps: float, k_eps: float, offset: float, token_major: bool, cast: str,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
@@ -85,30 +85,31 @@ def _forward(
 
 
 @kernel_operator("norm_rope_backward", "tigon.ops.norm_rope.kernels:backward", replay=True)
-def _backward(
+def backward_op(
     d_new_q: Tensor | None, d_new_k: Tensor | None,
     q: Tensor, k: Tensor, q_weight: Tensor | None, k_weight: Tensor | None, cos: Tensor, sin: Tensor,
     q_eps: float, k_eps: float, offset: float, token_major: bool, wanted: list[bool],
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]:  # fmt: skip
+    d_q_weight, d_k_weight = new_gradients((q_weight, k_weight), wanted[2:])
     return (
         empty_heads(q, token_major, q.dtype) if wanted[0] else None,
         empty_heads(k, token_major, k.dtype) if wanted[1] else None,
-        q_weight.new_empty(q_weight.shape) if wanted[2] and q_weight is not None else None,
-        k_weight.new_empty(k_weight.shape) if wanted[3] and k_weight is not None else None,
+        d_q_weight,
+        d_k_weight,
     )
 
 
 def _save(ctx: Any, inputs: Values, outputs: Values) -> None:
     ctx.save_for_backward(*inputs[:6])
     ctx.options = inputs[6:10]
-    trained = [x is not None and x.requires_grad for x in inputs[:4]]
+    trained = require_grad(inputs[:4])
     ctx.mark_non_differentiable(*[outputs[i] for i in (0, 1) if not (trained[i] or trained[i + 2])])
 
 
 def _gradients(ctx: Any, d_new_q: Tensor | None, d_new_k: Tensor | None) -> Values:
     upstream = d_new_q, d_new_k
     wanted = [ctx.needs_input_grad[i] and upstream[i % 2] is not None for i in range(4)]
-    return _backward(*upstream, *ctx.saved_tensors, *ctx.options, wanted)
+    return backward_op(*upstream, *ctx.saved_tensors, *ctx.options, wanted)
 
 
-_forward.differentiate(_save, _gradients)
+forward_op.differentiate(_save, _gradients)

@@ -16,11 +16,16 @@ from tigon.runtime.sharding import any_dtensor, on_shards
 
 
 def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = False) -> tuple[Tensor, Tensor]:
-    """Rotates queries and keys, both [batch, heads, tokens, channels]; their head counts may differ.
+    """Applies the rotary position embedding to queries and keys. Each tensor may have any float dtype.
 
-    `cos` and `sin` are [batch or 1, tokens, R], a column for each channel that turns. Channel i turns with channel
-    i + R/2 or, if `interleaved`, channel 2i with 2i + 1. Channels from R on pass through. Each result has its input's
-    dtype.
+    Args:
+        q: [batch, heads, tokens, channels].
+        k: [batch, kv_heads, tokens, channels].
+        cos, sin: [batch or 1, tokens, R], for an even R up to `channels`. Channels from R on pass through unchanged.
+        interleaved: Channel 2i rotates with 2i + 1. By default, channel i rotates with i + R/2.
+
+    Returns:
+        The rotated `q` and `k`, each with its input's shape and dtype.
     """
     _check(q, k, cos, sin, interleaved)
     return rotate(q, k, cos, sin, INTERLEAVED if interleaved else HALVES, bool(q.stride(1) < q.stride(2)))
@@ -33,7 +38,7 @@ def rotate(q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, layout: Layout
         return on_shards(lambda q, k, c, s: rotate(q, k, c[:, 0], s[:, 0], layout, token_major), (q, k), tables)
     if not runs_kernels(q, k, cos, sin):
         return tuple(None if x is None else reference.rotate(x, cos, sin, layout) for x in (q, k))
-    return _rotate(q, k, cos, sin, layout, False, token_major)
+    return rotate_op(q, k, cos, sin, layout, False, token_major)
 
 
 def _check(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> None:
@@ -56,7 +61,7 @@ def _check(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) ->
 
 
 @kernel_operator("rope", "tigon.ops.rope.kernels:rotate", replay=True)
-def _rotate(
+def rotate_op(
     q: Tensor | None,
     k: Tensor | None,
     cos: Tensor,
@@ -65,7 +70,7 @@ def _rotate(
     transposed: bool,
     token_major: bool,
 ) -> tuple[Tensor | None, Tensor | None]:
-    """The rotation is linear, so its backward is itself, `transposed`."""
+    """Allocates the rotated q and k. The rotation is linear, so its backward is the same op, `transposed`."""
     return None if q is None else empty_heads(q, token_major), None if k is None else empty_heads(k, token_major)
 
 
@@ -88,7 +93,7 @@ def _gradients(ctx: Any, d_q: Tensor | None, d_k: Tensor | None) -> Values:
     cos, sin, *heads = ctx.saved_tensors
     want_q, want_k, want_cos, want_sin = ctx.needs_input_grad[:4]
     wanted = d_q if want_q else None, d_k if want_k else None
-    found = _rotate(*wanted, cos, sin, ctx.layout, not ctx.transposed, ctx.token_major)
+    found = rotate_op(*wanted, cos, sin, ctx.layout, not ctx.transposed, ctx.token_major)
     if not heads:
         return found
     pairs = [(d_y, x) for d_y, x in zip((d_q, d_k), heads, strict=True) if d_y is not None]
@@ -98,4 +103,4 @@ def _gradients(ctx: Any, d_q: Tensor | None, d_k: Tensor | None) -> Values:
     return *found, sum(d_cos) if want_cos else None, sum(d_sin) if want_sin else None
 
 
-_rotate.differentiate(_save, _gradients)
+rotate_op.differentiate(_save, _gradients)
