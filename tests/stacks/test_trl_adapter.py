@@ -16,7 +16,7 @@ from patching.compare import assert_as_close, assert_runs_fused
 from tiny_models import VOCAB, tiny_batch, tiny_model
 
 import tigon
-from tigon.compat.trl_stand_in import agrees
+from tigon.compat.trl.stand_in import agrees
 
 trl = pytest.importorskip("trl")
 
@@ -133,7 +133,7 @@ def test_statistics_of_logits_that_exist(shape, device):
     with (
         installed(),
         mock.patch.object(utils, "_supports_trl_loss_kernel", return_value=True),  # it would say no on a CPU
-        mock.patch("tigon.compat.trl.token_stats", wraps=tigon.token_stats) as engine,
+        mock.patch("tigon.compat.trl.logprobs.token_stats", wraps=tigon.token_stats) as engine,
     ):
         ours = statistics()
     assert engine.call_count == 2
@@ -307,7 +307,7 @@ def test_a_kernel_on_logits_that_differs_stays_and_the_head_is_still_served(func
         warnings.catch_warnings(record=True, action="always") as caught,
         installed(),
         engine_calls() as calls,
-        mock.patch("tigon.compat.trl.token_stats") as engine,
+        mock.patch("tigon.compat.trl.logprobs.token_stats") as engine,
     ):
         for _ in range(2):
             torch.testing.assert_close(utils._fused_logprob_entropy(logits, index), ON_LOGITS(logits, index))

@@ -14,8 +14,8 @@ from patching.compare import assert_as_close
 from tiny_models import tiny_model
 
 import tigon
-from tigon.compat.trl_distillation import Divergence
-from tigon.compat.trl_stand_in import INSTALLED, agrees
+from tigon.compat.trl.distillation import Divergence
+from tigon.compat.trl.stand_in import INSTALLED, agrees
 
 trl = pytest.importorskip("trl")
 

@@ -50,7 +50,7 @@ def installed():
 @contextlib.contextmanager
 def engine_calls():
     with (
-        mock.patch("tigon.compat.trl.linear_token_stats", wraps=tigon.linear_token_stats) as ours,
+        mock.patch("tigon.compat.trl.logprobs.linear_token_stats", wraps=tigon.linear_token_stats) as ours,
         mock.patch.object(ChunkedLogProbFunction, "apply", wraps=ChunkedLogProbFunction.apply) as theirs,
     ):
         yield Calls(ours, theirs)
@@ -67,7 +67,7 @@ def divergence_calls():
         return apply(*arguments)
 
     with (
-        mock.patch("tigon.compat.trl_distillation.linear_divergence", wraps=tigon.linear_divergence) as ours,
+        mock.patch("tigon.compat.trl.distillation.linear_divergence", wraps=tigon.linear_divergence) as ours,
         mock.patch.object(ChunkedDivergenceFunction, "apply", counted),
     ):
         yield Calls(ours, theirs)

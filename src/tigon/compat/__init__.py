@@ -1,4 +1,4 @@
-"""Other libraries' interfaces, as thin adapters. None imports its library before it is used."""
+"""Adapters for Liger Kernel and TRL. Neither library is imported before its adapter is used."""
 
 from importlib import import_module
 from types import ModuleType

@@ -1,4 +1,4 @@
-"""What all the adapters share."""
+"""Helpers that all of the Liger adapters share."""
 
 from collections.abc import Callable
 from typing import Any, ClassVar
@@ -8,16 +8,16 @@ from torch import nn
 
 from tigon.runtime.checks import check_choice
 
-REPLACED: dict[str, Any] = {}  # what a program has assigned to names in `transformers.functional`
+REPLACED: dict[str, Any] = {}  # functions that a program has replaced in `liger_kernel.transformers.functional`
 
 
 class Function:
-    """Stands where Liger has an `autograd.Function`. Only `apply` is public there, and Tigon's ops bring the rest."""
+    """Replaces an `autograd.Function` of Liger's. It has only `apply`, since Tigon's ops bring their own backward."""
 
     apply: ClassVar[Callable[..., Any]]
 
     def __init_subclass__(cls) -> None:
-        if {"forward", "backward"} & set(vars(cls)):  # `apply` would pass over them in silence
+        if {"forward", "backward"} & set(vars(cls)):  # `apply` would silently ignore them
             raise NotProvidedError(f"a Function whose forward or backward {cls.__name__} could replace")
 
 
@@ -28,6 +28,7 @@ def function_class(name: str, apply: Callable[..., Any]) -> type[Function]:
 
 
 def scale_parameter(size: Any, init_fn: str, wanted: bool = True) -> nn.Parameter | None:
+    """A parameter of ones or zeros, or None if it is not `wanted`."""
     check_choice("init_fn", init_fn, ("ones", "zeros"))
     return nn.Parameter(getattr(torch, init_fn)(size)) if wanted else None
 

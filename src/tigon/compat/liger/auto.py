@@ -1,4 +1,4 @@
-"""The names of Liger's that are subclasses of transformers' classes. Only asking for one imports this module."""
+"""Liger's subclasses of transformers' classes. This module is imported only when a program asks for one."""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,7 +15,7 @@ LigerMoeCausalLMOutputWithPast = with_stat_fields(MoeCausalLMOutputWithPast)
 
 
 class AutoLigerKernelForCausalLM(AutoModelForCausalLM):
-    """Also takes the switches of `apply_liger_kernel_to_*`. It patches the model that it returns, and no other."""
+    """Loads a model and patches it, and no other. It also takes the switches of `apply_liger_kernel_to_*`."""
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: Any, *model_args: Any, **kwargs: Any) -> Any:
@@ -30,5 +30,6 @@ def _patched(build: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     switches = {name: kwargs.pop(name) for name in NAMES if name in kwargs}
     Switches.of({}, switches)  # refuses a contradiction before the weights are loaded
     built = build(*args, **kwargs)
-    _apply_liger_kernel_to_instance(built[0] if isinstance(built, tuple) else built, **switches)  # with loading info
+    model = built[0] if isinstance(built, tuple) else built  # `output_loading_info=True` returns a tuple
+    _apply_liger_kernel_to_instance(model, **switches)
     return built

@@ -16,6 +16,7 @@ _loading: ContextVar[list[nn.Module] | None] = ContextVar("loading", default=Non
 
 
 def patch_every(patches: dict[str, Callable[[nn.Module], None]], replace: bool = True) -> None:
+    """`patches` holds a function for each model type. Without `replace`, a type keeps the function that it has."""
     from transformers import PreTrainedModel
 
     _patches.update(patches if replace else patches | _patches)
@@ -29,6 +30,7 @@ def patch_every(patches: dict[str, Callable[[nn.Module], None]], replace: bool =
 
 
 def stop() -> None:
+    """Stops patching new models."""
     _patches.clear()
     while _originals:
         from transformers import PreTrainedModel
@@ -37,6 +39,7 @@ def stop() -> None:
 
 
 def _watch(base: Any) -> None:
+    """Wraps the two methods of `PreTrainedModel` that finish a new model."""
     _originals.update({name: vars(base)[name] for name in ("post_init", "from_pretrained")})
     finish, load = base.post_init, base.from_pretrained.__func__
 

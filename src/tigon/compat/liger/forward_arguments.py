@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from tigon.compat.liger.adapting import NotProvidedError
 from tigon.compat.liger.losses.cross_entropy import (
+    divide_by_items,
     fused_cross_entropy,
     liger_fused_linear_cross_entropy,
     next_tokens,
-    over_items,
     unpack_cross_entropy_result,
 )
 from tigon.compat.liger.outputs import STATS, add_stats, by_position, has_loss
@@ -23,7 +23,7 @@ from tigon.ops.linear_loss.lora import with_lora
 from tigon.ops.linear_loss.op import linear_cross_entropy, linear_cross_entropy_stats
 from tigon.patching import Owner, head_layer, inherited_forward, is_deferring, names_read, trl_hint
 
-# Liger's name of each option of the loss, Tigon's, and the value that changes nothing.
+# For each option of the loss, by Liger's name: Tigon's name, and the value that changes nothing.
 _OPTIONS = {
     "ce_weight": ("weight", None),
     "label_smoothing": ("label_smoothing", 0),
@@ -36,9 +36,9 @@ _ARGUMENTS = (*_OPTIONS, *STATS, *_WITHOUT_EFFECT, *_REFUSED)
 
 
 class _Forward(NamedTuple):
-    """What a class's own `forward` leaves to this file."""
+    """What this file needs to know about a model class's own `forward`."""
 
-    arguments: tuple[str, ...]  # a subclass may have its own use for such a name
+    arguments: tuple[str, ...]  # those of Liger's that it does not declare, and so has no use of its own for
     calls_loss_function: bool
 
     @staticmethod
@@ -49,7 +49,10 @@ class _Forward(NamedTuple):
 
 
 class _Request:
-    """What one call asks of its loss, and what the loss then found. A subclass's `super().forward` is a call within."""
+    """The options that one call gives its loss, and the results that the loss records.
+
+    Where a subclass calls `super().forward`, that inner call has the subclass's request as its `outer`.
+    """
 
     def __init__(self, given: dict[str, Any], wants_stats: bool, shifted: bool, outer: "_Request | None") -> None:
         self.outer, self.given, self.wants_stats = outer, given, wants_stats
@@ -61,7 +64,7 @@ class _Request:
             self.shifted = shifted or outer.shifted
 
     def __call__(self, hidden: Tensor, head: Tensor, **options: Any) -> Tensor:
-        """For the head, as `linear_cross_entropy`."""
+        """The fused head calls this in place of `linear_cross_entropy`."""
         if (function := fused_cross_entropy()) is liger_fused_linear_cross_entropy:
             function = linear_cross_entropy_stats if self.wants_stats else linear_cross_entropy
             return self.score(function, hidden, head, **options)
@@ -87,7 +90,8 @@ class _Request:
 
 
 def _around(forward: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
-    if not hasattr(model, "_liger_forward"):  # unpatched, beneath a wrapper that still calls this
+    """Wraps the model's `forward`, and decides as Liger would whether the call skips its logits."""
+    if not hasattr(model, "_liger_forward"):  # the model was unpatched, but a wrapper still calls this
         return forward(model, *args, **kwargs)
     if (skip_logits := kwargs.get("skip_logits")) is None:
         skip_logits = model.training
@@ -104,7 +108,10 @@ def _around(forward: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) 
 def _with_arguments(
     forward: Callable[..., Any], own: _Forward, with_stats: bool, model: Any, args: Any, kwargs: dict[str, Any]
 ) -> Any:
-    """As in Liger, a call that evaluates has no statistics: Trainer would hand them to `compute_metrics` as logits."""
+    """Calls `forward` without Liger's arguments, applies them to its loss, and adds any statistics to its output.
+
+    As in Liger, `with_stats` is false in evaluation, where Trainer would hand them to `compute_metrics` as logits.
+    """
     taken = {name: kwargs.pop(name) for name in own.arguments if name in kwargs}
     for name in _REFUSED:
         if taken.get(name) is not None:
@@ -139,13 +146,13 @@ def _with_arguments(
 
 
 def _options_in(arguments: dict[str, Any]) -> dict[str, Any]:
-    """Those that change the loss."""
+    """The arguments whose values change the loss."""
     given = {name: arguments[name] for name, (_, idle) in _OPTIONS.items() if _differs(arguments.get(name), idle)}
     return {**given, "use_token_scaling": True} if "use_token_scaling" in given else given
 
 
 def _needs_labels(model: Any, args: Any, kwargs: dict[str, Any]) -> bool:
-    """Only with `labels` does a model compute its loss, and add its auxiliary one."""
+    """Whether `shift_labels` must be passed as `labels` too, without which a model computes no loss."""
     if (
         kwargs.get("shift_labels") is None
         or kwargs.get("labels") is not None
@@ -158,6 +165,8 @@ def _needs_labels(model: Any, args: Any, kwargs: dict[str, Any]) -> bool:
 
 @dataclass(frozen=True)
 class LigerOwner(Owner):
+    """Fuses a model's head with its loss, and makes its `forward` take Liger's arguments."""
+
     keeps_logits: bool  # unless a call skips them and asks for the loss's statistics instead
 
     name: ClassVar[str] = "liger_loss"
@@ -186,7 +195,7 @@ class LigerOwner(Owner):
 
 
 def _extended(cls: type[nn.Module]) -> type[nn.Module] | None:
-    """The model of transformers' whose `forward` this class overrides."""
+    """The transformers model class whose `forward` this class overrides, if there is one."""
     overridden = [base for base in cls.__mro__ if "forward" in vars(base)][1:]
     return next((base for base in overridden if base.__module__.startswith("transformers.models.")), None)
 
@@ -217,13 +226,13 @@ def _causal_loss(
         ignore_index=ignore_index,
         reduction="mean" if num_items_in_batch is None else "sum",
     )
-    return over_items(loss, num_items_in_batch)
+    return divide_by_items(loss, num_items_in_batch)
 
 
 def _on_logits(
     function: Callable[..., Any], logits: Tensor, target: Tensor, scale_by_probability: bool = False, **options: Any
 ) -> Any:
-    """Only the linear loss scales its tokens itself."""
+    """Calls a cross entropy on logits, and adds `scale_by_probability`, which only the linear loss has."""
     if not scale_by_probability:
         return function(logits, target, **options)
     ignore_index, weight = options["ignore_index"], options.get("weight")

@@ -16,7 +16,7 @@ __all__ = [
 
 
 def _with_choices(function: Callable[..., Any], name: str = "", last: str = "") -> Callable[..., Any]:
-    """`function` up to its argument `last`, and the three keywords that choose among Liger's kernels."""
+    """Wraps `function` to ignore the three keywords that choose among Liger's kernels. Its signature ends at `last`."""
 
     @functools.wraps(function)
     def chosen(*args: Any, impl: object = None, mode: object = None, backend: object = None, **kwargs: Any) -> Any:

@@ -51,7 +51,7 @@ def _other_folders() -> list[str]:
 
 
 def _forget_availability() -> None:
-    """transformers remembers its first answer."""
+    """Clears transformers' cached answer to whether Liger is installed."""
     check = getattr(sys.modules.get("transformers.utils.import_utils"), "is_liger_kernel_available", None)
     if check is not None and hasattr(check, "cache_clear"):
         check.cache_clear()

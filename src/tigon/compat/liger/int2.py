@@ -16,7 +16,7 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
 
 
 def pack_weights(intweights: Tensor, bits: int = 2) -> Tensor:
-    """Whole numbers from -1 up, in any dtype, along their first axis."""
+    """Packs whole numbers of -1 or more, in any dtype, into bytes along their first axis."""
     return packing.pack("intweights", intweights, _checked(bits))
 
 

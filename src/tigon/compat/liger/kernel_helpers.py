@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import Any
 
 import torch
+from packaging.version import Version
 from torch import Tensor
 
 from tigon.compat.liger.utils import infer_device
@@ -47,8 +48,6 @@ def calculate_settings(n: int) -> tuple[int, int]:
 
 def compare_version(package: str, operator: Callable[[Any, Any], bool], target: str) -> bool:
     """`operator(version of the module, target)`, or False if the module cannot be imported."""
-    from packaging.version import Version  # transformers brings it
-
     try:
         return operator(Version(import_module(package).__version__), Version(target))
     except ImportError:

@@ -34,10 +34,9 @@ class LigerMegatronRMSNorm(nn.Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        """Marks the weight too, since one that was on the meta device has become a new object."""
+        """Also sets Megatron's attributes on the weight, since leaving the meta device makes it a new object."""
         nn.init.constant_(self.weight, 0 if self.zero_centered_gamma else 1)
-        # With the first, each rank sees a part of the sequence, so Megatron sums the ranks' gradients.
-        # The second picks the weight's decay.
+        # `sequence_parallel` makes Megatron sum the ranks' gradients, and `is_rmsnorm_weight` picks the weight decay.
         is_split = getattr(self.config, "sequence_parallel", False)
         vars(self.weight).update(sequence_parallel=is_split, is_rmsnorm_weight=True)
 

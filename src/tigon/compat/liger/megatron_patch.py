@@ -19,7 +19,7 @@ _originals: dict[Callable[..., Any], Callable[..., Any]] = {}  # Megatron's func
 
 
 def apply_liger_kernel_to_megatron(rms_norm: bool = True, cross_entropy: bool = False, swiglu: bool = False) -> None:
-    """Call it before building the model. A second call adds to the first. Transformer Engine's layers stay its own."""
+    """Patches Megatron-Core, but not Transformer Engine. Call it before building a model; a second call adds to it."""
     if find_spec("megatron") is None or find_spec("megatron.core") is None:
         raise ImportError("apply_liger_kernel_to_megatron needs Megatron-Core: pip install megatron-core")
     import_module("megatron.core.models.gpt")
@@ -72,7 +72,7 @@ def _swiglu(input: Tensor) -> Tensor:
 
 
 def _replace(path: str, name: str, ours: Callable[..., Tensor]) -> None:
-    """`ours` has Megatron's names for the arguments that it serves. A call that sets any other stays Megatron's."""
+    """Replaces a function of Megatron's by `ours`. A call that sets an argument that `ours` lacks runs the original."""
     if (original := getattr(import_module(f"megatron.core.{path}"), name)) in _originals:
         return
     signature, served = inspect.signature(original), inspect.signature(ours).parameters
@@ -88,13 +88,13 @@ def _replace(path: str, name: str, ours: Callable[..., Tensor]) -> None:
 
 
 def _batch_invariant() -> bool:
-    """In this mode, Megatron promises the bits of its inference engine."""
+    """Whether Megatron is in the mode where it must match its inference engine bit for bit."""
     module = sys.modules.get("megatron.core.transformer.custom_layers.batch_invariant_kernels")
     return module is not None and module.is_batch_invariant_mode_enabled()
 
 
 def _rebind(old: object, new: object) -> None:
-    """Megatron's modules import these functions by name, and some under another."""
+    """Replaces `old` in every module of Megatron's that has imported it, under any name."""
     for module_name, module in list(sys.modules.items()):
         if module_name.startswith("megatron."):
             names = getattr(module, "__dict__", {})

@@ -6,9 +6,7 @@ from typing import Any, NoReturn
 
 from tigon.compat.liger.adapting import NotProvidedError
 
-FEATURES = {
-    "the setup of Liger's native kernels": "FusedLinearCrossEntropyConfig MoEConfig configure",
-}
+__all__ = ["FusedLinearCrossEntropyConfig", "MoEConfig", "configure"]
 
 # Importing one of these fails, as it does in Liger where the back end is absent.
 PACKAGES = {
@@ -42,6 +40,6 @@ def internal(name: str) -> type | None:
     return next((placeholder(name, what) for pattern, what in _INTERNALS.items() if re.fullmatch(pattern, name)), None)
 
 
-_PLACEHOLDERS = {name: placeholder(name, what) for what, names in FEATURES.items() for name in names.split()}
-globals().update(_PLACEHOLDERS)
-__all__ = list(_PLACEHOLDERS)
+FusedLinearCrossEntropyConfig, MoEConfig, configure = (
+    placeholder(name, "the setup of Liger's native kernels") for name in __all__
+)

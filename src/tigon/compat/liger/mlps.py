@@ -118,7 +118,7 @@ LigerFusedMoEFunction = function_class("LigerFusedMoEFunction", _moe)
 
 
 def _run(layers: Sequence[nn.Module], x: Tensor, activation: Activation) -> Tensor:
-    """The layers are the gate, up and down; or a packed one and down. They are called if anything could tell."""
+    """Runs an MLP of (gate, up, down) or (gate_up, down): as one op if it can, and else by calling each layer."""
     if (projections := projections_of(layers, x)) is not None and x.shape[-1] == projections[0].weight.shape[1]:
         return gated_mlp(x, projections, Gating(activation))
     gate, *up = [layer(x) for layer in layers[:-1]]

@@ -41,26 +41,26 @@ _NAMES["mllama_text_model"] = "mllama"
 
 
 def _defaults(model_type: str) -> dict[str, bool]:
-    """Liger leaves other types alone, so their programs may read the logits. Granite's defaults keep them too."""
+    """The default of each switch. A type that Liger lacks gets Granite's, which keep the logits, as Liger would."""
     switches = [word for word in _ARGUMENTS[_NAMES.get(model_type, "granite")] if word not in ("model", "kwargs")]
     return {word.lstrip("-"): not word.startswith("-") for word in switches}
 
 
 def _apply_liger_kernel_to_instance(model: nn.Module, **kwargs: Any) -> None:
-    """Patch this model, of any type. As in Liger, keywords that are no switch are passed over."""
+    """Patch this model, of any type. As in Liger, keywords that are not switches are ignored."""
     model_type = construction.type_of(model)
     if not _ran_registered(model_type, {**kwargs, "model": model}):
         Switches.of(_defaults(model_type), kwargs).apply(model)
 
 
 def _apply_liger_kernel(model_type: str, **kwargs: Any) -> None:
-    """Patch every model of this type, from now on and so far."""
+    """Patch every model of this type: those that exist, and those built later."""
     if model_type and not _ran_registered(model_type, kwargs):
         _patch_type(model_type, kwargs)
 
 
 def _ran_registered(model_type: str, kwargs: dict[str, Any]) -> bool:
-    """Programs teach Liger a model by putting a function of their own in its table."""
+    """Calls the function that a program has put in Liger's table for this type, and says whether there was one."""
     function = MODEL_TYPE_TO_APPLY_LIGER_FN.get(model_type)
     if function is None or function is _BY_NAME.get(_NAMES.get(model_type, "")):
         return False
@@ -71,14 +71,15 @@ def _ran_registered(model_type: str, kwargs: dict[str, Any]) -> bool:
 
 def _patch_type(model_type: str, given: dict[str, Any]) -> None:
     switches, name = Switches.of(_defaults(model_type), given), _NAMES.get(model_type)
-    kin = [other for other in _NAMES if _NAMES[other] == name]
-    construction.patch_every(dict.fromkeys([model_type, *kin], switches.apply))
+    related = [other for other in _NAMES if _NAMES[other] == name]
+    construction.patch_every(dict.fromkeys([model_type, *related], switches.apply))
     if f"{name}_text" in _ARGUMENTS:  # Gemma's text models get the layers from both functions, the loss from their own
         layers = dataclasses.replace(switches, fused_loss=False)
         construction.patch_every({f"{name}_text": layers.apply}, replace=False)
 
 
 def _function(name: str) -> Callable[..., None]:
+    """Makes `apply_liger_kernel_to_{name}`, with Liger's signature."""
     defaults: dict[str, Any] = {**_defaults(name), "model": None}
     signature = inspect.Signature([
         inspect.Parameter(word, inspect.Parameter.VAR_KEYWORD)

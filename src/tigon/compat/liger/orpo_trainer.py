@@ -7,17 +7,17 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
+from tigon.compat.heads import gathered
 from tigon.losses.preference import orpo_loss
 from tigon.patching import Owner, find_owners, fuse, fusion_of, head_layer
-from tigon.runtime.sharding import any_dtensor
 
 __all__ = ["LigerORPOTrainer"]
 
 _IGNORED = -100
 
 
-def _trls_trainer() -> Any:
-    """Or a class that says why there is none, since programs import more than they use."""
+def _base_trainer() -> Any:
+    """TRL's `ORPOTrainer`. If TRL has none, a class that raises when it is used, so that the import still works."""
     reasons = []
     for path in ("trl.experimental.orpo", "trl"):
         try:
@@ -32,8 +32,9 @@ def _trls_trainer() -> Any:
 
 
 class _MeanLogits:
-    """Stands for the head's loss, which is not needed, because only there is a sharded weight in place.
+    """Records the mean chosen and rejected logits, which TRL logs.
 
+    The fused head calls this in place of its loss, which is not needed, and only then is a sharded weight gathered.
     A mean of logits is the mean hidden state times the head's mean row. A softcap is left out.
     """
 
@@ -56,11 +57,10 @@ class _MeanLogits:
 
 
 def _mean_row(x: Tensor) -> Tensor:
-    mean: Any = x.sum(0, dtype=torch.float32) / len(x)
-    return mean.full_tensor() if any_dtensor(mean) else mean
+    return gathered(x.sum(0, dtype=torch.float32) / len(x))
 
 
-class LigerORPOTrainer(_trls_trainer()):  # type: ignore[misc]
+class LigerORPOTrainer(_base_trainer()):  # type: ignore[misc]
     """TRL's `ORPOTrainer`, with no logits. It fuses the model's head with its loss, if no patch has."""
 
     def concatenated_forward(self, model: nn.Module, batch: dict[str, Any]) -> tuple[Tensor, ...]:
@@ -95,13 +95,13 @@ class LigerORPOTrainer(_trls_trainer()):  # type: ignore[misc]
         return *averages.chunk(2), *means.found.to(ids.device), nll, *auxiliary
 
     def odds_ratio_loss(self, policy_chosen_logps: Tensor, policy_rejected_logps: Tensor) -> tuple[Tensor, ...]:
-        """As TRL's, whose first result is to be subtracted, but already a mean. It is finite for a certain answer."""
+        """As TRL's, but its first result is already a mean, and stays finite for an answer of probability 1."""
         found = orpo_loss(policy_chosen_logps, policy_rejected_logps, beta=1.0, nll_weight=0.0)  # TRL takes beta=0
         scaled = [self.beta * x for x in (-found.loss, found.chosen_rewards, found.rejected_rewards)]
         return *scaled, found.log_odds_ratio, found.log_odds_chosen
 
     def _fused_owner(self) -> nn.Module | None:
-        """At each step, since `train` may build the model again, or patch it."""
+        """The module that owns the head, with its loss fused. `train` may rebuild the model, so each step asks."""
         for _, owner, head_path in find_owners(self.model):
             if fusion_of(owner) is None:
                 fuse(owner, Owner(head_path, None))

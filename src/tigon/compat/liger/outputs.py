@@ -27,7 +27,10 @@ def has_loss(output: Any) -> bool:
 
 
 def by_position(predicted: Tensor, labels: Tensor, attention_mask: Any) -> Tensor:
-    """One token a label, as in Liger. A model with a loss of its own drops the last position, and maybe the padding."""
+    """Spreads the predicted tokens out to one for each label, as in Liger, with -1 where there is none.
+
+    A model with a loss of its own drops the last position, and maybe the padding.
+    """
     if predicted.numel() == labels.numel():
         return predicted
     kept = torch.ones_like(labels[..., 1:], dtype=torch.bool, device=predicted.device)
@@ -42,6 +45,7 @@ def by_position(predicted: Tensor, labels: Tensor, attention_mask: Any) -> Tenso
 
 
 def add_stats(output: Any, stats: dict[str, Tensor]) -> Any:
+    """`output` with these statistics as further fields. One that was not asked for reads as None."""
     if isinstance(output, tuple):
         return (*output, *stats.values()) if stats else output
     if not hasattr(output, "to_tuple"):
@@ -72,6 +76,7 @@ def _register(cls: type) -> str:
 
 @functools.cache
 def with_stat_fields(cls: type) -> Any:
+    """A subclass of this output class that has Liger's fields."""
     if hasattr(cls, "token_accuracy"):
         return cls
     added = [(name, Tensor | None, field(default=None)) for name, _ in STATS.values()]

@@ -63,11 +63,13 @@ SOURCES = {
     "backends": ("selection",),
     "env_report": ("utils",),
 }
-_NAMESAKES = ("configure", "fused_linear_score_centering")  # functions that importing their submodule would hide
+_NAMESAKES = ("configure", "fused_linear_score_centering")  # functions that a submodule of the same name would hide
 _WITH_FILES = ("chunked_loss", "functional", "utils")  # these, and what is under them, are modules of this package
 
 
 class _Module(ModuleType):
+    """Notes which `liger_*` functions a program replaces, since the adapters must then call the replacement."""
+
     def __setattr__(self, name: str, value: Any) -> None:
         if not (is_adapter(value) and name in _NAMESAKES):
             super().__setattr__(name, value)
@@ -119,7 +121,7 @@ def is_adapter(module: object) -> bool:
 
 
 def attribute(module_name: str, path: str, name: str) -> Any:
-    """`name` in the module at this path."""
+    """Looks `name` up for the module at this path, as that module's `__getattr__`."""
     if name == "__all__":
         return [name for name in _names(path) if not name.startswith("_") or name.startswith("_apply_liger_kernel")]
     if not name.startswith("__"):

@@ -21,7 +21,7 @@ from tigon.runtime.precision import matmul_dtype
 
 
 def projections_of(layers: Sequence[nn.Module], x: Any) -> list[Projection] | None:
-    """What the layers compute now, if each is linear, with or without LoRA, and nothing waits for its call."""
+    """The layers' weights and LoRA adapters; or None if a layer must be called, as one with a hook must."""
     if type(x) is not Tensor or not x.is_floating_point() or x.ndim == 0 or has_global_hooks() or interference():
         return None
     found = []

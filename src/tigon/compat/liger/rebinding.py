@@ -43,7 +43,7 @@ def _patch_geglu_module(module: nn.Module) -> None:
 
 
 def _patch_norm(module: Any, cls: type[nn.Module], eps: float, **settings: Any) -> None:
-    """`eps` serves only a module that has none. PEFT's wrapper of a trained norm holds copies, and calls one."""
+    """Gives a norm the `forward` of `cls`, or each copy in PEFT's wrapper of it. A norm's own eps overrides `eps`."""
     is_wrapper = "modules_to_save" in module._modules
     for norm in [module.original_module, *module.modules_to_save.values()] if is_wrapper else [module]:
         own = [value for name in ("variance_epsilon", "eps") if (value := getattr(norm, name, None)) is not None]

@@ -24,7 +24,7 @@ _CASTS: dict[CastingMode, Cast] = {"llama": "early", "gemma": "late", "none": "l
 
 
 def _cast(casting_mode: CastingMode, x: Tensor, weight: Tensor | None) -> Cast:
-    """An early cast would widen the result to a wider weight's dtype."""
+    """Tigon's `cast` for this mode. It is "late" beside a weight of another dtype, or the result would be widened."""
     if casting_mode not in _CASTS:
         raise ValueError(f"casting_mode is {casting_mode!r}; expected one of ['llama', 'gemma', 'none']")
     check_floats("X", x)
@@ -67,7 +67,7 @@ def _modulated_rms_norm(
     X: Tensor, W: Tensor | None, scale: Tensor, shift: Tensor | None, eps: float, offset: float = 0.0,
     casting_mode: CastingMode = "llama", in_place: bool = True,
 ) -> Tensor:  # fmt: skip
-    """Whatever their shape, the rows of `scale` and `shift` each serve an equal run of the rows of `X`."""
+    """Whatever their shape, each row of `scale` and `shift` applies to an equal block of the rows of `X`."""
     cast, x = _cast(casting_mode, X, W), _gathered(X, W, scale)
     check_floats("X", x, min_axes=1)
     check_floats("scale", scale, x)

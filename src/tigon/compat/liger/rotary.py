@@ -25,10 +25,10 @@ Pair = tuple[Tensor, Tensor]
 _HEADS_FIRST, _TOKENS_FIRST, _BATCH_SECOND = (0, 1, 2, 3), (0, 2, 1, 3), (1, 2, 0, 3)
 
 
-def _turned(
+def _rotated(
     q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, width: int | None, axes: tuple[int, ...], layout: Layout = HALVES
 ) -> Pair:
-    """Turns the first `width` channels, by default as many as the tables have. Those are [batch or 1, tokens, ...]."""
+    """Rotates the first `width` channels: by default, one for each column of the [batch or 1, tokens, columns] cos."""
     check_floats("q", q)
     for name, tensor in {"k": k, "cos": cos, "sin": sin}.items():
         check_floats(name, tensor, q)
@@ -57,7 +57,7 @@ def _turned(
 
 
 def _axes(unsqueeze_dim: int) -> tuple[int, ...]:
-    """As in transformers, that is the axis of the heads."""
+    """The layout of `q` and `k`. As in transformers, `unsqueeze_dim` is the axis of the heads."""
     if unsqueeze_dim not in (1, 2, -3, -2):
         raise ValueError(f"unsqueeze_dim is {unsqueeze_dim!r}; expected 1 or 2, the axis of the heads")
     return _HEADS_FIRST if unsqueeze_dim % 4 == 1 else _TOKENS_FIRST
@@ -75,7 +75,7 @@ def liger_rotary_pos_emb(
         unit = 1 if cos.shape[1] == 1 else 2
         axes = axes if unit == 2 and q.shape[1] == cos.shape[1] != q.shape[2] else _HEADS_FIRST
         cos, sin = cos.squeeze(unit), sin.squeeze(unit)
-    return _turned(q, k, cos, sin, rotary_dim, axes)
+    return _rotated(q, k, cos, sin, rotary_dim, axes)
 
 
 def liger_rotary_pos_emb_gpt_oss(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Pair:
@@ -84,7 +84,7 @@ def liger_rotary_pos_emb_gpt_oss(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor)
 
 def liger_rotary_pos_emb_vision(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Pair:
     """`q` and `k` are [tokens, heads, channels]."""
-    q, k = _turned(q[None], k[None], cos, sin, None, _TOKENS_FIRST)
+    q, k = _rotated(q[None], k[None], cos, sin, None, _TOKENS_FIRST)
     return q.squeeze(0), k.squeeze(0)
 
 
@@ -92,13 +92,13 @@ def _strided(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, rotary_dim: int | N
     if seq_dim not in (0, 1):
         raise ValueError(f"seq_dim is {seq_dim!r}; expected 0 or 1")
     width = min(2 * cos.shape[-1], q.shape[-1]) if rotary_dim is None else rotary_dim
-    return _turned(q, k, cos, sin, width, _TOKENS_FIRST if seq_dim else _BATCH_SECOND)
+    return _rotated(q, k, cos, sin, width, _TOKENS_FIRST if seq_dim else _BATCH_SECOND)
 
 
 def liger_multimodal_rotary_pos_emb(
     q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, mrope_section: Sequence[int], unsqueeze_dim: int = 1
 ) -> Pair:
-    """The tables have one layer each for time, height and width. Each layer serves its section of the pairs."""
+    """`cos` and `sin` stack the tables for time, height and width. Each table rotates its section of the pairs."""
     check_floats("cos", cos)
     if cos.ndim != 4 or cos.shape[0] != 3:
         raise ValueError(f"cos has shape {list(cos.shape)}; expected [3, batch or 1, tokens, channels]")
@@ -110,11 +110,11 @@ def liger_multimodal_rotary_pos_emb(
         torch.cat([part[layer] for layer, part in enumerate(table[..., :pairs].split(list(mrope_section), -1))], -1)
         for table in (cos, sin)
     ]
-    return _turned(q, k, cos, sin, 2 * pairs, _axes(unsqueeze_dim))
+    return _rotated(q, k, cos, sin, 2 * pairs, _axes(unsqueeze_dim))
 
 
 def _complex(q: Tensor, k: Tensor, freqs_cis: Tensor, BLOCK_SIZE: int | None = None) -> Pair:
-    """A real table holds each number's two parts side by side."""
+    """Rotates by a complex table, or by a real one that holds the real and imaginary parts side by side."""
     if freqs_cis.is_complex():
         parts = torch.view_as_real(freqs_cis.resolve_conj())
     else:
@@ -123,7 +123,7 @@ def _complex(q: Tensor, k: Tensor, freqs_cis: Tensor, BLOCK_SIZE: int | None = N
     if parts.ndim > 3 and parts.shape[-3] == 1 and parts.shape[-4] == q.shape[1]:  # an axis for the heads
         parts = parts.squeeze(-3)
     check_shape("freqs_cis", parts, (*parts.shape[:-2], q.shape[-1] // 2, 2), "a complex number for each pair")
-    return _turned(q, k, parts[..., 0], parts[..., 1], q.shape[-1], _TOKENS_FIRST, INTERLEAVED)
+    return _rotated(q, k, parts[..., 0], parts[..., 1], q.shape[-1], _TOKENS_FIRST, INTERLEAVED)
 
 
 def liger_llama4_text_rotary_pos_emb(xq: Tensor, xk: Tensor, freqs_cis: Tensor) -> Pair:
@@ -131,7 +131,7 @@ def liger_llama4_text_rotary_pos_emb(xq: Tensor, xk: Tensor, freqs_cis: Tensor) 
 
 
 def liger_llama4_vision_rotary_pos_emb(query: Tensor, key: Tensor, freqs_ci: Tensor) -> Pair:
-    """A cast of the model leaves a real table, which transformers then multiplies by."""
+    """Casting the model makes this table real. transformers then multiplies by it all the same, and so does this."""
     table = freqs_ci if freqs_ci.is_complex() else freqs_ci.to(torch.complex64)
     return _complex(query, key, table.reshape(-1, table.shape[-1]).to(query.device))
 

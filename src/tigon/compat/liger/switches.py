@@ -28,9 +28,9 @@ class Switches:
 
     @staticmethod
     def of(defaults: Mapping[str, bool], given: Mapping[str, Any]) -> "Switches":
-        """`defaults` are those of Liger's function for this model.
+        """Combines the `given` switches with the `defaults` of Liger's function for this model.
 
-        It leaves a layer alone by default only where it lacks the kernel. So a layer is fused unless its switch is
+        Liger leaves a layer alone by default only where it lacks the kernel. So a layer is fused unless its switch is
         given as false, or the call leaves all that function's switches off.
         """
         given = {name: bool(given[name]) for name in NAMES if name in given}

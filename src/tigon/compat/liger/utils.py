@@ -6,6 +6,7 @@ from importlib.util import find_spec
 from typing import Any
 
 import torch
+from packaging.version import Version
 
 from tigon.compat.liger.missing import placeholder
 from tigon.runtime.device import default_device
@@ -45,7 +46,7 @@ def infer_comm_backend() -> str:
 
 
 def get_total_gpu_memory() -> int:
-    """Of the first device, in whole GiB."""
+    """The first device's memory, in whole GiB."""
     if (kind := infer_device()) == "cpu":
         raise RuntimeError("get_total_gpu_memory needs a GPU, and there is none")
     return torch.get_device_module(kind).get_device_properties(0).total_memory >> 30
@@ -60,8 +61,6 @@ def transformers_version_dispatch(
     before_kwargs: dict[str, Any] | None = None,
     after_kwargs: dict[str, Any] | None = None,
 ) -> Any:
-    from packaging.version import Version  # transformers brings it
-
     if Version(import_module("transformers").__version__) < Version(required_version):
         return before_fn(*before_args, **before_kwargs or {})
     return after_fn(*after_args, **after_kwargs or {})

@@ -55,7 +55,7 @@ def _add_submodule(name: str, members: dict[str, Any]) -> None:
 
 
 def _refuse_subclass(cls: type, **_: Any) -> None:
-    """`apply` would pass over a subclass's formula in silence."""
+    """Raises, since `apply` would silently ignore a subclass's formula."""
     raise NotProvidedError(f"subclasses of {cls.__mro__[1].__name__}; subclass a LigerFusedLinear*Base in its place")
 
 

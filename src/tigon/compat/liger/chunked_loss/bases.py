@@ -11,10 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tigon.compat.heads import cast_to_hidden
 from tigon.compat.liger.adapting import NotProvidedError
 from tigon.compat.liger.chunked_loss import chunk_loop
-from tigon.compat.liger.chunked_loss.chunk_loop import Result, checked, chunks
-from tigon.compat.liger.chunked_loss.policy import beside
+from tigon.compat.liger.chunked_loss.chunk_loop import Result, chunk_slices, loss_and_metrics
 from tigon.compat.liger.chunked_loss.preference import (
     check_labels,
     check_pairs,
@@ -24,7 +24,7 @@ from tigon.compat.liger.chunked_loss.preference import (
     summed_logits,
     sums_by_label,
 )
-from tigon.compat.liger.losses.grpo import items_a_process
+from tigon.compat.liger.losses.grpo import check_completion_length, items_per_process
 from tigon.ops.cross_entropy.op import cross_entropy
 from tigon.ops.linear_loss.op import linear_logprobs
 from tigon.ops.linear_loss.problem import check_head
@@ -77,14 +77,14 @@ class LigerFusedLinearDistillationBase(_Base):
             if (extra := teacher.shape[-1] - student.shape[-1]) > 0:  # the student's logit is 0 in those classes
                 student = F.pad(student, (0, extra))
             options = {"target": target[rows], "ignore_index": ignore_index, "beta": beta, **loss_kwargs}
-            soft = checked("distillation_loss_fn", cls.distillation_loss_fn(student, teacher, **options))[0]
+            soft = loss_and_metrics("distillation_loss_fn", cls.distillation_loss_fn(student, teacher, **options))[0]
             hard = torch.zeros_like(soft)
             if with_hard:
                 hard = cross_entropy(logits, target[rows], ignore_index=ignore_index, reduction="sum")
             return weight_soft_loss * soft + weight_hard_loss * hard, (soft, hard)
 
         head, tokens = (student_input, student_weight, student_bias), (target != ignore_index).sum().clamp(min=1)
-        loss, parts = chunk_loop.over_logits(ctx, head, chunks(len(target), chunk_size), formula, tokens)
+        loss, parts = chunk_loop.over_logits(ctx, head, chunk_slices(len(target), chunk_size), formula, tokens)
         return (loss, *parts) if return_soft_hard_loss else loss
 
     @staticmethod
@@ -100,7 +100,11 @@ class LigerFusedLinearDistillationBase(_Base):
         """Both models' logits, and the student's summed cross entropy."""
         student = _logits(student_input_chunk, student_weight, student_bias)
         teacher = _logits(teacher_input_chunk, teacher_weight, teacher_bias).detach()
-        return student, teacher, -_picked(student, target_chunk, ignore_index).sum() if compute_ce_loss else 0.0
+        return (
+            student,
+            teacher,
+            -_target_logprobs(student, target_chunk, ignore_index).sum() if compute_ce_loss else 0.0,
+        )
 
 
 class LigerFusedLinearPreferenceBase(_Base):
@@ -132,17 +136,17 @@ class LigerFusedLinearPreferenceBase(_Base):
             chosen, rejected, shares = (x.clone() for x in scores.unbind(1))  # the formula may write to them
             given = {} if ref is None else {"ref_chosen_logps": ref[0, rows], "ref_rejected_logps": ref[1, rows]}
             returned = cls.preference_loss_fn(chosen, rejected, target, beta=beta, **loss_kwargs | given)
-            loss, metrics = checked("preference_loss_fn", returned)
+            loss, metrics = loss_and_metrics("preference_loss_fn", returned)
             nll = shares.sum() if compute_nll_loss else torch.zeros_like(loss)
             return loss + alpha * nll, (chosen, rejected, nll, *metrics)
 
-        head, cuts = (_input, weight, bias), chunks(len(_input) // 2, chunk_size)
-        loss, (chosen, rejected, *rest) = chunk_loop.over_logprobs(ctx, head, project, cuts, formula)
+        head, chunks = (_input, weight, bias), chunk_slices(len(_input) // 2, chunk_size)
+        loss, (chosen, rejected, *rest) = chunk_loop.over_logprobs(ctx, head, project, chunks, formula)
         return loss, (chosen, rejected, *mean_logits_of_halves(*head), *rest)
 
     @staticmethod
     def backward(ctx: Any, *grad_output: Any) -> Gradients:
-        return chunk_loop.backward(ctx, _of_loss(grad_output), bias_at=3, count=8)
+        return chunk_loop.backward(ctx, _loss_gradient(grad_output), bias_at=3, count=8)
 
     @staticmethod
     def chunk_forward(
@@ -151,9 +155,11 @@ class LigerFusedLinearPreferenceBase(_Base):
     ) -> tuple[Tensor | float, ...]:  # fmt: skip
         """Each half's log-probabilities, each half's logits, and the first half's summed cross entropy."""
         logits, pairs = _logits(input_chunk, weight, bias), len(target_chunk) // 2
-        logprobs = _picked(logits, target_chunk, ignore_index)
+        logprobs = _target_logprobs(logits, target_chunk, ignore_index)
         own_labels = compute_nll_loss and chosen_nll_target_chunk is not None
-        learned = _picked(logits[:pairs], chosen_nll_target_chunk, ignore_index) if own_labels else logprobs[:pairs]
+        learned = (
+            _target_logprobs(logits[:pairs], chosen_nll_target_chunk, ignore_index) if own_labels else logprobs[:pairs]
+        )
         halves = _by_sequence(logprobs, target_chunk, ignore_index, average_log_prob).tensor_split([pairs])
         return *halves, *logits.tensor_split([pairs]), -learned.sum() if compute_nll_loss else 0.0
 
@@ -183,16 +189,16 @@ class LigerFusedLinearUnpairedPreferenceBase(_Base):
         def formula(rows: slice, logprobs: Tensor) -> Result:
             given = {} if ref is None else {"ref_log_prob_chunk": ref[rows]}
             returned = cls.preference_loss_fn(logprobs.clone(), preference_labels[rows], target, **loss_kwargs | given)
-            loss, metrics = checked("preference_loss_fn", returned)
+            loss, metrics = loss_and_metrics("preference_loss_fn", returned)
             return loss, (logprobs, *metrics)
 
-        head, cuts = (_input, weight, bias), chunks(len(_input), chunk_size)
-        loss, (logprobs, *rest) = chunk_loop.over_logprobs(ctx, head, project, cuts, formula)
+        head, chunks = (_input, weight, bias), chunk_slices(len(_input), chunk_size)
+        loss, (logprobs, *rest) = chunk_loop.over_logprobs(ctx, head, project, chunks, formula)
         return loss, (*sums_by_label(preference_labels, logprobs, summed_logits(*head)), *rest)
 
     @staticmethod
     def backward(ctx: Any, *grad_output: Any) -> Gradients:
-        return chunk_loop.backward(ctx, _of_loss(grad_output), bias_at=4, count=5)
+        return chunk_loop.backward(ctx, _loss_gradient(grad_output), bias_at=4, count=5)
 
     @staticmethod
     def chunk_forward(
@@ -201,7 +207,9 @@ class LigerFusedLinearUnpairedPreferenceBase(_Base):
     ) -> tuple[Tensor, ...]:  # fmt: skip
         """Each sequence's log-probability; then their sums and those of the logits, over the chosen and the rest."""
         logits = _logits(input_chunk, weight, bias)
-        found = _by_sequence(_picked(logits, target_chunk, ignore_index), target_chunk, ignore_index, average_log_prob)
+        found = _by_sequence(
+            _target_logprobs(logits, target_chunk, ignore_index), target_chunk, ignore_index, average_log_prob
+        )
         return found, *sums_by_label(preference_labels_chunk, found, logits.sum((1, 2)))
 
 
@@ -222,11 +230,11 @@ class LigerFusedLinearPPOBase(_Base):
         num_items_in_batch: float | Tensor | None = None,
     ) -> Result:  # fmt: skip
         """A chunk is `chunk_size` sequences. Masked tokens are computed too, since the formula may read them."""
-        if loss_type == "dr_grpo" and max_completion_length is None:
-            raise ValueError("max_completion_length is None; expected a number, since loss_type is 'dr_grpo'")
+        check_completion_length(loss_type, max_completion_length)
         ids, ref = selected_token_ids, ref_per_token_logps if use_ref_model else None
         if use_ref_model and ref is None:
-            ref = reference_logprobs(ref_input, beside(ref_weight, ref_input), ref_bias, ids, temperature=temperature)
+            ref_weight = cast_to_hidden(ref_weight, ref_input)
+            ref = reference_logprobs(ref_input, ref_weight, ref_bias, ids, temperature=temperature)
         if vllm_is_ratio is not None and vllm_is_ratio.ndim == 1:
             vllm_is_ratio = vllm_is_ratio[:, None]
         by_row = {
@@ -253,10 +261,10 @@ class LigerFusedLinearPPOBase(_Base):
                 vespo_k_pos=vespo_k_pos, vespo_lambda_pos=vespo_lambda_pos, vespo_k_neg=vespo_k_neg,
                 vespo_lambda_neg=vespo_lambda_neg, num_items_in_batch=num_items_in_batch,
             )  # fmt: skip
-            return checked("ppo_loss_fn", (loss, *metrics))
+            return loss_and_metrics("ppo_loss_fn", (loss, *metrics))
 
         head = _input.detach().requires_grad_(), weight, bias  # here Liger always gives the input its gradient
-        return chunk_loop.over_logprobs(ctx, head, project, chunks(len(ids), chunk_size), formula)
+        return chunk_loop.over_logprobs(ctx, head, project, chunk_slices(len(ids), chunk_size), formula)
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor, *grad_metrics: Any) -> Gradients:
@@ -268,19 +276,19 @@ class LigerFusedLinearPPOBase(_Base):
         temperature: float = 1.0,
     ) -> Tensor:  # fmt: skip
         """The selected tokens' log-probabilities."""
-        weight = beside(weight, input_chunk)
+        weight = cast_to_hidden(weight, input_chunk)
         return linear_logprobs(input_chunk, weight, selected_token_ids, linear_bias=bias, temperature=temperature)
 
     @staticmethod
     def _compute_dapo_normalizer(attention_mask: Tensor, num_items_in_batch: float | Tensor | None = None) -> Tensor:
         """A process's share of the batch's tokens, and at least 1. Subclasses' formulas divide by it."""
-        items = items_a_process("dapo", num_items_in_batch, attention_mask)
+        items = items_per_process("dapo", num_items_in_batch, attention_mask)
         items = attention_mask.count_nonzero() if items is None else items
         return torch.as_tensor(items, dtype=torch.float32, device=attention_mask.device).clamp(min=1)
 
 
-def _of_loss(upstream: Sequence[Any]) -> Tensor:
-    """Subclasses hand on the tuple of their outputs' gradients as one argument."""
+def _loss_gradient(upstream: Sequence[Any]) -> Tensor:
+    """The loss's upstream gradient. A subclass may pass all its outputs' gradients as one tuple."""
     return upstream[0] if isinstance(upstream[0], Tensor) else upstream[0][0]
 
 
@@ -288,11 +296,12 @@ def _logits(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return F.linear(hidden, weight, None if bias is None else bias.to(weight.dtype))
 
 
-def _picked(logits: Tensor, target: Any, ignore_index: int) -> Tensor:
+def _target_logprobs(logits: Tensor, target: Any, ignore_index: int) -> Tensor:
     """The targets' log-probabilities, in PyTorch code: a subclass's own loop may run under `torch.func`."""
     rows = widen(logits).flatten(0, -2)
     return -F.cross_entropy(rows, target.flatten(), ignore_index=ignore_index, reduction="none").view(target.shape)
 
 
 def _by_sequence(logprobs: Tensor, target: Tensor, ignore_index: int, average: bool) -> Tensor:
+    """Each sequence's sum of log-probabilities or, with `average`, their mean over its scored tokens."""
     return logprobs.sum(-1) / (target != ignore_index).sum(-1).clamp(min=1) if average else logprobs.sum(-1)

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn.functional import pad
 
-from tigon.compat.liger.losses.base import Loss, constant, keeps_options
+from tigon.compat.liger.losses.base import Loss, detached, keeps_options
 from tigon.ops.divergence import linear
 from tigon.ops.divergence.objective import Objective, hard_losses
 from tigon.ops.divergence.schedule import Head
@@ -69,8 +69,9 @@ def _distil(
     student: tuple[Tensor, Tensor, Tensor | None], teacher: tuple[Any, ...], objective: Objective, target: Tensor,
     ignore_index: int, soft_factor: float, with_parts: bool,
 ) -> Result:  # fmt: skip
+    """Each model is its hidden states, weight and bias. `soft_factor` scales only the soft loss that is reported."""
     hidden, weight, bias = student
-    teacher_head = Head(constant(teacher[0]), constant(teacher[1]), constant(teacher[2]), 1.0, None)
+    teacher_head = Head(detached(teacher[0]), detached(teacher[1]), detached(teacher[2]), 1.0, None)
     hard_weight, hard_wanted, hard = objective.hard_weight, objective.hard or with_parts, None
     objective = objective._replace(hard=hard_wanted)
     if (extra := len(teacher_head.weight) - len(weight)) > 0:  # the student's logit is 0 there, in the soft loss alone
@@ -79,7 +80,8 @@ def _distil(
         weight, bias = pad(weight, (0, 0, 0, extra)), None if bias is None else pad(bias, (0, extra))
         objective = objective._replace(hard_weight=0.0, hard=False)
     student_head = Head(hidden, weight, bias, 1.0, None)
-    scored, labels = target != ignore_index, target if objective.hard else None  # else they need not be classes
+    # With no hard loss, the labels only say which tokens count, and need not be classes.
+    scored, labels = target != ignore_index, target if objective.hard else None
     loss, sums = linear.compute(student_head, teacher_head, objective, scored, labels, ignore_index, "mean", None)
     if hard is not None and hard_weight:
         loss = loss + hard_weight * hard

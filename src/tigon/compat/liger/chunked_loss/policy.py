@@ -1,16 +1,14 @@
 """GRPO and its variants: `tigon.linear_logprobs` and `tigon.losses.policy_loss`."""
 
-from typing import Any
-
 from torch import Tensor
 
+from tigon.compat.heads import cast_to_hidden
 from tigon.compat.liger.chunked_loss.chunk_loop import Result
 from tigon.compat.liger.chunked_loss.preference import reference_logprobs
 from tigon.compat.liger.losses.base import Loss, keeps_options
-from tigon.compat.liger.losses.grpo import check_kind, items_a_process, targets
+from tigon.compat.liger.losses.grpo import check_completion_length, check_kind, items_per_process, masked_targets
 from tigon.losses.policy import Level, PolicyKind, policy_loss
 from tigon.ops.linear_loss.op import linear_logprobs
-from tigon.runtime.precision import matmul_dtype
 
 
 def liger_fused_linear_grpo(
@@ -27,20 +25,22 @@ def liger_fused_linear_grpo(
 ) -> Result:  # fmt: skip
     """`tigon.losses.policy_loss`. The metrics are the KL, unless `beta` is 0, and the share of clipped tokens."""
     check_kind(loss_type, importance_sampling_level)
-    if loss_type == "dr_grpo" and max_completion_length is None:
-        raise ValueError("max_completion_length is None; expected a number, since loss_type is 'dr_grpo'")
-    target = targets("selected_token_ids", selected_token_ids, "attention_mask", attention_mask)
-    ref = ref_per_token_logps
+    check_completion_length(loss_type, max_completion_length)
+    target = masked_targets("selected_token_ids", selected_token_ids, "attention_mask", attention_mask)
+    ref, weight = ref_per_token_logps, cast_to_hidden(weight, _input)
     if beta and use_ref_model and ref is None:
-        ref = reference_logprobs(ref_input, beside(ref_weight, ref_input), ref_bias, target, temperature=temperature)
-    logprobs = linear_logprobs(_input, beside(weight, _input), target, linear_bias=bias, temperature=temperature)
+        ref_weight = cast_to_hidden(ref_weight, ref_input)
+        ref = reference_logprobs(ref_input, ref_weight, ref_bias, target, temperature=temperature)
+    logprobs = linear_logprobs(_input, weight, target, linear_bias=bias, temperature=temperature)
+    if not use_ref_model:  # the policy is then its own reference, and the KL is 0
+        ref = logprobs
     loss, kl, clip_fraction = policy_loss(
         logprobs, advantages, attention_mask, kind=loss_type, old_logprobs=old_per_token_logps, beta=beta,
-        ref_logprobs=None if not beta else ref if use_ref_model else logprobs, epsilon=epsilon_low,
+        ref_logprobs=ref if beta else None, epsilon=epsilon_low,
         epsilon_high=epsilon_high, delta=delta, importance_sampling_level=importance_sampling_level,
         use_bias_correction_kl=bool(use_bias_correction_kl), bias_correction_level=importance_sampling_level,
         inference_ratio=vllm_is_ratio, max_completion_length=max_completion_length,
-        num_items_in_batch=items_a_process(loss_type, num_items_in_batch, attention_mask),
+        num_items_in_batch=items_per_process(loss_type, num_items_in_batch, attention_mask),
         sapo_temperature_pos=sapo_temperature_pos, sapo_temperature_neg=sapo_temperature_neg, vespo_k_pos=vespo_k_pos,
         vespo_lambda_pos=vespo_lambda_pos, vespo_k_neg=vespo_k_neg, vespo_lambda_neg=vespo_lambda_neg,
     )  # fmt: skip
@@ -71,10 +71,3 @@ class LigerFusedLinearGRPOLoss(Loss):
             old_per_token_logps, ref_input, ref_weight, ref_bias, vllm_is_ratio=vllm_is_ratio,
             num_items_in_batch=num_items_in_batch, **self._options(),
         )  # fmt: skip
-
-
-def beside(weight: Any, hidden: Tensor | None) -> Any:
-    """In this loss alone, Liger takes a head of any dtype, and brings it to that of the hidden states."""
-    if weight is None or hidden is None or matmul_dtype(weight) == matmul_dtype(hidden):
-        return weight
-    return weight.to(hidden.dtype)

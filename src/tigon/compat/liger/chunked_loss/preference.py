@@ -100,12 +100,12 @@ def liger_fused_linear_kto(
         ref = reference_logprobs(ref_input, ref_weight, ref_bias, target, ignore_index=ignore_index).sum(-1)
     sums = linear_logprobs(_input, weight, target, linear_bias=bias, ignore_index=ignore_index).sum(-1)
     lengths = (target != ignore_index).sum(-1)
-    each = isinstance(kl, Tensor) and kl.numel() != 1
+    per_sequence = isinstance(kl, Tensor) and kl.numel() != 1
     options: dict[str, Any] = {"beta": beta, "average": bool(average_log_prob), "lengths": lengths}
     loss, rewards, logprobs = losses.kto_loss(
-        sums, ref, preference_labels, kl=0.0 if kl is None or each else kl, **options
+        sums, ref, preference_labels, kl=0.0 if kl is None or per_sequence else kl, **options
     )
-    if kl is not None and each:  # a point for each sequence moves its reference, though not in the rewards
+    if kl is not None and per_sequence:  # each KL shifts its sequence's reference in the loss, but not in the rewards
         check_shape("kl", kl, sums.shape, "or one number")
         shift = kl * lengths.clamp(min=1) if average_log_prob else kl
         loss = losses.kto_loss(sums, shift if ref is None else ref + shift, preference_labels, **options).loss
@@ -224,7 +224,7 @@ def check_labels(hidden: Tensor, preference_labels: Any) -> None:
 def check_pairs(hidden: Tensor) -> None:
     check_floats("_input", hidden)
     if hidden.ndim != 3 or len(hidden) % 2:
-        expected = "[2 * pairs, tokens, depth], with the chosen sequences first"
+        expected = "[2 * pairs, tokens, hidden], with the chosen sequences first"
         raise ValueError(f"_input has shape {list(hidden.shape)}; expected {expected}")
 
 
@@ -241,7 +241,7 @@ def _result(found: Any, with_nll: bool, hidden: Tensor, weight: Tensor, bias: Te
 
 
 def sums_by_label(labels: Tensor, *values: Tensor) -> tuple[Tensor, ...]:
-    """Of each value, its sum over the chosen sequences and that over the rejected ones."""
+    """For each of `values` [batch], its sum over the chosen sequences and then its sum over the rejected ones."""
     chosen = labels != 0
     return tuple([x.where(side, 0).sum() for x in values for side in (chosen, ~chosen)])
 
@@ -256,7 +256,7 @@ def summed_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor
 
 @torch.no_grad()
 def _mean_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """Each sequence's, over ignored tokens too. The head is linear, so it is the mean row's at the mean state."""
+    """Each sequence's mean logit, ignored tokens included. The head is linear, so it is mean(hidden) . mean(weight)."""
     wide = torch.promote_types(hidden.dtype, torch.float32)
     means = (hidden.mean(1, dtype=wide) * weight.mean(0, dtype=wide)).sum(-1)
     return means if bias is None else means + widen(bias).mean()

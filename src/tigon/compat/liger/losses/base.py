@@ -1,4 +1,4 @@
-"""What the loss adapters share."""
+"""The base class and helpers that the loss adapters share."""
 
 import functools
 import inspect
@@ -24,7 +24,7 @@ _CHECKS: dict[str, Callable[[str, Any], None]] = {
 
 
 class Loss(nn.Module):
-    """Its options are attributes, which a caller may change between calls, as a schedule does."""
+    """A loss module whose options are attributes, which a caller may change between calls, as a schedule does."""
 
     _option_names: tuple[str, ...]
 
@@ -33,7 +33,7 @@ class Loss(nn.Module):
 
 
 def keeps_options(declared: Callable[..., None]) -> Callable[..., None]:
-    """Completes a `Loss`'s constructor, which need only declare the options and make any checks of its own."""
+    """Decorates the `__init__` of a `Loss`, so that it checks each argument and stores it as an attribute."""
     defaults = {name: option.default for name, option in list(inspect.signature(declared).parameters.items())[1:]}
 
     @functools.wraps(declared)
@@ -49,6 +49,6 @@ def keeps_options(declared: Callable[..., None]) -> Callable[..., None]:
     return construct
 
 
-def constant(x: Any) -> Any:
-    """Liger gives a teacher or a class weight no gradient in silence, where Tigon's ops ask for a detached tensor."""
+def detached(x: Any) -> Any:
+    """Detaches a teacher or a class weight. Liger silently gives them no gradient, and Tigon's ops would raise."""
     return x.detach() if isinstance(x, Tensor) else x

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tigon.compat.liger.adapting import REPLACED, function_class
-from tigon.compat.liger.losses.base import Loss, constant, keeps_options
+from tigon.compat.liger.losses.base import Loss, detached, keeps_options
 from tigon.ops.cross_entropy.op import Reduction, cross_entropy, cross_entropy_stats
 from tigon.ops.cross_entropy.reference import CrossEntropyStats
 from tigon.ops.linear_loss.op import linear_cross_entropy, linear_cross_entropy_stats
@@ -38,7 +38,7 @@ def _on_logits(
     _check_loss_dtype(loss_dtype)
     wanted = return_z_loss, return_token_accuracy, return_predicted_tokens
     found = (cross_entropy_stats if any(wanted) else cross_entropy)(
-        materialised(_input), target, weight=constant(weight), ignore_index=ignore_index, reduction=reduction,
+        materialised(_input), target, weight=detached(weight), ignore_index=ignore_index, reduction=reduction,
         label_smoothing=label_smoothing, z_loss=lse_square_scale, softcap=softcap,
     )  # fmt: skip
     dtype = loss_dtype or _input.dtype
@@ -57,7 +57,7 @@ def _on_head(
     """`tigon.linear_cross_entropy`. The loss is fp32, and the z-loss has the dtype of `_input`."""
     wanted = return_z_loss, return_token_accuracy, return_predicted_tokens
     found = (linear_cross_entropy_stats if any(wanted) else linear_cross_entropy)(
-        _input, weight, target, linear_bias=bias, weight=constant(ce_weight), ignore_index=ignore_index,
+        _input, weight, target, linear_bias=bias, weight=detached(ce_weight), ignore_index=ignore_index,
         reduction=reduction, label_smoothing=label_smoothing, z_loss=lse_square_scale, softcap=softcap,
         scale_by_probability=bool(use_token_scaling),
     )  # fmt: skip
@@ -94,7 +94,7 @@ def liger_cross_entropy(
     return_token_accuracy: bool = False, return_predicted_tokens: bool = False, loss_dtype: torch.dtype | None = None,
     in_place: bool = False,
 ) -> Tensor | CrossEntropyOutput:  # fmt: skip
-    """As in Liger, `size_average` and `reduce` only hold their places."""
+    """As in Liger, `size_average` and `reduce` are ignored."""
     return _output(_on_logits(
         input, target, weight, ignore_index, lse_square_scale, label_smoothing, reduction, softcap, return_z_loss,
         return_token_accuracy, return_predicted_tokens, loss_dtype,
@@ -149,7 +149,7 @@ _HEAD_OPTIONS = tuple(inspect.signature(liger_fused_linear_cross_entropy).parame
 
 
 def fused_cross_entropy() -> Callable[..., Any]:
-    """What a model's fused loss calls. Programs replace it to set an option for every model, as axolotl does."""
+    """The function that a model's fused loss calls. A program may replace it to set an option, as axolotl does."""
     return REPLACED.get("liger_fused_linear_cross_entropy", liger_fused_linear_cross_entropy)
 
 
@@ -173,14 +173,14 @@ def fixed_fused_linear_cross_entropy(
     ignore_index: int = -100, final_logit_softcapping: float | None = None, accum_dtype: torch.dtype | None = None,
     return_token_accuracy: bool = False, return_predicted_tokens: bool = False, **kwargs: Any,
 ) -> Tensor | CrossEntropyOutput:  # fmt: skip
-    """A mean over `num_items_in_batch`, or else over this call's scored tokens."""
+    """The summed loss divided by `num_items_in_batch`, or else by this call's count of scored tokens."""
     found = fused_cross_entropy()(
         hidden_states, lm_head_weight, target, ignore_index=ignore_index, softcap=final_logit_softcapping,
         reduction="mean" if num_items_in_batch is None else "sum", return_token_accuracy=return_token_accuracy,
         return_predicted_tokens=return_predicted_tokens, **kwargs,
     )  # fmt: skip
     loss, _, accuracy, predicted = unpack_cross_entropy_result(found)
-    return _output((over_items(loss, num_items_in_batch), None, accuracy, predicted))
+    return _output((divide_by_items(loss, num_items_in_batch), None, accuracy, predicted))
 
 
 def next_tokens(labels: Tensor, shift_labels: Tensor | None, ignore_index: int) -> Tensor:
@@ -189,8 +189,8 @@ def next_tokens(labels: Tensor, shift_labels: Tensor | None, ignore_index: int) 
     return shift_labels.flatten()
 
 
-def over_items(loss: Tensor, count: int | Tensor | None) -> Tensor:
-    """A mean over no tokens is 0."""
+def divide_by_items(loss: Tensor, count: int | Tensor | None) -> Tensor:
+    """`loss / count`, where a mean over no tokens is 0."""
     if count is None:
         return loss
     count = count.to(loss.device) if isinstance(count, Tensor) else count

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from tigon.compat.liger.adapting import function_class
-from tigon.compat.liger.losses import reference
-from tigon.compat.liger.losses.base import Loss, constant, keeps_options
+from tigon.compat.liger.losses.base import Loss, detached, keeps_options
 from tigon.ops.cross_entropy.op import check_logits, cross_entropy
 from tigon.ops.divergence.linear import to_probabilities
 from tigon.ops.divergence.op import divergence, linear_divergence
@@ -15,8 +14,10 @@ from tigon.ops.divergence.pointwise import pointwise_divergence
 from tigon.ops.divergence.reference import mean_divisor
 from tigon.patching import materialised
 from tigon.runtime.checks import check_choice, check_floats, check_number, check_shape
+from tigon.runtime.precision import widen
 
 _REDUCTIONS = ("batchmean", "mean", "sum", "none")
+_ELEMENTS_AT_ONCE = 2**24  # bounds the fp32 temporaries of `_eps_correction`
 
 
 def _jsd(
@@ -25,7 +26,7 @@ def _jsd(
 ) -> Tensor:  # fmt: skip
     """`tigon.divergence` of log-probabilities, in the dtype of `_input`."""
     mask = _scored(shift_labels, ignore_index, _input)
-    return divergence(_input, constant(target), beta=beta, mask=mask, normalize=False).to(_input.dtype)
+    return divergence(_input, detached(target), beta=beta, mask=mask, normalize=False).to(_input.dtype)
 
 
 def _linear_jsd(
@@ -35,7 +36,7 @@ def _linear_jsd(
 ) -> Tensor:  # fmt: skip
     """`tigon.linear_divergence`."""
     return linear_divergence(
-        student_input, student_weight, constant(teacher_input), constant(teacher_weight), beta=jsd_beta,
+        student_input, student_weight, detached(teacher_input), detached(teacher_weight), beta=jsd_beta,
         mask=_scored(shift_labels, ignore_index, student_input), temperature=temperature,
     )  # fmt: skip
 
@@ -65,11 +66,19 @@ def liger_fused_linear_kl_div(
     check_choice("reduction", reduction, _REDUCTIONS[:-1])
     check_number("eps", eps, least=0)
     scored = _scored(shift_labels, ignore_index, student_input)
-    losses = to_probabilities(student_input, student_weight, constant(target), scored, temperature)
+    losses = to_probabilities(student_input, student_weight, detached(target), scored, temperature)
     if eps:
-        raised = reference.raised_by_floor(target, eps)
-        losses = losses + (raised if scored is None else raised.where(scored, 0))
+        correction = _eps_correction(target, eps)
+        losses = losses + (correction if scored is None else correction.where(scored, 0))
     return _reduced(losses, target.shape, scored, reduction)
+
+
+def _eps_correction(target: Tensor, eps: float) -> Tensor:
+    """What clamping p to `eps` under the logarithm adds to each row's KL: sum(p * log(eps / p)) where p < eps."""
+    rows = target.detach().reshape(-1, target.shape[-1])
+    parts = rows.split(max(_ELEMENTS_AT_ONCE // rows.shape[1], 1))
+    sums = [torch.special.entr(widen(part).div(eps).clamp_(max=1)).sum(1) for part in parts]
+    return torch.cat(sums).view(target.shape[:-1]) * eps
 
 
 def _tvd(
@@ -90,7 +99,7 @@ def _cross_entropy_and_tvd(
     """Each token's `tigon.cross_entropy`, and its total variation by `tigon.divergence`."""
     student_logits = materialised(student_logits)
     distances = divergence(
-        student_logits, constant(teacher_logits), kind="total_variation", reduction="none", target=target,
+        student_logits, detached(teacher_logits), kind="total_variation", reduction="none", target=target,
         ignore_index=ignore_index,
     )  # fmt: skip
     return cross_entropy(student_logits, target, ignore_index=ignore_index, reduction="none"), distances
@@ -124,7 +133,7 @@ def liger_kl_div(
     input: Tensor, target: Tensor, size_average: bool = True, reduce: bool = True, reduction: str = "mean",
     log_target: bool = False, eps: float = 1e-10,
 ) -> Tensor:  # fmt: skip
-    """As in Liger, `size_average` and `reduce` only hold their places."""
+    """As in Liger, `size_average` and `reduce` are ignored."""
     return _kl_div(input, target, reduction, log_target, eps)
 
 
@@ -201,7 +210,7 @@ class LigerFusedCETVDLoss(Loss):
 
 
 def _scored(shift_labels: Tensor | None, ignore_index: int, scores: Tensor) -> Tensor | None:
-    """These labels only say which tokens count, so they need not be classes."""
+    """The mask of the tokens that count. The labels say nothing else, so they need not be classes."""
     if shift_labels is None:
         return None
     check_shape("shift_labels", shift_labels, scores.shape[:-1], "one label a token")

@@ -23,7 +23,12 @@ def check_kind(loss_type: str, importance_sampling_level: str) -> None:
         raise ValueError(f"importance_sampling_level is {level!r}; expected 'token' with loss_type {loss_type!r}")
 
 
-def targets(ids_name: str, ids: Tensor, mask_name: str, mask: Tensor | None) -> Tensor:
+def check_completion_length(loss_type: str, max_completion_length: int | None) -> None:
+    if loss_type == "dr_grpo" and max_completion_length is None:
+        raise ValueError("max_completion_length is None; expected a number, since loss_type is 'dr_grpo'")
+
+
+def masked_targets(ids_name: str, ids: Tensor, mask_name: str, mask: Tensor | None) -> Tensor:
     """The ids, with masked tokens ignored, so that they cost no work."""
     check_integers(ids_name, ids, ids)
     if mask is None:
@@ -32,8 +37,8 @@ def targets(ids_name: str, ids: Tensor, mask_name: str, mask: Tensor | None) -> 
     return ids.long().masked_fill(mask == 0, _IGNORED)
 
 
-def items_a_process(loss_type: str, num_items_in_batch: float | Tensor | None, mask: Tensor) -> float | Tensor | None:
-    """Liger counts the tokens of all processes, by itself if it must. `policy_loss` takes one process's share."""
+def items_per_process(loss_type: str, num_items_in_batch: float | Tensor | None, mask: Tensor) -> float | Tensor | None:
+    """One process's share of the batch's tokens, which `policy_loss` takes. Liger's count is over all processes."""
     if loss_type not in ("dapo", "cispo", "vespo") or not (dist.is_available() and dist.is_initialized()):
         return num_items_in_batch
     if num_items_in_batch is None:
@@ -49,7 +54,7 @@ def fused_selective_log_softmax(
     """The log-probabilities of the last ids, under the logits of all positions but the last."""
     start = input_ids.shape[1] - (logits.shape[1] - 1)
     mask = None if mask is None else mask[:, mask.shape[1] - (logits.shape[1] - 1) :]
-    return _logprobs(logits, targets("input_ids", input_ids[:, start:], "mask", mask), temperature)
+    return _logprobs(logits, masked_targets("input_ids", input_ids[:, start:], "mask", mask), temperature)
 
 
 def triton_grpo_loss(
@@ -63,9 +68,10 @@ def triton_grpo_loss(
 ) -> tuple[Any, ...]:  # fmt: skip
     """Each token's loss, KL and whether it is clipped; or with `reduce`, the loss and a list of the metrics."""
     loss, kl, clipped = _compute(
-        logits, old_logp, ref_logp, completion_ids, advantages, completion_mask, temperature, beta, eps_low, eps_high,
-        loss_type, max_completion_length, reduce, importance_sampling_level, vllm_is_ratio, delta, num_items_in_batch,
-        None, sapo_temperature_pos=sapo_temperature_pos, sapo_temperature_neg=sapo_temperature_neg,
+        logits, old_logp, ref_logp, completion_ids, advantages, completion_mask, temperature=temperature, beta=beta,
+        eps_low=eps_low, eps_high=eps_high, kind=loss_type, max_length=max_completion_length, reduce=reduce,
+        level=importance_sampling_level, inference_ratio=vllm_is_ratio, delta=delta, items=num_items_in_batch,
+        vespo_weights=None, sapo_temperature_pos=sapo_temperature_pos, sapo_temperature_neg=sapo_temperature_neg,
         use_bias_correction_kl=bool(use_bias_correction_kl), vespo_k_pos=vespo_k_pos, vespo_lambda_pos=vespo_lambda_pos,
         vespo_k_neg=vespo_k_neg, vespo_lambda_neg=vespo_lambda_neg,
     )  # fmt: skip
@@ -84,9 +90,10 @@ def _grpo(
     if loss_type == "vespo" and phi_seq is None:
         raise ValueError("phi_seq is None; expected each sequence's weight, since loss_type is 'vespo'")
     return _compute(
-        logits, old_logp, ref_logp, completion_ids, advantages, completion_mask, temperature, beta, eps_low, eps_high,
-        loss_type, max_completion_length, reduce, importance_sampling_level, vllm_is_ratio, delta, num_items_in_batch,
-        phi_seq if loss_type == "vespo" else None, sapo_temperature_pos=sapo_temperature_pos,
+        logits, old_logp, ref_logp, completion_ids, advantages, completion_mask, temperature=temperature, beta=beta,
+        eps_low=eps_low, eps_high=eps_high, kind=loss_type, max_length=max_completion_length, reduce=reduce,
+        level=importance_sampling_level, inference_ratio=vllm_is_ratio, delta=delta, items=num_items_in_batch,
+        vespo_weights=phi_seq if loss_type == "vespo" else None, sapo_temperature_pos=sapo_temperature_pos,
         sapo_temperature_neg=sapo_temperature_neg, use_bias_correction_kl=bool(use_bias_correction_kl),
     )  # fmt: skip
 
@@ -95,7 +102,7 @@ GrpoLossFunction = function_class("GrpoLossFunction", _grpo)
 
 
 def _compute(
-    logits: Tensor, old: Tensor | None, ref: Tensor | None, ids: Tensor, advantages: Tensor, mask: Tensor | None,
+    logits: Tensor, old: Tensor | None, ref: Tensor | None, ids: Tensor, advantages: Tensor, mask: Tensor | None, *,
     temperature: float, beta: float, eps_low: float, eps_high: float, kind: str, max_length: int | None, reduce: bool,
     level: str, inference_ratio: Tensor | None, delta: float | None, items: float | Tensor | None,
     vespo_weights: Tensor | None, **options: Any,
@@ -103,25 +110,27 @@ def _compute(
     check_kind(kind, level)
     if delta is not None and kind in _UNCLIPPED:
         raise ValueError(f"delta is {delta}; expected None with loss_type {kind!r}, which has no two-sided clip")
-    logprobs = _logprobs(logits, targets("completion_ids", ids, "completion_mask", mask), temperature)
+    logprobs = _logprobs(logits, masked_targets("completion_ids", ids, "completion_mask", mask), temperature)
     mask = torch.ones_like(ids) if mask is None else mask
     options |= {"kind": kind, "epsilon": eps_low, "epsilon_high": eps_high, "delta": delta}
     options |= {"importance_sampling_level": level, "bias_correction_level": level}
     if reduce:
-        options |= {"max_completion_length": max_length, "num_items_in_batch": items_a_process(kind, items, mask)}
+        options |= {"max_completion_length": max_length, "num_items_in_batch": items_per_process(kind, items, mask)}
     formula: Any = policy.policy_loss if reduce else policy.policy_terms
     penalty = {"old_logprobs": old, "ref_logprobs": ref if beta else None, "beta": beta}
     if vespo_weights is None:
         loss, kl, clipped = formula(logprobs, advantages, mask, inference_ratio=inference_ratio, **penalty, **options)
-    else:  # on policy VESPO's own weight is 1, and with no advantage only the penalty remains
-        gain = formula(logprobs, advantages * vespo_weights.reshape(advantages.shape), mask, **options)[0]
+    else:
+        # The given weights scale the advantages of an on-policy call, where VESPO's own weight is 1. A second call,
+        # with no advantages, gives the KL penalty alone.
+        policy_term = formula(logprobs, advantages * vespo_weights.reshape(advantages.shape), mask, **options)[0]
         loss, kl, clipped = formula(logprobs, torch.zeros_like(advantages), mask, **penalty, **options)
-        loss = loss + gain
+        loss = loss + policy_term
     return loss, kl, clipped.to(loss.dtype)
 
 
 def _logprobs(logits: Tensor, target: Tensor, temperature: float) -> Tensor:
-    """The last position has no target. It is ignored and not sliced off, which would copy the logits each way."""
+    """The targets' log-probabilities. The last position is ignored, since slicing it off would copy the logits."""
     logits, target = materialised(logits), torch.nn.functional.pad(target.long(), (0, 1), value=_IGNORED)
     check_shape("logits", logits, (*target.shape, logits.shape[-1]), "one position more than there are ids")
     return token_stats(logits, target, stats=(), temperature=temperature).logprobs[..., :-1].contiguous()

@@ -1,4 +1,4 @@
-"""Cross entropy where each rank of a process group holds an equal run of the classes, as a plain tensor."""
+"""Cross entropy where each rank of a process group holds an equal shard of the classes, as a plain tensor."""
 
 from typing import Any
 
@@ -24,7 +24,7 @@ def _vocab_parallel(
     check_logits(logits := materialised(vocab_parallel_logits), "vocab_parallel_logits")
     _check_smoothing(label_smoothing, label_smoothing_formula, label_smoothing_mode)
     ranks = 1 if tp_group is None else tp_group.size()
-    if label_smoothing and label_smoothing_formula == "megatron":  # which gives the target no share
+    if label_smoothing and label_smoothing_formula == "megatron":  # it smooths over the other classes only
         classes = logits.shape[-1] * (ranks if label_smoothing_mode == "global" else 1)
         check_number("label_smoothing", label_smoothing, 0, 1 - 1 / classes)
         label_smoothing = min(label_smoothing * classes / (classes - 1), 1.0)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tigon.compat.liger.adapting import function_class
 from tigon.compat.liger.losses.base import Loss, keeps_options
-from tigon.compat.liger.losses.grpo import items_a_process, targets
+from tigon.compat.liger.losses.grpo import items_per_process, masked_targets
 from tigon.losses.score_centering import check_correction, score_centering_loss
 from tigon.ops.token_stats.op import linear_token_stats
 from tigon.runtime.checks import check_choice
@@ -16,9 +16,9 @@ Result = tuple[Tensor, dict[str, Tensor]]
 
 
 class ISCorrection(NamedTuple):
-    """An importance weight: the ratio from `low` to `high`, and `outside` them 0 ("drop") or the bound ("clamp").
+    """Bounds the importance weight. A ratio outside [low, high] becomes 0 ("drop") or the nearer bound ("clamp").
 
-    With `sign="ppo"`, the advantage's sign picks the one bound that binds.
+    With `sign="ppo"`, only one bound applies, and the advantage's sign picks it.
     """
 
     low: float = 0.0
@@ -52,7 +52,7 @@ def _score_centering(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
     """The loss, and the means of the entropy, of the KL from the sampler, and of whether a token's weight is 0."""
     options = _weighting(correction)
-    target = targets("selected_token_ids", selected_token_ids, "attention_mask", attention_mask)
+    target = masked_targets("selected_token_ids", selected_token_ids, "attention_mask", attention_mask)
     stats: Any = linear_token_stats(
         _input, weight, target, token_ids=sampler_topk_ids, linear_bias=bias, temperature=temperature
     )
@@ -60,7 +60,7 @@ def _score_centering(
         stats.logprobs, stats.token_logprobs, advantages, attention_mask, token_ids=sampler_topk_ids,
         sampler_logprobs=sampler_token_logps, sampler_token_logprobs=sampler_topk_logps, entropy=stats.entropy,
         center=bool(score_center), eps=eps,
-        num_items_in_batch=items_a_process("dapo", num_items_in_batch, attention_mask), **options,
+        num_items_in_batch=items_per_process("dapo", num_items_in_batch, attention_mask), **options,
     )  # fmt: skip
     return loss, stats.entropy.detach().sum() / attention_mask.count_nonzero().clamp(min=1), kl, dropped
 

@@ -1,1 +1,1 @@
-"""The one module here is also run by its file, when a child process starts."""
+"""Holds only `sitecustomize.py`, since `install()` puts this folder on the PYTHONPATH of child processes."""

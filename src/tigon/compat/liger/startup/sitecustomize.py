@@ -45,7 +45,7 @@ class StandIn:
         vars(module)["__version__"] = RELEASE
 
     def find_distributions(self, context: object = None) -> list[object]:
-        """Only by name, for version checks. A list of what is installed stays true."""
+        """Answers only a query for Liger by name, such as a version check. Lists of packages do not change."""
         if (getattr(context, "name", None) or "").lower().replace("-", "_") != PACKAGE or find_spec("tigon") is None:
             return []
         from importlib.metadata import Distribution
@@ -76,7 +76,7 @@ def add_finder() -> None:
 
 
 def _run_hidden_sitecustomize() -> None:
-    """Python runs only the first on its path."""
+    """Runs the user's own `sitecustomize`, since Python runs only the first on its path."""
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != FOLDER]
     spec = PathFinder.find_spec("sitecustomize")
     if spec is not None and spec.loader is not None:

@@ -1,30 +1,23 @@
-"""Runs TRL's trainers on Tigon's kernels.
+"""Replaces the two functions in `trl.trainer.utils` that compute per-token statistics, such as log-probabilities.
 
-TRL computes every per-token statistic in two functions, one from hidden states and one from logits, which it looks up
-in `trl.trainer.utils` at each call. This module stands in for those two, and their losses stay TRL's.
-`trl_distillation` stands in for the one loss that needs more than such statistics.
+One starts from the hidden states and the head, and the other from logits.
 """
 
 import functools
 from collections.abc import Callable
-from importlib import import_module
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tigon.compat import after_import, trl_check
-from tigon.compat.trl_distillation import Divergence
-from tigon.compat.trl_stand_in import INSTALLED, StandIn, agrees, argument_names, first_classes, in_dtype_of, obstacle
+from tigon.compat.heads import cast_to_hidden, first_classes
+from tigon.compat.trl import check
+from tigon.compat.trl.stand_in import StandIn, agrees, argument_names, why_unsupported
 from tigon.ops.token_stats import reference
 from tigon.ops.token_stats.op import linear_token_stats, token_stats
 from tigon.ops.token_stats.reference import TokenStats
-from tigon.patching import trl_hint
 
-__all__ = ["install", "uninstall"]
-
-_FIRST_WITH_FUSED_HEAD = "1.15.0.dev0"
 # TRL's optional outputs, in the order in which it returns them, and the statistic that gives each.
 _STATS = {
     "entropy": "entropy",
@@ -34,47 +27,8 @@ _STATS = {
 }
 
 
-def install() -> None:
-    """Run the per-token statistics and the distillation loss of TRL's trainers on Tigon, also in those already built.
-
-    This imports TRL. A second call changes nothing. A function that differs from Tigon's stays, with a warning.
-    """
-    if trl_hint.install_was_called:
-        return
-    utils = import_module("trl.trainer.utils")
-    trl_hint.install_was_called = True
-    _replace(_FromHidden, utils)
-    _replace(_FromLogits, utils)
-    # Importing that trainer imports vLLM too, which a program that does not distil should not pay for.
-    after_import.call(Divergence.home, functools.partial(_replace, Divergence))
-
-
-def uninstall() -> None:
-    """Give TRL its own code back."""
-    trl_hint.install_was_called = False
-    after_import.cancel(Divergence.home)
-    while INSTALLED:
-        name, stand_in = INSTALLED.popitem()
-        setattr(stand_in.module, name, stand_in.original)
-
-
-def _replace(cls: type[StandIn], module: ModuleType) -> None:
-    from packaging.version import Version  # TRL brings it
-
-    version, original = import_module("trl").__version__, getattr(module, cls.name, None)
-    if original is not None and cls.knows_arguments(original):
-        INSTALLED[cls.name] = cls(module, original)
-        setattr(module, cls.name, INSTALLED[cls.name])
-    elif Version(version) < Version(_FIRST_WITH_FUSED_HEAD):
-        return  # its trainers call the model's own head, which is `tigon.patch`'s business
-    elif original is not None:
-        cls.warn(f"{cls.title} in TRL {version} takes arguments that Tigon does not know")
-    elif cls is not _FromLogits and not hasattr(module, cls.name):  # without Triton, TRL itself may lack a kernel
-        cls.warn(f"Tigon does not find {cls.title} in TRL {version}")
-
-
-class _FromHidden(StandIn):
-    """Takes the place of an `autograd.Function`, of which TRL calls only `apply`."""
+class FusedHead(StandIn):
+    """Replaces the `autograd.Function` that starts from the hidden states. TRL calls only its `apply`."""
 
     name, title = "_ChunkedLogProbFunction", "the fused head"
 
@@ -87,17 +41,17 @@ class _FromHidden(StandIn):
     def knows_arguments(cls, original: Any) -> bool:
         ours = argument_names(cls.apply)[1:]
         is_function = isinstance(original, type) and issubclass(original, torch.autograd.Function)
-        # 1.17 added the ids, and 1.21 the vocabulary's size.
+        # TRL 1.17 added `support_ids` and `score_ids`, and 1.21 added `vocab_size`.
         return is_function and argument_names(original.forward)[1:] in (ours, ours[:-1], ours[:-3])
 
-    def difference(self, device: torch.device) -> trl_check.Difference | None:
-        def cases() -> list[trl_check.Arguments]:
-            return [case for case in trl_check.head_cases(tuple(_STATS)) if len(case) <= self.argument_count]
+    def difference(self, device: torch.device) -> check.Difference | None:
+        def cases() -> list[check.Arguments]:
+            return [case for case in check.head_cases(tuple(_STATS)) if len(case) <= self.argument_count]
 
-        # Its `forward` and `backward`, whatever wraps `apply`.
+        # `Function.apply` runs TRL's own `forward` and `backward`, even if something has wrapped its `apply`.
         theirs = super(self.original, self.original).apply  # type: ignore[misc]
         ours = functools.partial(self._compute, reference.linear_token_stats)
-        return trl_check.difference(theirs, ours, cases, device)
+        return check.difference(theirs, ours, cases, device)
 
     def apply(
         self,
@@ -120,7 +74,7 @@ class _FromHidden(StandIn):
         if not agrees(self.name, hidden.device):
             return self.original.apply(*arguments)
         numbers = {"temperature": temperature, "softcap": softcap, "logit_scale": logit_scale}
-        if reason := _unknown_output(outputs) or obstacle({"head": weight}, numbers):
+        if reason := _unknown_output(outputs) or why_unsupported({"head": weight}, numbers):
             self.warn_once(reason)
             return self.original.apply(*arguments)
         return self._compute(linear_token_stats, *arguments)
@@ -131,16 +85,16 @@ class _FromHidden(StandIn):
         outputs: tuple[str, ...] = tuple(_STATS), support_ids: Tensor | None = None, score_ids: Tensor | None = None,
         vocab_size: int | None = None,
     ) -> tuple[Tensor | None, ...]:  # fmt: skip
-        """`op` is `linear_token_stats`. The check takes its PyTorch reference, which compiles no kernel."""
+        """`op` is `linear_token_stats` or, for the check, its PyTorch reference, which compiles no kernel."""
         weight, bias = first_classes(weight, vocab_size), first_classes(bias, vocab_size)
         found = op(
             hidden,
-            in_dtype_of(hidden, weight),
+            cast_to_hidden(weight, hidden),
             targets,
             stats=tuple(stat for output, stat in _STATS.items() if output in outputs),
             token_ids=score_ids,
             support=support_ids,
-            # ZeRO-3 empties the parameters when this call ends. The engine saves an alias of the weight, which stays.
+            # ZeRO-3 empties the parameters when this call ends. The op saves an alias of the weight, which stays.
             linear_bias=None if bias is None else bias.clone(),
             logit_scale=logit_scale,
             softcap=softcap,
@@ -151,12 +105,14 @@ class _FromHidden(StandIn):
         return (*results, found.token_logprobs) if self.takes_ids else results
 
 
-class _FromLogits(StandIn):
+class LogitsKernel(StandIn):
+    """Replaces the function that computes log-probabilities and entropy from logits."""
+
     name, title = "_fused_logprob_entropy", "the kernel on logits"
 
-    def difference(self, device: torch.device) -> trl_check.Difference | None:
+    def difference(self, device: torch.device) -> check.Difference | None:
         ours = functools.partial(self._compute, reference.token_stats)
-        return trl_check.difference(self.original, ours, trl_check.logits_cases, device)
+        return check.difference(self.original, ours, check.logits_cases, device)
 
     def __call__(
         self, logits: Tensor, index: Tensor, temperature: float = 1.0, row_mask: Tensor | None = None

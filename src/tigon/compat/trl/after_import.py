@@ -11,7 +11,7 @@ _waiting: dict[str, Callable[[ModuleType], None]] = {}
 
 
 def call(name: str, then: Callable[[ModuleType], None]) -> None:
-    """`then(module)`: now if the module is there, and else as the last step of its import."""
+    """Calls `then(module)` now if the module is imported already, and else as the last step of its import."""
     if (module := sys.modules.get(name)) is not None:
         return then(module)
     _waiting[name] = then
@@ -37,7 +37,7 @@ class _Finder:
             if then := _waiting.pop(name, None):
                 then(module)
 
-        spec.loader = copy.copy(loader)  # an archive's modules share one
+        spec.loader = copy.copy(loader)  # the modules of a zip archive share one loader
         spec.loader.exec_module = exec_module
         return spec
 

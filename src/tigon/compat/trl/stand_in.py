@@ -1,4 +1,4 @@
-"""When Tigon takes the place of a function of TRL's: it knows the arguments, and the values pass `trl_check`."""
+"""Decides when Tigon may replace a function of TRL's: the arguments must be known, and the values must match."""
 
 import inspect
 import warnings
@@ -9,21 +9,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tigon.compat import trl_check
+from tigon.compat.trl import check
 from tigon.patching import is_dense
 from tigon.runtime.operator import run_while_compiling
-from tigon.runtime.precision import matmul_dtype
 
 INSTALLED: dict[str, "StandIn"] = {}
 
 
 class StandIn:
-    """The values are compared at the first call. TRL's function may need a GPU, and only a call tells which one."""
+    """Replaces one function of TRL's, and calls the original wherever Tigon cannot give the same result.
 
-    name: str  # in `module`
-    title: str
-    purpose = "log-probabilities"
-    late_arguments = 0  # the last ones of `__call__`, which an older TRL lacks
+    The two are compared at the first call, since TRL's function may need a GPU, and only a call tells which one.
+    """
+
+    name: str  # the function's name in TRL's module
+    title: str  # what a warning calls the function
+    purpose = "log-probabilities"  # what a warning says that it computes
+    newer_arguments = 0  # how many of the last arguments of `__call__` an older TRL lacks
 
     def __init__(self, module: ModuleType, original: Any) -> None:
         self.module, self.original = module, original
@@ -32,11 +34,12 @@ class StandIn:
 
     @classmethod
     def knows_arguments(cls, original: Any) -> bool:
-        """With the defaults: TRL's calls rely on them, and `__call__` hands its own on to a function that differs."""
+        """Whether `original` has the arguments of `__call__`, with the same defaults, which TRL's calls rely on."""
         ours = _defaults(cls.__call__)[1:]
-        return callable(original) and _defaults(original) in (ours, ours[: len(ours) - cls.late_arguments])
+        return callable(original) and _defaults(original) in (ours, ours[: len(ours) - cls.newer_arguments])
 
-    def difference(self, device: torch.device) -> trl_check.Difference | None:
+    def difference(self, device: torch.device) -> check.Difference | None:
+        """How TRL's function differs from Tigon's on small tensors, or None if it does not."""
         raise NotImplementedError
 
     @classmethod
@@ -51,7 +54,10 @@ class StandIn:
 
 @run_while_compiling
 def agrees(name: str, device: torch.device) -> bool:
-    """Dynamo runs this and does not trace it. It can hand it only constants, hence the name."""
+    """Whether the stand-in called `name` gives TRL's values and gradients. It is checked once.
+
+    Dynamo runs this function without tracing it, and can pass it only constants, such as a name.
+    """
     if (stand_in := INSTALLED.get(name)) is None:  # someone kept it after `uninstall()`
         return False
     if stand_in.agrees is None:
@@ -62,8 +68,8 @@ def agrees(name: str, device: torch.device) -> bool:
     return stand_in.agrees
 
 
-def obstacle(weights: dict[str, Tensor], numbers: dict[str, float | None]) -> str | None:
-    """Why Tigon cannot serve a call with these heads and these factors of the logits, if it cannot."""
+def why_unsupported(weights: dict[str, Tensor], numbers: dict[str, float | None]) -> str | None:
+    """Why Tigon cannot take these heads, or these temperatures, scales and softcaps; or None if it can."""
     for name, number in numbers.items():
         if number is not None and not number > 0:
             return f"{name} is {number}, and Tigon needs it above 0"
@@ -71,16 +77,6 @@ def obstacle(weights: dict[str, Tensor], numbers: dict[str, float | None]) -> st
         if not is_dense(weight):
             return f"the {name}'s weight is a {type(weight).__name__}, and not a plain tensor"
     return None
-
-
-def in_dtype_of(hidden: Tensor, weight: Tensor) -> Tensor:
-    """In TRL, the hidden states decide the matmul's dtype."""
-    return weight if matmul_dtype(weight) == matmul_dtype(hidden) else weight.to(matmul_dtype(hidden))
-
-
-def first_classes(x: Any, count: int | None) -> Any:
-    """Of a head's weight or bias, which may be padded."""
-    return x if x is None or count is None else x[:count]
 
 
 def argument_names(function: Any) -> list[str]:

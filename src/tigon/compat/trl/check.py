@@ -73,9 +73,10 @@ def divergence_cases() -> Iterator[Arguments]:
 def difference(
     theirs: Function, ours: Function, cases: Callable[[], Iterable[Arguments]], device: torch.device
 ) -> Difference | None:
-    """How `theirs` differs, if it does. It runs on the CPU, or on `device` if it is a kernel that needs one.
+    """How `theirs` differs from `ours`, or None. It runs on the CPU, or on `device` if it fails there.
 
-    A new thread has none of the caller's autocast, grad mode, default device, tensor modes or saved-tensor hooks.
+    The check runs on a new thread, to escape the caller's autocast, grad mode, default device, tensor modes and
+    saved-tensor hooks.
     """
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(_difference, theirs, ours, cases, device).result()
@@ -125,6 +126,7 @@ def _input(x: Tensor, device: torch.device) -> Tensor:
 
 
 def _eighths(generator: torch.Generator, *shape: int) -> Tensor:
+    """Random multiples of 1/8 in [-1, 1], which bf16 holds exactly."""
     return torch.randint(-8, 9, shape, generator=generator, dtype=torch.float32) / 8
 
 

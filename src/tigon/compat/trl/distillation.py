@@ -13,14 +13,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tigon.compat import trl_check
-from tigon.compat.trl_stand_in import StandIn, agrees, argument_names, first_classes, in_dtype_of, obstacle
+from tigon.compat.heads import cast_to_hidden, first_classes, gathered
+from tigon.compat.trl import check
+from tigon.compat.trl.stand_in import StandIn, agrees, argument_names, why_unsupported
 from tigon.ops.divergence import reference as divergence_reference
 from tigon.ops.divergence.op import linear_divergence
 from tigon.ops.divergence.schedule import Head
 from tigon.ops.token_stats import reference as stats_reference
 from tigon.ops.token_stats.op import linear_token_stats
-from tigon.runtime.sharding import any_dtensor
 
 Result = tuple[Tensor, Tensor, Tensor]  # the loss, the sum of the student's entropies, and the count of scored tokens
 
@@ -28,24 +28,24 @@ Result = tuple[Tensor, Tensor, Tensor]  # the loss, the sum of the student's ent
 class Divergence(StandIn):
     home, name = "trl.trainer.distillation_trainer", "_chunked_divergence_loss"
     title, purpose = "the distillation loss", "distillation"
-    late_arguments = 1
+    newer_arguments = 1
 
     def __init__(self, module: ModuleType, original: Any) -> None:
         super().__init__(module, original)
-        self.gathered, self.argument_count = _zero3_gatherer(), len(argument_names(original))
+        self.zero3_gather, self.argument_count = _zero3_gatherer(), len(argument_names(original))
 
     @classmethod
     def knows_arguments(cls, original: Any) -> bool:
         return super().knows_arguments(original) and _zero3_gatherer() is not None
 
-    def difference(self, device: torch.device) -> trl_check.Difference | None:
+    def difference(self, device: torch.device) -> check.Difference | None:
         # The ops' PyTorch references compile no kernel.
         loss = functools.partial(_loss, divergence_reference.linear_divergence, stats_reference.linear_token_stats)
 
-        def cases() -> list[trl_check.Arguments]:
-            return [case for case in trl_check.divergence_cases() if len(case) <= self.argument_count]
+        def cases() -> list[check.Arguments]:
+            return [case for case in check.divergence_cases() if len(case) <= self.argument_count]
 
-        return trl_check.difference(self.original, lambda *x: loss(*_by_model(*x)), cases, device)
+        return check.difference(self.original, lambda *x: loss(*_by_model(*x)), cases, device)
 
     def __call__(
         self, student_hidden_states: Tensor, teacher_hidden_states: Tensor, student_lm_head_weight: Tensor,
@@ -63,8 +63,8 @@ class Divergence(StandIn):
         )  # fmt: skip
         if agrees(self.name, student_hidden_states.device):
             student, teacher, *options = _by_model(*arguments)
-            with self.gathered(student.weight, student.bias), self.gathered(teacher.weight, teacher.bias):
-                if (reason := _obstacle(student, teacher, beta, temperature, vocab_size)) is None:
+            with self.zero3_gather(student.weight, student.bias), self.zero3_gather(teacher.weight, teacher.bias):
+                if (reason := _why_unsupported(student, teacher, beta, temperature, vocab_size)) is None:
                     return _loss(linear_divergence, linear_token_stats, student, teacher, *options)
             del student, teacher  # TRL gathers the heads again
             self.warn_once(reason)
@@ -72,7 +72,7 @@ class Divergence(StandIn):
 
 
 def _zero3_gatherer() -> Any:
-    """TRL's context in which a head that ZeRO-3 has split is whole. The trainer leaves entering it to the loss."""
+    """TRL's context manager that gathers a head under ZeRO-3. The trainer expects the loss to enter it."""
     return getattr(import_module("trl.trainer.utils"), "maybe_gather_lm_head_ctx", None)
 
 
@@ -82,18 +82,16 @@ def _by_model(
     scale: float = 1.0, teacher_scale: float = 1.0, softcap: float | None = None, teacher_softcap: float | None = None,
     temperature: float = 1.0, vocab_size: int | None = None,
 ) -> tuple[Head, Head, Any, Any, Any, Any, Any]:  # fmt: skip
-    """TRL's arguments as those of `_loss`. A head that FSDP2 has split is gathered."""
-    student = Head(hidden, _whole(weight), _whole(bias), scale, softcap)
+    """Regroups TRL's arguments as those of `_loss`, and gathers any head that FSDP2 has sharded."""
+    student = Head(hidden, gathered(weight), gathered(bias), scale, softcap)
     with torch.no_grad():
-        teacher = Head(teacher_hidden, _whole(teacher_weight), _whole(teacher_bias), teacher_scale, teacher_softcap)
+        teacher = Head(teacher_hidden, gathered(teacher_weight), gathered(teacher_bias), teacher_scale, teacher_softcap)
     return student, teacher, mask, beta, items, temperature, vocab_size
 
 
-def _whole(x: Any) -> Any:
-    return x.full_tensor() if any_dtensor(x) else x
-
-
-def _obstacle(student: Head, teacher: Head, beta: float, temperature: float, vocab_size: int | None) -> str | None:
+def _why_unsupported(
+    student: Head, teacher: Head, beta: float, temperature: float, vocab_size: int | None
+) -> str | None:
     numbers = {
         "temperature": temperature,
         "the student's logit scale": student.logit_scale,
@@ -107,7 +105,7 @@ def _obstacle(student: Head, teacher: Head, beta: float, temperature: float, voc
         return "a model is in float64, which TRL narrows and Tigon does not"
     if len({min(len(head.weight), vocab_size or len(head.weight)) for head in (student, teacher)}) > 1:
         return f"the student's head has {len(student.weight)} classes, and the teacher's {len(teacher.weight)}"
-    return obstacle({"student head": student.weight, "teacher head": teacher.weight}, numbers)
+    return why_unsupported({"student head": student.weight, "teacher head": teacher.weight}, numbers)
 
 
 def _loss(
@@ -119,7 +117,7 @@ def _loss(
         head._replace(weight=first_classes(head.weight, vocab_size), bias=first_classes(head.bias, vocab_size))
         for head in (student, teacher)
     )
-    scored, weight = mask != 0, in_dtype_of(student.hidden, student.weight)
+    scored, weight = mask != 0, cast_to_hidden(student.weight, student.hidden)
     with torch.no_grad():  # first, so that its logits are freed before the gradients' sums exist
         entropy = stats(
             student.hidden, weight, torch.where(scored, 0, -100), stats=("entropy",), linear_bias=student.bias,
@@ -129,7 +127,7 @@ def _loss(
         student.hidden,
         weight,
         teacher.hidden.detach(),
-        in_dtype_of(teacher.hidden, teacher.weight.detach()),
+        cast_to_hidden(teacher.weight.detach(), teacher.hidden),
         kind="jsd",
         beta=beta,
         mask=scored,
