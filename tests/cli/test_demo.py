@@ -19,8 +19,9 @@ import tigon
 from tigon.bench.architectures import ARCHITECTURES
 from tigon.cli import app
 from tigon.demo import compare, training
+from tigon.demo.batches import draw_samples
 from tigon.demo.memory import peak_bytes, weight_bytes
-from tigon.demo.text import draw_samples, python_reference, read_text
+from tigon.demo.text import python_reference, read_text
 from tigon.patching import patch
 from tigon.runtime.device import force_limits
 

@@ -16,7 +16,7 @@ from typer.testing import CliRunner
 import tigon
 from tigon.cli import app
 from tigon.patching import swap
-from tigon.testing import pretrained, steps
+from tigon.testing import batches, steps
 from tigon.testing.choices import SameChoices
 from tigon.testing.steps import BATCHES, LOSS, Gap, NoReference, compare_steps
 
@@ -60,7 +60,7 @@ def plant(monkeypatch, spoil):
 
 
 def test_a_saved_model_passes_on_the_kernels_in_its_own_dtype(saved, monkeypatch):
-    monkeypatch.setattr(pretrained, "BATCH", (2, 8))  # the interpreter is slow
+    monkeypatch.setattr(batches, "BATCH", (2, 8))  # the interpreter is slow
     run = verify(saved(tiny_model(num_hidden_layers=1).bfloat16()))
     assert run.exit_code == 0
     assert "Checking LlamaForCausalLM in bfloat16" in run.stdout and "fused loss" in run.stdout

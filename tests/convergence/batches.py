@@ -7,7 +7,8 @@ import torch
 from PIL import Image
 from tiny_models import IMAGE, IMAGE_END, IMAGE_SIDE, IMAGE_START, IMAGE_TOKENS, PATCH_SIDE
 
-from tigon.demo.text import draw_batches, python_reference
+from tigon.demo.batches import draw_batches
+from tigon.demo.text import python_reference
 
 SEQUENCES, LENGTH = 2, 12  # few tokens, because the interpreter's time grows with them
 PICTURE = "drawing/tests/baseline/test_house_with_colors.png"  # in NetworkX, which PyTorch depends on

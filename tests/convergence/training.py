@@ -5,7 +5,7 @@ import copy
 
 import torch
 
-from tigon.testing.perturbation import Chance, Float64
+from tigon.testing.perturbation import Float64, Perturber
 
 LEARNING_RATE = 0.03  # at 0.1, training amplifies rounding enough to blur a wrong gradient
 
@@ -13,10 +13,10 @@ LEARNING_RATE = 0.03  # at 0.1, training amplifies rounding enough to blur a wro
 def starting_point(model, dtype, device, jitter_seed=None):
     """A copy to train, whose weights have the same values in every dtype. Buffers stay fp32, as in a loaded model."""
     model = copy.deepcopy(model)
-    chance = None if jitter_seed is None else Chance(jitter_seed)
+    perturber = None if jitter_seed is None else Perturber(jitter_seed)
     for parameter in model.parameters():
         weight = parameter.data.bfloat16()
-        parameter.data = (chance.jitter(weight) if chance else weight).to(dtype)
+        parameter.data = (perturber.jitter(weight) if perturber else weight).to(dtype)
     return model.to(device)
 
 

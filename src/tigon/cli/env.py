@@ -1,8 +1,8 @@
 """`tigon env`: the facts that a bug report needs."""
 
-from rich.console import Console
 from rich.table import Column, Table
 
+from tigon.cli.terminal import plain_console
 from tigon.runtime.environment import describe_environment
 
 
@@ -13,4 +13,4 @@ def env() -> None:
     )
     for name, value in describe_environment().items():
         table.add_row(name, "-" if value is None else str(value))
-    Console(markup=False, emoji=False).print(table)
+    plain_console().print(table)

@@ -12,7 +12,7 @@ import typer
 
 import tigon.compat
 
-_HIDING_OPTIONS = ("-E", "-I", "-S")  # with these, Python would not start the adapters
+_HIDING_OPTIONS = ("-E", "-I", "-S")  # with these, Python would not run the adapters' sitecustomize
 
 
 def run(
@@ -43,7 +43,7 @@ def _command_for(program: str) -> list[str]:
 
 
 def _python() -> list[str]:
-    """This interpreter and its options. torchrun starts its ranks unbuffered."""
+    """The command that starts this interpreter with its options, including the `-u` that torchrun gives its ranks."""
     options = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
     unbuffered = ["-u"] if getattr(sys.stdout, "write_through", False) else []
     return [sys.executable, *[option for option in options if option not in _HIDING_OPTIONS], *unbuffered]

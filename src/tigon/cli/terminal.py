@@ -1,4 +1,4 @@
-"""How every command prints, refuses and gives up."""
+"""Printing and error reporting that all the commands share."""
 
 from collections.abc import Iterable
 from typing import NoReturn
@@ -8,7 +8,7 @@ from rich.console import Console
 
 
 def plain_console(*, stderr: bool = False, soft_wrap: bool = False) -> Console:
-    """It prints text as it is, since names and errors may look like Rich's markup."""
+    """A console that prints text as it is, since names and errors may look like Rich's markup."""
     return Console(stderr=stderr, soft_wrap=soft_wrap, markup=False, emoji=False, highlight=False)
 
 

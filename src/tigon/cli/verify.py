@@ -106,7 +106,7 @@ def _require_triton() -> None:
 
 
 def _start_again(interpreted: bool) -> None:
-    """Triton reads the variable as kernels are defined, which importing Tigon may have done already."""
+    """Restarts this command with TRITON_INTERPRET set. Triton reads it only when a kernel is defined."""
     environment = os.environ | {"TRITON_INTERPRET": str(int(interpreted))}
     os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], environment)
 

@@ -18,11 +18,13 @@ from tigon.runtime import dispatch
 from tigon.runtime.checks import MissingDtype
 from tigon.runtime.device import default_device, force_limits, limits
 from tigon.runtime.environment import describe_environment
-from tigon.testing.pretrained import CannotLoad, image_batch, load_model, load_processor, text_batch
+from tigon.testing.batches import image_batch, text_batch
+from tigon.testing.cases import dtype_name
+from tigon.testing.pretrained import CannotLoad, load_model, load_processor
 from tigon.testing.steps import Comparison, Gap, Inputs, NoReference, compare_steps, wider_dtype
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
-_COLUMNS = {"patched": "patched", "plain": "plain"}  # each title, and its field of a `Gap`
+_COLUMNS = {"patched": "patched", "plain": "plain"}  # each column's title, and the field of `Gap` that it shows
 
 
 def verify_model(name: str, dtype: str | None, seed: int, trust_remote_code: bool, fp8: bool = False) -> None:
@@ -31,13 +33,13 @@ def verify_model(name: str, dtype: str | None, seed: int, trust_remote_code: boo
     except CannotLoad as reason:
         fail(f"Cannot check the model: {reason}")
     if model.dtype not in DTYPES.values():
-        fail(f"{name} is saved in {_name(model.dtype)}; choose one of {', '.join(DTYPES)} with --dtype.")
+        fail(f"{name} is saved in {dtype_name(model.dtype)}; choose one of {', '.join(DTYPES)} with --dtype.")
 
     device = default_device()
     device = device if device.type in ("cuda", "xpu") else torch.device("cpu")
     console = plain_console()
     say = functools.partial(console.print, soft_wrap=True)
-    say(f"Checking {type(model).__name__} in {_name(model.dtype)} on {_place(device)}.")
+    say(f"Checking {type(model).__name__} in {dtype_name(model.dtype)} on {_place(device)}.")
     draw: Callable[..., Inputs] = text_batch
     try:
         if processor := load_processor(name, model, trust_remote_code):
@@ -59,15 +61,15 @@ def verify_model(name: str, dtype: str | None, seed: int, trust_remote_code: boo
     if fp8 and not comparison.report.fused["fp8"]:
         console.print("", comparison.report, "")
         fail("No layer of this model runs in FP8.")
-    columns = {"FP8": "patched", "emulated": "emulated", _name(model.dtype): "plain"} if fp8 else _COLUMNS
+    columns = {"FP8": "patched", "emulated": "emulated", dtype_name(model.dtype): "plain"} if fp8 else _COLUMNS
     console.print("", comparison.report, "", _table(comparison, wider_dtype(model.dtype), columns), "")
     if unused := [name for name, _ in model.named_parameters() if name not in comparison.gaps]:
         say(f"Not checked, because the batch gives them no gradient: {len(unused)} parameters, as {unused[0]}.")
-    yardstick = " than with FP8 emulated in PyTorch" if fp8 else ""
+    baseline = " than with FP8 emulated in PyTorch" if fp8 else ""
     if failures := comparison.failures:
         count = f"{len(failures)} of {len(comparison.gaps)} tensors"
         say(
-            f"FAIL: {count} are less accurate with the patch{yardstick}, over {comparison.batches} batches.",
+            f"FAIL: {count} are less accurate with the patch{baseline}, over {comparison.batches} batches.",
             style="bold red",
         )
         raise typer.Exit(1)
@@ -93,19 +95,16 @@ def _table(comparison: Comparison, wide: torch.dtype, columns: dict[str, str]) -
         box=box.SIMPLE_HEAD,
         show_edge=False,
         pad_edge=False,
-        caption=f"Relative error against {_name(wide)}, in the layer nearest to failing.",
+        caption=f"Relative error against {dtype_name(wide)}, in the layer nearest to failing.",
     )
     for name, gaps in groups.items():
         gap = _worst(gaps)
         errors = (f"{getattr(gap, field) / gap.size:.1e}" if gap.size else "-" for field in columns.values())
-        verdict = Text("pass", "green") if gap.telling else Text("only noise")
+        verdict = Text("pass", "green") if gap.conclusive else Text("only noise")
         table.add_row(name, *errors, verdict if gap.passed else Text("FAIL", "bold red"))
     return table
 
 
 def _worst(gaps: Iterable[Gap]) -> Gap:
+    """The gap that is furthest past its limit, or else nearest to it."""
     return max(gaps, key=lambda gap: (not gap.passed, gap.patched / (gap.limit or math.inf)))
-
-
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")

@@ -18,7 +18,7 @@ from tigon.testing.trials import Outcome, Trial, report
 
 
 def verify_ops(trials: Sequence[Trial], left_out: Sequence[Trial], json_file: Path | None) -> None:
-    environment = describe_environment()  # now, while no kernel can have brought the device down
+    environment = describe_environment()  # first, since a faulty kernel may leave the device unusable
     console = plain_console()
     interpreted = trials[0].device.type == "cpu"
     place = "the CPU, under Triton's interpreter: no GPU is in use" if interpreted else environment["device"]
@@ -55,7 +55,7 @@ def _run(trials: Sequence[Trial]) -> tuple[list[Outcome], list[Trial]]:
                     outcomes.append(outcome)
                 else:
                     too_large.append(trial)
-            console.print(f"{op}: {_tally(outcomes[first:])}")  # a log has no bar, and shows progress by these
+            console.print(f"{op}: {_tally(outcomes[first:])}")  # shows progress in a log, which has no bar
     return outcomes, too_large
 
 

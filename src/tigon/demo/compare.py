@@ -7,10 +7,10 @@ import transformers
 from rich.console import Console
 
 from tigon.demo import DemoError
+from tigon.demo.batches import draw_samples
 from tigon.demo.memory import capacity, weight_bytes
 from tigon.demo.models import Checkpoint, RandomWeights
 from tigon.demo.tables import cost_table, loss_table
-from tigon.demo.text import draw_samples
 from tigon.demo.training import train
 from tigon.patching import explain, patch
 from tigon.runtime.device import default_device, limits
@@ -41,9 +41,9 @@ def compare(source: Checkpoint | RandomWeights, text: str, steps: int | None, co
     tokens = torch.tensor(source.encode(text))
     if len(tokens) < MIN_TOKENS:
         raise DemoError(f"The text is too short: it has {len(tokens)} tokens, and the demo needs {MIN_TOKENS}.")
-    outline = source.load(torch.device("meta"), dtype)
-    _check_fits(outline, device)
-    context = getattr(outline.config.get_text_config(), "max_position_embeddings", 0)
+    meta_model = source.load(torch.device("meta"), dtype)
+    _check_fits(meta_model, device)
+    context = getattr(meta_model.config.get_text_config(), "max_position_embeddings", 0)
     length = min(length, len(tokens), context if context > 0 else length)
 
     precision = "float16, with float32 weights and loss scaling" if fp16 else str(dtype).removeprefix("torch.")
@@ -71,6 +71,7 @@ def compare(source: Checkpoint | RandomWeights, text: str, steps: int | None, co
 
     model = source.load(device, dtype)
     patch(model)
+    _release_memory(device)
     patched = train(model, batches, "patched", fp16)
     console.print(f"\nWhat the last step ran:\n\n{explain(model)}\n")
     console.print(loss_table(plain, patched), cost_table(plain, patched))

@@ -72,7 +72,7 @@ class Checkpoint:
 
 
 def _locate(name: str) -> tuple[str, str | None]:
-    """What to load the model from and, where that is the cache, why the Hub would not serve it."""
+    """The folder or Hub name to load from. If that is the cache, also the message to show should it lack a file."""
     if Path(name).is_dir():
         return name, None
     try:

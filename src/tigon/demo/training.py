@@ -28,10 +28,11 @@ def train(model: transformers.PreTrainedModel, batches: list[dict[str, Tensor]],
 
     With `fp16`, an fp32 model runs under autocast, and its loss is scaled.
     """
-    # Dropout stays off, since unpadded layers would draw other masks. The outermost flag asks for the fused loss.
+    # Dropout stays off, since unpadded layers would draw other masks. The loss is fused only in training mode, so the
+    # outermost module alone is put in it.
     model.eval().training = True
     width = model.config.get_text_config().hidden_size
-    optimizer = torch.optim.AdamW(model.parameters(), lr=0.15 / width, fused=True)  # wider needs smaller steps
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.15 / width, fused=True)  # a wider model needs less
     schedule = transformers.get_linear_schedule_with_warmup(optimizer, len(batches) // 5, len(batches))
     # The scale starts low: each overflow skips a step, and a short run has none to spare.
     scaler = torch.GradScaler(model.device.type, init_scale=2.0**10, enabled=fp16)

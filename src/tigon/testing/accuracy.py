@@ -10,8 +10,8 @@ from torch.utils._pytree import tree_leaves
 
 from tigon.testing.call import Call, Tensors, gradient_name, named_leaves
 from tigon.testing.memory import replica, same_bits
-from tigon.testing.perturbation import Chance, Float64, NoisyFloat64
-from tigon.testing.rule import SAMPLES, Gauge, Sample
+from tigon.testing.perturbation import Float64, NoisyFloat64, Perturber
+from tigon.testing.rule import SAMPLES, Sample, Tolerance
 from tigon.testing.verdict import Result, Verdict
 
 
@@ -22,8 +22,18 @@ def assert_accurate(fn: Callable[..., Any], reference: Callable[..., Any], /, *a
     error allowed in each element of each output, and of the gradient of each input that requires one. Both functions
     get copies of the tensors, and `fn` must not write to them or to its upstream gradient.
 
+    Args:
+        fn: the function to check. Its outputs must have the shapes, dtypes and devices of the reference's.
+        reference: returns a real tensor, or tuples, lists and dicts of real tensors and None.
+        args, kwargs: passed to both functions. Tensors may have any shape, and may be nested in tuples, lists and
+            dicts. Those with `requires_grad` have their gradients checked.
+
+    Returns:
+        None.
+
     Raises:
-        AssertionError: with the tensor, the limit that it passed and its worst elements.
+        AssertionError: names the tensor, the limit that it exceeded and its worst elements.
+        TypeError: if `reference` returns no tensor, or anything but real tensors and None.
         ValueError: if `reference` trains a tensor that is not an argument, such as a module's weight.
     """
     __tracebackhide__ = True
@@ -31,7 +41,7 @@ def assert_accurate(fn: Callable[..., Any], reference: Callable[..., Any], /, *a
 
 
 class Yardstick:
-    """The error to expect of `reference` on one input, measured once for any number of functions.
+    """Measures the rounding error of `reference` on one input, and then checks any number of functions against it.
 
     Every forward runs in the autocast state in which the yardstick was made.
     """
@@ -46,20 +56,21 @@ class Yardstick:
         seed: int = 0,
         loss_scale: float = 1.0,
     ) -> None:
-        self._reference, self._call, self._chance = reference, Call(reference, args, kwargs), Chance(seed)
+        self._reference, self._call, self._perturber = reference, Call(reference, args, kwargs), Perturber(seed)
         inputs = _replicas(self._call.inputs)
         outputs = named_leaves("output", self._call.forward(reference, inputs))
         tensors = _tensor_outputs(outputs)
         _refuse_hidden_parameters(tensors, inputs)
         self._output_names = list(outputs)
-        self._upstream = {n: self._chance.normal_like(x, loss_scale) for n, x in tensors.items() if x.requires_grad}
+        self._upstream = {n: self._perturber.normal_like(x, loss_scale) for n, x in tensors.items() if x.requires_grad}
         gradients = self._call.backward(outputs, inputs, _replicas(self._upstream))
         # The reference gives these no gradient, which is the same as zeros.
         self._unused = {gradient_name(n) for n, x in inputs.items() if x.requires_grad} - gradients.keys()
-        self._gauges = self._calibrate(_gather(tensors, inputs, gradients))
+        self._tolerances = self._calibrate(_gather(tensors, inputs, gradients))
 
     @torch.inference_mode(False)
     def check(self, fn: Callable[..., Any]) -> Result:
+        """Runs `fn` forward and backward, and returns a verdict on each output and gradient."""
         inputs, upstream = _replicas(self._call.inputs), _replicas(self._upstream)
         returned = tree_leaves(self._call.forward(fn, inputs))
         if len(returned) != len(self._output_names):
@@ -71,8 +82,8 @@ class Yardstick:
 
         found = outputs | self._call.backward(outputs, inputs, upstream)
         verdicts = [
-            gauge.judge(found[name].detach()) if name in found else Verdict(name, "is missing")
-            for name, gauge in self._gauges.items()
+            tolerance.judge(found[name].detach()) if name in found else Verdict(name, "is missing")
+            for name, tolerance in self._tolerances.items()
             if name in found or name not in self._unused
         ]
         verdicts += _overwritten("input", self._call.inputs, inputs)
@@ -81,34 +92,35 @@ class Yardstick:
 
     def _mismatches(self, outputs: Mapping[str, Any]) -> Iterator[Verdict]:
         for name, output in outputs.items():
-            expected = self._gauges[name].own if name in self._gauges else None
+            expected = self._tolerances[name].plain if name in self._tolerances else None
             if _describe(output) != _describe(expected):
                 yield Verdict(name, f"is {_describe(output)}, and the reference's is {_describe(expected)}")
             elif name in self._upstream and not output.requires_grad:
                 yield Verdict(name, "does not require grad, and the reference's does")
 
-    def _calibrate(self, own: Tensors) -> dict[str, Gauge]:
+    def _calibrate(self, plain: Tensors) -> dict[str, Tolerance]:
+        """Each tensor's tolerance, from runs of the reference with small random changes. `plain` is its normal run."""
         given = (self._call.inputs, self._upstream)
-        wide = _change(_double, *given)
+        wide = _mapped(_double, *given)
         exact = self._run(*wide, Float64())
-        steps = self._find_steps(own, exact, *wide)
-        samples: dict[str, list[Sample]] = {name: [] for name in own}
+        discrete = self._find_discrete(plain, exact, *wide)
+        samples: dict[str, list[Sample]] = {name: [] for name in plain}
         for _ in range(SAMPLES):
-            moved = _change(self._chance.jitter, *given)
-            jittered, jittered_exact = self._run(*moved), self._run(*_change(_double, *moved), Float64())
-            noisy = self._run(*_change(self._chance.shake, *wide), NoisyFloat64(self._chance))
-            for n in own:
-                samples[n].append(Sample.of(exact[n], noisy[n], jittered[n], jittered_exact[n], steps.get(n)))
-        return {n: Gauge(n, exact[n], own[n], samples.pop(n), steps.get(n)) for n in own}
+            moved = _mapped(self._perturber.jitter, *given)
+            jittered, jittered_exact = self._run(*moved), self._run(*_mapped(_double, *moved), Float64())
+            noisy = self._run(*_mapped(self._perturber.add_noise, *wide), NoisyFloat64(self._perturber))
+            for n in plain:
+                samples[n].append(Sample.of(exact[n], noisy[n], jittered[n], jittered_exact[n], discrete.get(n)))
+        return {n: Tolerance(n, exact[n], plain[n], samples.pop(n), discrete.get(n)) for n in plain}
 
-    def _find_steps(self, own: Tensors, exact: Tensors, inputs: Tensors, upstream: Tensors) -> Tensors:
-        """Masks of the step-valued elements: integers, and floats with no gradient that ignore a tiny nudge."""
-        names = [name for name in self._output_names if name in own and name not in self._upstream]
-        steps = {n: torch.ones_like(own[n], dtype=torch.bool) for n in names if not own[n].is_floating_point()}
-        if floats := [name for name in names if name not in steps]:
-            nudged = self._run(*_change(self._chance.shake, inputs, upstream), Float64())
-            steps |= {name: nudged[name] == exact[name] for name in floats}
-        return steps
+    def _find_discrete(self, plain: Tensors, exact: Tensors, inputs: Tensors, upstream: Tensors) -> Tensors:
+        """Masks of the discrete elements: integers, and floats with no gradient that tiny noise leaves unchanged."""
+        names = [name for name in self._output_names if name in plain and name not in self._upstream]
+        discrete = {n: torch.ones_like(plain[n], dtype=torch.bool) for n in names if not plain[n].is_floating_point()}
+        if floats := [name for name in names if name not in discrete]:
+            nudged = self._run(*_mapped(self._perturber.add_noise, inputs, upstream), Float64())
+            discrete |= {name: nudged[name] == exact[name] for name in floats}
+        return discrete
 
     def _run(self, inputs: Tensors, upstream: Tensors, mode: Float64 | None = None) -> Tensors:
         """The reference's outputs and gradients."""
@@ -148,6 +160,7 @@ def _refuse_hidden_parameters(outputs: Tensors, inputs: Tensors) -> None:
 
 
 def _gather(outputs: Tensors, inputs: Tensors, gradients: Tensors) -> Tensors:
+    """The outputs and gradients in one dict, with zeros for any gradient that did not arrive."""
     zeros = {gradient_name(name): x.new_zeros(()).expand_as(x) for name, x in inputs.items() if x.requires_grad}
     return {name: x.detach() for name, x in (outputs | zeros | gradients).items()}
 
@@ -156,7 +169,7 @@ def _overwritten(role: str, originals: Tensors, copies: Tensors) -> list[Verdict
     return [Verdict(f"{role} {n}", "was overwritten") for n, x in originals.items() if not same_bits(x, copies[n])]
 
 
-def _change(how: Callable[[Tensor], Tensor], inputs: Tensors, upstream: Tensors) -> tuple[Tensors, Tensors]:
+def _mapped(how: Callable[[Tensor], Tensor], inputs: Tensors, upstream: Tensors) -> tuple[Tensors, Tensors]:
     return {n: how(x.detach()) for n, x in inputs.items()}, {n: how(x) for n, x in upstream.items()}
 
 

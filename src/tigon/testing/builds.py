@@ -1,4 +1,4 @@
-"""Builds ops' real launches for a target, and judges what the compiler made of them."""
+"""Compiles the kernels that the ops launch for a target GPU, and checks that each fits it."""
 
 import dataclasses
 import traceback
@@ -9,6 +9,7 @@ import torch
 from tigon.ops.spec import FLOATS, Spec
 from tigon.runtime.checks import MissingDtype
 from tigon.runtime.hardware import DEVICES
+from tigon.testing.cases import dtype_name
 from tigon.testing.compiling import Launch, Usage, launches_for, usage
 from tigon.testing.model_calls import ModelCall, corner_calls, fp8_operands, model_calls, switches
 
@@ -26,11 +27,12 @@ class Build:
 
 
 class Builder:
-    """Builds no variant twice, whichever ops share it.
+    """Compiles the kernels of one op after another, and no variant twice.
 
-    In full, that is every variant of a model-sized call, and one for each switch that only a small case sets.
-    `quick` keeps to bf16, and to the first variant of a kernel in each op that sets a new switch. A matmul is slow to
-    compile, so there it takes the first in each family of ops, for each choice of fp8 operands.
+    A switch is an argument that chooses a path in a kernel's source. The full run compiles every variant that a
+    model-sized call launches, and one more for each switch that only a small case sets. `quick` keeps to bf16, and to
+    each op's first variant of a kernel that sets a new switch. Matmuls are slow to compile, so for them it takes one
+    variant for each family of ops and each choice of fp8 operands.
     """
 
     def __init__(self, target: str, quick: bool) -> None:
@@ -47,7 +49,7 @@ class Builder:
 
     def _build_call(self, call: ModelCall) -> list[Build]:
         launches: list[Launch] = []
-        labels = call.spec.name, call.name, str(call.dtype).removeprefix("torch.")
+        labels = call.spec.name, call.name, dtype_name(call.dtype)
         with launches_for(self.target, launches.append):
             try:
                 call.run()
@@ -61,6 +63,7 @@ class Builder:
             return [Build(*labels, x.name, *self._judge(x)) for x in launches if self._take(x, call)]
 
     def _take(self, launch: Launch, call: ModelCall) -> bool:
+        """Whether to compile this launch. If so, it is noted as done."""
         found, fp8 = switches(launch.name, launch.arguments), fp8_operands(launch.arguments)
         op, family = ((launch.name, fp8, owner) for owner in (call.spec.name, call.spec.op.__module__))
         if self.quick:
@@ -90,6 +93,6 @@ class Builder:
 
 
 def _causes(error: BaseException) -> str:
-    """Triton raises anew in each function that led to the fault."""
+    """The messages of an exception and all its causes. Triton wraps an error once for each calling function."""
     own = "".join(traceback.format_exception_only(error))
     return own + _causes(error.__cause__) if error.__cause__ else own

@@ -36,7 +36,7 @@ class Call:
             return function(*args, **kwargs)
 
     def backward(self, outputs: Mapping[str, Any], inputs: Tensors, upstream: Tensors) -> Tensors:
-        """The gradients that arrive. As in training, backward runs outside autocast."""
+        """The gradient of each input that gets one. As in training, backward runs outside autocast."""
         wanted = {gradient_name(name): x for name, x in inputs.items() if x.requires_grad}
         roots = [name for name in upstream if outputs[name].requires_grad]
         if not wanted or not roots:

@@ -12,7 +12,13 @@ class TooLarge(Exception):
     """The device cannot hold the reference's runs, which says nothing about the op."""
 
 
+def dtype_name(dtype: torch.dtype) -> str:
+    """The name that `tigon verify` shows and takes, such as "bfloat16"."""
+    return str(dtype).removeprefix("torch.")
+
+
 def check_case(spec: Spec, case: Case, dtype: torch.dtype, device: torch.device, seed: int = 0) -> Result:
+    """Runs the op on one of its cases, and judges its outputs and gradients against the reference's."""
     try:
         arguments = case.build(Draw(dtype, device, seed))
         with torch.autocast(device.type, dtype, enabled=case.autocast and dtype != torch.float32):

@@ -19,13 +19,13 @@ _DRAWS = (
     *(torch.rand, torch.rand_like, torch.randn, torch.randn_like, torch.bernoulli, torch.multinomial),
     *(Tensor.uniform_, Tensor.normal_, Tensor.exponential_, Tensor.bernoulli_, Tensor.bernoulli),
 )
-_DROPOUT_P = 4  # its place among the arguments of attention
+_DROPOUT_P = 4  # the index of `dropout_p` among the arguments of `scaled_dot_product_attention`
 
 
 class SameChoices(TorchFunctionMode):
     """The first run inside this mode makes the choices, and each later one repeats them."""
 
-    spares_fusions = True  # it changes no call that a kernel stands for; any other mode turns the fusions off
+    spares_fusions = True  # other modes turn the fusions off, but this one changes no call that a kernel replaces
 
     def __init__(self, attention_mask: Tensor | None = None) -> None:
         """A run that drops the padding of this mask takes the choices that were made at its real tokens."""
@@ -56,7 +56,7 @@ class SameChoices(TorchFunctionMode):
         return result
 
     def _first(self, kind: str, choice: Tensor) -> Tensor:
-        """What the first run chose at this point."""
+        """What the first run chose at this point, without its padding if this run has dropped that."""
         if (padding := self.padding) is not None:
             for padded, leading in ((padding.shape, (1, padding.kept)), ((padding.is_real.size,), (padding.kept,))):
                 key = kind, (*padded, *(rest := choice.shape[len(leading) :]))

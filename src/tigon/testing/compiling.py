@@ -35,7 +35,7 @@ class Launch:
 
 @dataclasses.dataclass(frozen=True)
 class Usage:
-    """What a compiled kernel takes of a processor."""
+    """The resources that a compiled kernel uses."""
 
     warps: int
     registers: int  # of a thread
@@ -47,6 +47,8 @@ class Usage:
 
 
 class _Driver:
+    """Stands in for Triton's driver, so that Triton compiles for `target` with no device."""
+
     def __init__(self, target: GPUTarget) -> None:
         self.target = target
 

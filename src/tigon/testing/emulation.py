@@ -1,4 +1,4 @@
-"""The yardstick for a model in FP8: the plain model, with the same layers' operands rounded by PyTorch code."""
+"""Emulates FP8 in a plain model with PyTorch code, as the baseline for a patched model in FP8."""
 
 import contextlib
 import functools
@@ -13,7 +13,7 @@ from tigon.ops.fp8.reference import fp8_linear
 
 @contextlib.contextmanager
 def emulating_fp8(model: nn.Module, names: Iterable[str]) -> Iterator[None]:
-    """`names` are those of linear layers, which may have adapters."""
+    """Within this context, the named linear layers round their operands to FP8. Their adapters do not."""
     with contextlib.ExitStack() as stack:
         for name in names:
             layer = getattr(module := model.get_submodule(name), "base_layer", module)

@@ -1,4 +1,4 @@
-"""Shows up a kernel that reads memory it has not written, or writes memory that is not its own."""
+"""Exposes a kernel that reads memory it has not written, or writes memory that is not its own."""
 
 import contextlib
 import warnings
@@ -22,7 +22,7 @@ def same_bits(original: Tensor, copy: Tensor) -> bool:
 
 @contextlib.contextmanager
 def poisoned_allocations() -> Iterator[None]:
-    """Fill `torch.empty` and its kin with NaN, or the largest integer, on every thread.
+    """Fill uninitialised tensors with NaN, or the largest integer, on every thread.
 
     PyTorch does so in its deterministic mode. A dispatch mode could too, but would change the route that ops take.
     """

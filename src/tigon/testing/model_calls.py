@@ -1,4 +1,4 @@
-"""An op's calls at the sizes of a model, for those who want its launches and not its results."""
+"""Calls of an op that are made only to collect its kernel launches. Their results mean nothing."""
 
 import contextlib
 import itertools
@@ -36,7 +36,7 @@ class ModelCall(NamedTuple):
 
 
 def model_calls(spec: Spec, dtypes: tuple[torch.dtype, ...] = FLOATS) -> Iterator[ModelCall]:
-    """Its workloads, its large cases, and its sample, which sets more options."""
+    """An op's model-sized calls: its workloads, its large cases, and its sample, which sets more options."""
     for workload in spec.workloads:
         yield ModelCall(spec, workload.name, workload.build, torch.bfloat16, workload.autocast)
     for dtype, case in itertools.product(dtypes, spec.cases):
@@ -46,7 +46,7 @@ def model_calls(spec: Spec, dtypes: tuple[torch.dtype, ...] = FLOATS) -> Iterato
 
 
 def corner_calls(spec: Spec) -> Iterator[ModelCall]:
-    """Its small cases that run under a device's own limits. They reach rare paths, such as very wide rows."""
+    """An op's small cases that force no hardware limits. They reach rare paths, such as very wide rows."""
     for case in spec.cases:
         if not (case.large or case.limits):
             dtype = torch.bfloat16 if torch.bfloat16 in case.dtypes else case.dtypes[0]
@@ -54,7 +54,7 @@ def corner_calls(spec: Spec) -> Iterator[ModelCall]:
 
 
 def switches(kernel: str, arguments: Mapping[str, Any]) -> set[tuple[str, str, object]]:
-    """What chooses among the paths of a kernel's source: each flag and mode, what is left out, and what is in fp8."""
+    """The arguments that choose paths in a kernel's source: flags, modes, which are None, and which are in fp8."""
     return {(kernel, "fp8", fp8_operands(arguments))} | {(kernel, name, _switch(x)) for name, x in arguments.items()}
 
 

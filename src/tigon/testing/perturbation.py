@@ -10,8 +10,8 @@ from torch._decomp import get_decompositions
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map, tree_map_only
 
-JITTER = 2.0**-6
-NOISE = 2.0**-19
+JITTER = 2.0**-6  # the largest relative change that `jitter` makes to an input, unless its dtype is coarser
+NOISE = 2.0**-19  # the rms relative error of a short fp32 computation
 PLAIN_K = 1024  # a matmul's noise grows with the root of its K beyond this
 
 aten = torch.ops.aten
@@ -19,8 +19,8 @@ _NARROW = (torch.float32, torch.bfloat16, torch.float16, torch.float8_e4m3fn, to
 _MATMULS = (aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.mv, aten.addmv, aten.dot)
 # Their backward finds the chosen element by comparing it with the result, which must therefore stay exact.
 _SELECTIONS = (aten.amax, aten.amin, aten.max, aten.min, aten.median)
-# These cancel inside, so noise on their result alone would understate their error.
-_OPENED: dict[Any, Callable[..., Any]] = get_decompositions(
+# These lose digits by cancellation inside, so they run decomposed, with noise after each step.
+_DECOMPOSED: dict[Any, Callable[..., Any]] = get_decompositions(
     [
         aten._log_softmax,
         aten._log_softmax_backward_data,
@@ -32,8 +32,8 @@ _OPENED: dict[Any, Callable[..., Any]] = get_decompositions(
 )
 
 
-class Chance:
-    """Seeded randomness on any device, apart from the global random state."""
+class Perturber:
+    """Makes seeded random changes to tensors on any device, and leaves the global random state alone."""
 
     def __init__(self, seed: int) -> None:
         self._seed = seed ^ 0x5EED_1E55  # the inputs may have been drawn with the same seed
@@ -51,7 +51,7 @@ class Chance:
         moved = self._rescale(wide, max(JITTER, 2 * info.eps)).clamp_(info.min, info.max)
         return moved.where(wide.isfinite(), wide).to(x.dtype)
 
-    def shake(self, x: Tensor, gain: float = 1.0) -> Tensor:
+    def add_noise(self, x: Tensor, gain: float = 1.0) -> Tensor:
         """Give a float64 tensor the relative error of a short fp32 computation."""
         return self._rescale(x, gain * NOISE * math.sqrt(3)) if x.dtype == torch.float64 else x
 
@@ -77,20 +77,20 @@ class Float64(TorchDispatchMode):
 class NoisyFloat64(Float64):
     """float64 with an fp32-class error after every operation, so that no result is exact by luck."""
 
-    def __init__(self, chance: Chance) -> None:
+    def __init__(self, perturber: Perturber) -> None:
         super().__init__()
-        self._chance = chance
+        self._perturber = perturber
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if op in _OPENED:
+        if op in _DECOMPOSED:
             with self:
-                return _OPENED[op](*args, **(kwargs or {}))
+                return _DECOMPOSED[op](*args, **(kwargs or {}))
         result = super().__torch_dispatch__(op, types, args, kwargs)
         if not _makes_values(op) or op.overloadpacket in _SELECTIONS:
             return result
         k_size = args[-2].shape[-1] if op.overloadpacket in _MATMULS else 1
         gain = math.sqrt(max(1, k_size / PLAIN_K))
-        return tree_map_only(Tensor, lambda x: self._chance.shake(x, gain), result)
+        return tree_map_only(Tensor, lambda x: self._perturber.add_noise(x, gain), result)
 
 
 def _makes_values(op: Any) -> bool:

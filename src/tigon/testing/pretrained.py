@@ -1,4 +1,4 @@
-"""Loads a user's language model, and makes up batches for it."""
+"""Loads a user's language model, and says plainly why if it cannot."""
 
 import os
 import re
@@ -6,15 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
-BATCH = (2, 64)
-_IMAGE_SIDE = 224
-_IGNORED = 5  # labels at the start of the first row, as under a prompt
+from tigon.testing.batches import image_batch
 
 
 class CannotLoad(Exception):
-    """Says why, to the user."""
+    """The model or its processor cannot be loaded. The message is worded for the user."""
 
 
 def load_model(name: str, dtype: torch.dtype | None, trust_remote_code: bool) -> Any:
@@ -22,7 +19,7 @@ def load_model(name: str, dtype: torch.dtype | None, trust_remote_code: bool) ->
     try:
         import transformers
     except ModuleNotFoundError as error:
-        raise CannotLoad("loading a model needs transformers: pip install 'tigon[transformers]'") from error
+        raise CannotLoad("loading a model needs transformers: pip install transformers") from error
 
     _check_name(name)
     try:
@@ -42,24 +39,8 @@ def load_model(name: str, dtype: torch.dtype | None, trust_remote_code: bool) ->
     return model.train()
 
 
-def text_batch(model: Any, seed: int) -> dict[str, Tensor]:
-    """A padded batch of random tokens, without those that the config gives a meaning, such as an image's."""
-    vocabulary = min(model.config.get_text_config().vocab_size, len(model.get_input_embeddings().weight))
-    weights = torch.ones(vocabulary)
-    weights[[token for token in _special_tokens(model.config.to_dict()) if 0 <= token < vocabulary]] = 0
-    rows, length = BATCH
-    length = min(length, getattr(model.config.get_text_config(), "max_position_embeddings", None) or length)
-    generator = torch.Generator().manual_seed(seed)
-    ids = weights.multinomial(rows * length, replacement=True, generator=generator).view(rows, length).to(model.device)
-    labels = ids.clone()
-    labels[0, :_IGNORED] = -100
-    mask = torch.ones_like(ids)
-    mask[-1, length - length // 3 :] = 0
-    return {"input_ids": ids, "attention_mask": mask, "labels": labels.masked_fill(mask == 0, -100)}
-
-
 def load_processor(name: str, model: Any, trust_remote_code: bool) -> Any:
-    """What prepares this model's images, seen to work; or None if the model takes none."""
+    """The model's processor, once it has prepared an image without error; or None if the model takes no images."""
     import transformers
 
     if "image" not in getattr(model, "input_modalities", ()):
@@ -70,24 +51,6 @@ def load_processor(name: str, model: Any, trust_remote_code: bool) -> Any:
     except Exception as error:  # it may be absent, lack a chat template, or need a package
         raise CannotLoad(" ".join(str(error).split()).partition(". ")[0]) from error
     return processor
-
-
-def image_batch(model: Any, seed: int, processor: Any) -> dict[str, Any]:
-    """One chat about an image of noise, answered with random tokens."""
-    from PIL import Image
-
-    shape = _IMAGE_SIDE, _IMAGE_SIDE, 3
-    pixels = torch.randint(256, shape, dtype=torch.uint8, generator=torch.Generator().manual_seed(seed))
-    answer = processor.decode(text_batch(model, seed)["input_ids"][0], skip_special_tokens=True)
-    chat = [
-        {"role": "user", "content": [{"type": "image", "image": Image.fromarray(pixels.numpy())}]},
-        {"role": "assistant", "content": [{"type": "text", "text": answer}]},
-    ]
-    inputs = processor.apply_chat_template(chat, tokenize=True, return_dict=True, return_tensors="pt")
-    inputs = inputs.to(model.device, model.dtype)
-    ids = inputs["input_ids"]
-    special = torch.isin(ids, ids.new_tensor(_special_tokens(model.config.to_dict())))
-    return {**inputs, "labels": ids.masked_fill(special, -100)}
 
 
 def _check_name(name: str) -> None:
@@ -120,13 +83,3 @@ def _explain(name: str, error: Exception) -> str:
     if isinstance(error, OSError) and not os.path.isdir(name):
         return f"{name} is no folder, and could not be fetched from the Hugging Face Hub: {message}"
     return f"cannot load {name}: {message}"
-
-
-def _special_tokens(fields: dict[str, Any]) -> list[int]:
-    tokens = []
-    for key, value in fields.items():
-        if isinstance(value, dict):
-            tokens += _special_tokens(value)
-        elif re.search(r"token_(ids?|index)$", str(key)):
-            tokens += [token for token in (value if isinstance(value, list) else [value]) if isinstance(token, int)]
-    return tokens

@@ -1,4 +1,7 @@
-"""The accuracy rule for one tensor. Its constants are the same for every op, dtype and device."""
+"""The accuracy rule for one tensor, which docs/accuracy.md states. It is the same for every op, dtype and device.
+
+An element's z is its error against float64, divided by sigma, the error that PyTorch's own rounding gives it.
+"""
 
 import functools
 import math
@@ -10,11 +13,11 @@ from torch import Tensor
 
 from tigon.testing.verdict import Verdict
 
-SAMPLES = 8
-MAX_Z = 16.0
-SIZE = 1.3
-BIAS = 0.5
-SPREADS = 6
+SAMPLES = 8  # perturbed runs of the reference, from which sigma is estimated
+MAX_Z = 16.0  # the limit on any element's |z|
+SIZE = 1.3  # the limit on the rms of z
+BIAS = 0.5  # the limit on |mean(z * sign(exact))|, which a wrong scale raises
+SPREADS = 6  # the last two limits grow by this many times their sampling error
 ELEMENTS_SHOWN = 3
 
 
@@ -22,33 +25,37 @@ class Sample(NamedTuple):
     """What one perturbation of the reference did to a tensor."""
 
     error: Tensor
-    choices: Tensor | None  # [runs, steps]: the values that the step-valued elements took
+    choices: Tensor | None  # [runs, elements]: the values that the discrete elements took
 
     @classmethod
     def of(
-        cls, exact: Tensor, noisy: Tensor, jittered: Tensor, jittered_exact: Tensor, steps: Tensor | None
+        cls, exact: Tensor, noisy: Tensor, jittered: Tensor, jittered_exact: Tensor, discrete: Tensor | None
     ) -> "Sample":
         error = _finite(jittered.double() - jittered_exact.double()) + _finite(noisy.double() - exact.double())
-        return cls(error, None if steps is None else torch.stack([jittered.double()[steps], noisy.double()[steps]]))
+        return cls(
+            error, None if discrete is None else torch.stack([jittered.double()[discrete], noisy.double()[discrete]])
+        )
 
 
-class Gauge:
-    """Judges results for one tensor, by how far each element of the reference strays from float64.
+class Tolerance:
+    """Judges results for one tensor, by how far each element of the reference's result, `plain`, is from float64.
 
-    `steps` marks the elements that move in jumps, such as an argmax. A near-tie may fall either way, so these are
+    `discrete` marks the elements that move in jumps, such as an argmax. A near-tie may fall either way, so these are
     measured from the nearest value that any run of the reference gave.
     """
 
-    def __init__(self, name: str, exact: Tensor, own: Tensor, samples: Sequence[Sample], steps: Tensor | None) -> None:
-        self.name, self.own, self.steps = name, own, steps
+    def __init__(
+        self, name: str, exact: Tensor, plain: Tensor, samples: Sequence[Sample], discrete: Tensor | None
+    ) -> None:
+        self.name, self.plain, self.discrete = name, plain, discrete
         self.exact = exact.double()
-        self.rounded = exact.to(own.dtype).double()  # overflows where the dtype must
+        self.rounded = exact.to(plain.dtype).double()  # overflows where the dtype must
         self.finite = self.rounded.isfinite()
         self.sign = self.exact.where(self.finite, 0).sign()
-        if steps is not None:
-            known = torch.stack([self.exact[steps], own.double()[steps]])
+        if discrete is not None:
+            known = torch.stack([self.exact[discrete], plain.double()[discrete]])
             self.choices = torch.cat([known, *(sample.choices for sample in samples if sample.choices is not None)])
-        if own.is_floating_point() and own.numel():
+        if plain.is_floating_point() and plain.numel():
             self.sigma = self._sigma(samples)
             self.limits = self._limits(samples)
 
@@ -63,8 +70,8 @@ class Gauge:
         same = (wide == self.rounded) | (wide.isnan() & self.rounded.isnan())
         misplaced = ~torch.where(self.finite, wide.isfinite(), same)
         z = self._z(self._error(wide))
-        errors = torch.stack([self._relative_error(wide), self._relative_error(self.own.double())])
-        max_z, size, bias, error, own_error = torch.cat([self._statistics(z), errors]).tolist()
+        errors = torch.stack([self._relative_error(wide), self._relative_error(self.plain.double())])
+        max_z, size, bias, error, plain_error = torch.cat([self._statistics(z), errors]).tolist()
         figures = {"max_z": max_z, "size": size, "bias": bias}
         excesses = [
             f"{name} {figures[name]:.3g} is {figures[name] / limit:.3g} times its limit of {limit:.3g}"
@@ -76,9 +83,9 @@ class Gauge:
             message = f"NaN or infinity is out of place in {count} of {result.numel()} elements"
             message += self._worst_elements(result, misplaced)
         elif excesses:
-            message = f"{'; '.join(excesses)} (relative error {error:.2e}, PyTorch's {own_error:.2e})"
+            message = f"{'; '.join(excesses)} (relative error {error:.2e}, PyTorch's {plain_error:.2e})"
             message += self._worst_elements(result, z.abs(), z)
-        return Verdict(self.name, message, error, own_error, max_z, size, bias, self.limits)
+        return Verdict(self.name, message, error, plain_error, max_z, size, bias, self.limits)
 
     def _judge_integers(self, result: Tensor) -> Verdict:
         wrong = self._error(result.double()) != 0
@@ -86,16 +93,16 @@ class Gauge:
         if count := int(wrong.sum()):
             message = f"{count} of {result.numel()} elements match no run of the reference"
             message += self._worst_elements(result, wrong)
-        error, own_error = (float((x != self.exact).double().mean()) for x in (result, self.own))
-        return Verdict(self.name, message, error, own_error)
+        error, plain_error = (float((x != self.exact).double().mean()) for x in (result, self.plain))
+        return Verdict(self.name, message, error, plain_error)
 
     def _sigma(self, samples: Sequence[Sample]) -> Tensor:
         """Each element's expected error."""
-        info = torch.finfo(self.own.dtype)
+        info = torch.finfo(self.plain.dtype)
         magnitude = self.exact.where(self.finite, 0).abs()
         sigma = info.eps / 4 * magnitude.maximum(magnitude.median(-1, keepdim=True).values)
         sigma = sigma.maximum(functools.reduce(torch.hypot, (s.error for s in samples)) / math.sqrt(len(samples)))
-        sigma = sigma.maximum(_finite(self.own.double() - self.exact).abs())
+        sigma = sigma.maximum(_finite(self.plain.double() - self.exact).abs())
         # GPUs flush fp32's subnormals to zero, and keep fp16's.
         return sigma.clamp(min=max(torch.finfo(torch.float32).tiny, info.tiny * info.eps))
 
@@ -106,10 +113,11 @@ class Gauge:
         return {"max_z": MAX_Z, "size": SIZE + SPREADS * spread, "bias": BIAS + SPREADS * spread}
 
     def _error(self, result: Tensor) -> Tensor:
+        """`result - exact`, except that a discrete element is measured from its nearest choice."""
         error = result - self.exact
-        if self.steps is not None:
-            gaps = (result[self.steps] - self.choices).nan_to_num(math.inf)
-            error[self.steps] = gaps.gather(0, gaps.abs().argmin(0, keepdim=True))[0]
+        if self.discrete is not None:
+            gaps = (result[self.discrete] - self.choices).nan_to_num(math.inf)
+            error[self.discrete] = gaps.gather(0, gaps.abs().argmin(0, keepdim=True))[0]
         return error
 
     def _z(self, error: Tensor) -> Tensor:
@@ -132,8 +140,8 @@ class Gauge:
         lines = ""
         for position in worst.indices[worst.values > 0].cpu():
             at = tuple(int(i) for i in torch.unravel_index(position, result.shape))
-            got, exact, own = (x[at].item() for x in (result, self.exact, self.own))
-            lines += f"\n  at {list(at)}: got {got:.9g}, float64 gives {exact:.9g}, PyTorch gives {own:.9g}"
+            got, exact, plain = (x[at].item() for x in (result, self.exact, self.plain))
+            lines += f"\n  at {list(at)}: got {got:.9g}, float64 gives {exact:.9g}, PyTorch gives {plain:.9g}"
             lines += "" if z is None else f", z = {z[at].item():.3g}"
         return lines
 

@@ -11,19 +11,19 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-_LARGE = 2**18  # floats; integers are always computed, since the host reads and checks some
+_LARGE = 2**18  # elements of a float tensor; integers are always computed, since the host reads and checks some
 
 
 @contextlib.contextmanager
 def shape_only_tensors() -> Iterator[None]:
-    """Whatever reads or makes a large tensor gives zeros, in memory that is never touched and so never taken."""
+    """An operator that reads or makes a large tensor returns zeros, in pages that are never touched, and so free."""
     # An op that saw the mode would take its traced form, whose launches differ.
     with _ShapeOnly(), mock.patch.object(torch._C, "_len_torch_dispatch_stack", lambda: 0):
         yield
 
 
 def fill_what_the_host_reads(kernel: str, arguments: dict[str, Any]) -> None:
-    """For a launch that is not run. One kernel counts the scored tokens, by which the host sizes its next launches."""
+    """Does the work of the one kernel whose result the host reads: the count of scored tokens sizes later launches."""
     if kernel == "tigon_prepare_targets":
         target = arguments["target"].flatten().long()
         ignored = target == arguments["ignore_index"]
@@ -44,7 +44,7 @@ class _ShapeOnly(TorchDispatchMode):
 
 
 def _on_meta(op: Any, args: Any, kwargs: Any) -> Any:
-    """None where the result's shape depends on values."""
+    """The operator's result on the meta device, or None if its shape depends on values."""
     args, kwargs = tree_map_only(
         Tensor, lambda x: torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta"), (args, kwargs)
     )

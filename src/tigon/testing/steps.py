@@ -22,9 +22,9 @@ from tigon.testing.emulation import emulating_fp8
 from tigon.testing.perturbation import NOISE, Float64
 
 LOSS = "loss"
-FACTOR = 3  # on the plain step's error
-EMULATED_FACTOR = 1.5  # on that of an emulation, which makes the very same kind of error
-# A tensor of one element passes that factor by chance in 1 batch of 5, but in 1 of 370 over this many together.
+FACTOR = 3  # the patched step's error may be this many times the plain step's
+EMULATED_FACTOR = 1.5  # and in FP8, this many times the emulation's on top, which rounds in the very same way
+# A tensor of one element exceeds FACTOR by chance in 1 batch of 5, but only 1 time in 370 over this many together.
 BATCHES = 8
 
 Inputs = Mapping[str, Any]
@@ -56,8 +56,8 @@ class Gap:
         return self.patched <= self.limit
 
     @property
-    def telling(self) -> bool:
-        """Whether the check can fail here: all zeros would."""
+    def conclusive(self) -> bool:
+        """Whether the limit is tight enough that a result of all zeros would fail."""
         return self.limit < self.size
 
 
@@ -74,13 +74,14 @@ class Comparison:
     @property
     def conclusive(self) -> bool:
         """Whether the plain step is accurate enough for a pass to mean something."""
-        return 2 * sum(gap.telling for gap in self.gaps.values()) > len(self.gaps)
+        return 2 * sum(gap.conclusive for gap in self.gaps.values()) > len(self.gaps)
 
 
 def compare_steps(model: nn.Module, draw_batch: Callable[[int], Inputs], fp8: bool = False) -> Comparison:
-    """`draw_batch(seed)` gives a training call's arguments. Further batches are pooled only while a tensor fails.
+    """Runs a wide, a plain and a patched step, and returns each tensor's errors.
 
-    The model is left unpatched, with its own weights and no gradients.
+    `draw_batch(seed)` gives a training call's arguments. Further batches are pooled only while a tensor fails. The
+    model is left unpatched, with its own weights and no gradients.
     """
     precision = max(model.parameters(), key=torch.numel).dtype
     gaps: dict[str, Gap] = {}
@@ -113,7 +114,7 @@ def _compare_once(
     try:
         patch(model, fp8=fp8)
         patched, report = _errors(_step(model, inputs, choices), exact), explain(model)
-        # A call that started again with its padding has used up choices. The next needs only one attempt.
+        # If the call gave up unpadding and started again, it took the recorded choices out of turn. The next will not.
         if choices.padding is not None and not report.fused["unpad"]:
             patched = _errors(_step(model, inputs, choices), exact)
     finally:
@@ -158,7 +159,7 @@ def _wide_step(model: nn.Module, inputs: Inputs, choices: SameChoices, dtype: to
             if parameter.requires_grad:
                 stack.enter_context(parameter.register_post_accumulate_grad_hook(functools.partial(move_to_host, name)))
         if dtype == torch.float64:
-            stack.enter_context(_GroupsInTurn())
+            stack.enter_context(_GroupedMatmulAsLoop())
             stack.enter_context(Float64())
             stack.callback(torch.set_default_dtype, torch.get_default_dtype())
             torch.set_default_dtype(dtype)  # or a mask filled with float64's least value overflows
@@ -168,7 +169,7 @@ def _wide_step(model: nn.Module, inputs: Inputs, choices: SameChoices, dtype: to
 
 @contextlib.contextmanager
 def _widened(model: nn.Module, dtype: torch.dtype) -> Iterator[None]:
-    """In place, and back without loss. Each tensor gets its own dtype again, since models keep some in fp32."""
+    """Widens the weights and buffers in place. Each gets its own dtype back after, since models keep some in fp32."""
     floats = [(x, x.dtype) for x in (*model.parameters(), *model.buffers()) if x.is_floating_point()]
     try:
         for x, own in floats:
@@ -179,8 +180,8 @@ def _widened(model: nn.Module, dtype: torch.dtype) -> Iterator[None]:
             x.data = x.data.to(own)
 
 
-class _GroupsInTurn(TorchFunctionMode):
-    """The grouped matmul, which transformers prefers for experts, does not take float64."""
+class _GroupedMatmulAsLoop(TorchFunctionMode):
+    """Runs the grouped matmul one group at a time. transformers uses it for experts, and it does not take float64."""
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is not torch._grouped_mm:

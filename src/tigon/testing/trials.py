@@ -11,7 +11,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from tigon.ops.spec import Case, Spec
-from tigon.testing.cases import TooLarge, check_case
+from tigon.testing.cases import TooLarge, check_case, dtype_name
 from tigon.testing.verdict import Result
 
 FORMAT_VERSION = 1
@@ -29,7 +29,7 @@ class Trial:
 
     @property
     def dtype_name(self) -> str:
-        return str(self.dtype).removeprefix("torch.")
+        return dtype_name(self.dtype)
 
     @property
     def labels(self) -> tuple[str, str, str]:
@@ -48,7 +48,7 @@ class Trial:
             return Outcome(self, check_case(self.spec, self.case, self.dtype, self.device, self.seed))
         except TooLarge:
             return None
-        except Exception as error:  # a kernel that does not compile or launch has failed, and the others may not
+        except Exception as error:  # a kernel that does not compile or launch fails this trial, and the run goes on
             summary = "".join(traceback.format_exception_only(error)).strip()
             return Outcome(self, Result(()), exception=summary, traceback=traceback.format_exc())
 
