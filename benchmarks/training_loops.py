@@ -17,6 +17,7 @@ import typer
 
 import tigon
 from tigon.bench import ragged
+from tigon.bench.architectures import enable_checkpointing
 from tigon.bench.scenarios import SCENARIOS
 from tigon.bench.step import Step, draw_inputs, optimizer_for, prepare
 
@@ -60,7 +61,7 @@ def main(names: list[str]):
     for name in names:
         model, _ = prepare(scenario := SCENARIOS[name], device)
         if scenario.checkpointing:
-            model.gradient_checkpointing_enable()
+            enable_checkpointing(model)
         if scenario.ragged:
             batches = ragged.draw_batches(scenario, [name], model.config.vocab_size, device).timed[name]
         else:

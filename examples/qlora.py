@@ -38,15 +38,18 @@ def main(
     model = get_peft_model(model, lora)
     print(tigon.patch(model, offload=offload))
 
+    # Recent releases of transformers have renamed this option, and warn at its old name.
+    renamed = hasattr(TrainingArguments, "activation_checkpointing")
+    checkpointing = {"activation_checkpointing" if renamed else "gradient_checkpointing": True}
     arguments = TrainingArguments(
         str(output),
         max_steps=steps,
         learning_rate=lr,
         per_device_train_batch_size=2,
-        gradient_checkpointing=True,
         bf16=True,
         use_cpu=not torch.accelerator.is_available(),
         save_strategy="no",
+        **checkpointing,
     )
     trainer = Trainer(model, arguments, train_dataset=rows, eval_dataset=[held_out])
     print(f"before: loss {trainer.evaluate()['eval_loss']:.4f}")

@@ -23,6 +23,7 @@ def test_trainer_with_lora(tmp_path):
     assert saved and all(weight.any() for weight in saved.values())
 
 
+@pytest.mark.filterwarnings("error:.*checkpointing.*deprecated")
 def test_qlora(tmp_path):
     with mock.patch.object(FourBit, "state", autospec=True, side_effect=FourBit.state) as unpacked:
         before, after = run_example("qlora.py", *saved_inputs(tmp_path), tmp_path / "adapters")

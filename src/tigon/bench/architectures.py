@@ -118,6 +118,11 @@ _SHALLOW: dict[str, dict[str, Any]] = {
 }
 
 
+def enable_checkpointing(model: Any) -> None:
+    """Recent releases of transformers have renamed the method, and warn at its old name."""
+    (getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable)()
+
+
 def build_model(name: str, device: torch.device | str, dtype: torch.dtype, shallow: bool = False) -> torch.nn.Module:
     """The named architecture, in training mode. If `shallow`, it has few layers, which run the kernels of them all."""
     import transformers

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from tigon.bench import ragged
 from tigon.bench.adapting import with_lora, without_dropout
-from tigon.bench.architectures import build_model, has_delta_nets, has_recurrences, has_windows
+from tigon.bench.architectures import build_model, enable_checkpointing, has_delta_nets, has_recurrences, has_windows
 from tigon.bench.comparison import Comparison
 from tigon.bench.fla_peer import FLA, with_fla, with_fla_and_tigon, without_packages
 from tigon.bench.implementations import (
@@ -52,7 +52,7 @@ class Step:
         if set_up is not None:
             model = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
             if scenario.checkpointing:
-                model.gradient_checkpointing_enable()
+                enable_checkpointing(model)
         self._model, self._scope = model, (set_up or as_it_is)(model)
 
     def __call__(self, mark: Mark = unmarked, /, **inputs: Any) -> Tensor:

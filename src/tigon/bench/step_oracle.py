@@ -14,6 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils import parametrize
 
 from tigon.bench.adapting import dense_layers, without_dropout
+from tigon.bench.architectures import enable_checkpointing
 from tigon.bench.chat import IGNORED, samples_in
 from tigon.bench.fla_peer import without_packages
 from tigon.bench.judging import Judge
@@ -66,7 +67,7 @@ def by_sequence(
     }
     stand_ins |= {id(weight): judged[name] for name, weight in judged_weights(model).items()}
     twin = copy.deepcopy(model, stand_ins | dense_layers(model))
-    twin.gradient_checkpointing_enable()
+    enable_checkpointing(twin)
     if wide:
         twin.set_experts_implementation("eager")  # the grouped matmul does not take float64
     totals = {name: torch.zeros_like(x, dtype=torch.float32) for name, x in judged.items()}
