@@ -71,7 +71,7 @@ def compare(source: Checkpoint | RandomWeights, text: str, steps: int | None, co
 
     model = source.load(device, dtype)
     patch(model)
-    _release_memory(device)
+    _release_memory(device)  # the patch leaves garbage, which would otherwise be freed during the measurement
     patched = train(model, batches, "patched", fp16)
     console.print(f"\nWhat the last step ran:\n\n{explain(model)}\n")
     console.print(loss_table(plain, patched), cost_table(plain, patched))
