@@ -100,11 +100,7 @@ class LigerFusedLinearDistillationBase(_Base):
         """Both models' logits, and the student's summed cross entropy."""
         student = _logits(student_input_chunk, student_weight, student_bias)
         teacher = _logits(teacher_input_chunk, teacher_weight, teacher_bias).detach()
-        return (
-            student,
-            teacher,
-            -_target_logprobs(student, target_chunk, ignore_index).sum() if compute_ce_loss else 0.0,
-        )
+        return student, teacher, -_logprobs(student, target_chunk, ignore_index).sum() if compute_ce_loss else 0.0
 
 
 class LigerFusedLinearPreferenceBase(_Base):
@@ -155,11 +151,9 @@ class LigerFusedLinearPreferenceBase(_Base):
     ) -> tuple[Tensor | float, ...]:  # fmt: skip
         """Each half's log-probabilities, each half's logits, and the first half's summed cross entropy."""
         logits, pairs = _logits(input_chunk, weight, bias), len(target_chunk) // 2
-        logprobs = _target_logprobs(logits, target_chunk, ignore_index)
+        logprobs = _logprobs(logits, target_chunk, ignore_index)
         own_labels = compute_nll_loss and chosen_nll_target_chunk is not None
-        learned = (
-            _target_logprobs(logits[:pairs], chosen_nll_target_chunk, ignore_index) if own_labels else logprobs[:pairs]
-        )
+        learned = _logprobs(logits[:pairs], chosen_nll_target_chunk, ignore_index) if own_labels else logprobs[:pairs]
         halves = _by_sequence(logprobs, target_chunk, ignore_index, average_log_prob).tensor_split([pairs])
         return *halves, *logits.tensor_split([pairs]), -learned.sum() if compute_nll_loss else 0.0
 
@@ -207,9 +201,8 @@ class LigerFusedLinearUnpairedPreferenceBase(_Base):
     ) -> tuple[Tensor, ...]:  # fmt: skip
         """Each sequence's log-probability; then their sums and those of the logits, over the chosen and the rest."""
         logits = _logits(input_chunk, weight, bias)
-        found = _by_sequence(
-            _target_logprobs(logits, target_chunk, ignore_index), target_chunk, ignore_index, average_log_prob
-        )
+        logprobs = _logprobs(logits, target_chunk, ignore_index)
+        found = _by_sequence(logprobs, target_chunk, ignore_index, average_log_prob)
         return found, *sums_by_label(preference_labels_chunk, found, logits.sum((1, 2)))
 
 
@@ -296,7 +289,7 @@ def _logits(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return F.linear(hidden, weight, None if bias is None else bias.to(weight.dtype))
 
 
-def _target_logprobs(logits: Tensor, target: Any, ignore_index: int) -> Tensor:
+def _logprobs(logits: Tensor, target: Any, ignore_index: int) -> Tensor:
     """The targets' log-probabilities, in PyTorch code: a subclass's own loop may run under `torch.func`."""
     rows = widen(logits).flatten(0, -2)
     return -F.cross_entropy(rows, target.flatten(), ignore_index=ignore_index, reduction="none").view(target.shape)
