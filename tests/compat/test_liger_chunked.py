@@ -247,6 +247,7 @@ def test_errors_name_ligers_arguments():
         "importance_sampling_level is": lambda: grpo(loss_type="vespo", importance_sampling_level="sequence"),
         "max_completion_length is None": lambda: grpo(loss_type="dr_grpo", beta=0)(*rollout),
         "attention_mask has shape": lambda: grpo(beta=0)(hidden, weight, target, target[:, 1:], advantages),
+        "other than 0 and 1": lambda: grpo(beta=0)(hidden, weight, target, torch.full(target.shape, 0.5), advantages),
     }.items():
         with pytest.raises(ValueError, match=name):
             call()

@@ -24,7 +24,7 @@ from torch.utils._python_dispatch import BaseTorchDispatchMode
 import tigon
 from tigon.ops.layer import segment
 from tigon.patching.batch import graphs, layer_graph
-from tigon.runtime import operator
+from tigon.runtime import modes
 from tigon.runtime.device import force_limits
 from tigon.runtime.dispatch import kernels_on_cpu
 from tigon.runtime.graphs import Graph, Memory
@@ -119,7 +119,7 @@ def test_one_capture_serves_every_batch_of_its_bucket(model, layout, device, cap
 def test_the_kernels_with_experts(device, monkeypatch):
     """The experts' PyTorch code reads its routing on the host. The emulation sees kernels only as registered ops."""
     monkeypatch.setattr(graphs, "bucket_of", lambda tokens: 16)
-    monkeypatch.setattr(segment, "is_traced", operator.is_traced)
+    monkeypatch.setattr(segment, "is_traced", modes.is_traced)
     plain = tiny_model("qwen3_moe", num_hidden_layers=1, mlp_only_layers=[], output_router_logits=False).to(device)
     with kernels_on_cpu(device.type == "cpu"):
         patched = warmed(plain, padded(lengths=(7, 4), device=device), loss=False, unpad=True)

@@ -18,7 +18,7 @@ from torch.utils._device import DeviceContext
 
 from tigon.patching import hub_kernels
 from tigon.runtime.codegen import Constants
-from tigon.runtime.operator import run_while_compiling
+from tigon.runtime.modes import run_while_compiling
 
 HOOKED = "has a hook or a wrapper, as under a device map, tensor parallelism or ZeRO-3"
 CONVERTED = "it has a qconfig, and torch.ao converts only the classes that it knows"

@@ -13,7 +13,7 @@ from typing import Any
 
 from torch import nn
 
-from tigon.runtime.operator import run_while_compiling
+from tigon.runtime.modes import run_while_compiling
 
 _ASIDE = "_tigon_hub_kernel"
 _REPOSITORY = "_kernel_repo"  # from 0.19 on, a reset deletes this attribute and assigns nothing

@@ -19,7 +19,7 @@ from tigon.patching.swap import Fusion, fuse
 from tigon.patching.variants import attach_state, note_first_pass
 from tigon.runtime.device import is_capturing
 from tigon.runtime.host_copies import DEVICES, pool_for
-from tigon.runtime.operator import saving_hooks
+from tigon.runtime.modes import saving_hooks
 
 _FUNCTION, _OWN = "_gradient_checkpointing_func", "_tigon_checkpoint"
 _NOT_OFFLOADED = "its input is not offloaded, since "

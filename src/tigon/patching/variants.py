@@ -22,7 +22,7 @@ from torch.utils._python_dispatch import BaseTorchDispatchMode, _disable_current
 from tigon.patching.guards import Guards, Unrecognised, class_of, interference
 from tigon.patching.swap import Fusion, fusions_of, is_overridden
 from tigon.runtime.checkpoints import checkpoint_pass
-from tigon.runtime.operator import inside_autograd_function, is_traced, run_while_compiling
+from tigon.runtime.modes import inside_autograd_function, is_traced, run_while_compiling
 
 UNSUITED = "the call's arguments, dtypes or shapes do not suit the kernel"
 _MOST_VARIANTS = 8  # variants of one module for one kind of call

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tigon.runtime.operator import saving_hooks
+from tigon.runtime.modes import saving_hooks
 
 
 def checkpoint_pass() -> tuple[object, bool] | None:

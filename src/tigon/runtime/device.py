@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tigon.runtime import replay
 from tigon.runtime.hardware import ACCELERATORS, DEVICES, Limits, amd_row, nvidia_row
-from tigon.runtime.operator import run_while_compiling
+from tigon.runtime.modes import run_while_compiling
 
 # Limits for tests, so small that inputs of a few thousand elements reach every path that spans several blocks.
 CRAMPED: dict[str, Any] = {

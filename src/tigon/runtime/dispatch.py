@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tigon.runtime.device import has_kernels
 from tigon.runtime.hardware import ACCELERATORS
-from tigon.runtime.operator import run_while_compiling
+from tigon.runtime.modes import run_while_compiling
 
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 INTERPRETED = HAS_TRITON and os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "y", "yes")

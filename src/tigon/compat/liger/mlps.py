@@ -17,7 +17,7 @@ from tigon.ops.linear.reference import Projection
 from tigon.ops.moe.op import moe
 from tigon.patching import may_communicate
 from tigon.runtime.checks import check_dtype, check_floats, check_integer, check_shape
-from tigon.runtime.operator import is_traced
+from tigon.runtime.modes import is_traced
 from tigon.runtime.precision import matmul_dtype
 
 __all__ = [  # noqa: RUF022

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tigon.patching import keeping_positions
-from tigon.runtime.operator import run_while_compiling
+from tigon.runtime.modes import run_while_compiling
 
 # For each of Liger's switches: the field that it fills, and that statistic's name in Tigon.
 STATS = {

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tigon.compat.trl import check
 from tigon.patching import is_dense
-from tigon.runtime.operator import run_while_compiling
+from tigon.runtime.modes import run_while_compiling
 
 INSTALLED: dict[str, "StandIn"] = {}
 

@@ -29,7 +29,8 @@ from tigon.ops.linear_loss.problem import (
     writable,
 )
 from tigon.runtime.checks import check_choice, check_floats, check_number, check_positive, check_shape
-from tigon.runtime.operator import Operator, Values, is_traced, refuse_second_order, schema
+from tigon.runtime.modes import is_traced
+from tigon.runtime.operator import Operator, Values, refuse_second_order, schema
 from tigon.runtime.precision import matmul_dtype
 from tigon.runtime.sharding import refuse_dtensors
 

@@ -8,7 +8,8 @@ from torch import Tensor
 from tigon.ops.embedding import reference
 from tigon.runtime.checks import check_floats, check_integer, check_integers
 from tigon.runtime.dispatch import runs_kernels
-from tigon.runtime.operator import Values, is_traced, kernel_operator, on_device_of, refuse_second_order
+from tigon.runtime.modes import is_traced
+from tigon.runtime.operator import Values, kernel_operator, on_device_of, refuse_second_order
 from tigon.runtime.sharding import refuse_dtensors
 
 

@@ -10,7 +10,8 @@ from tigon.runtime.checks import MissingDtype, check_dtype, check_floats, check_
 from tigon.runtime.device import limits
 from tigon.runtime.dispatch import runs_kernels
 from tigon.runtime.hardware import ACCELERATORS
-from tigon.runtime.operator import Operator, Values, run_while_compiling
+from tigon.runtime.modes import run_while_compiling
+from tigon.runtime.operator import Operator, Values
 from tigon.runtime.precision import matmul_dtype
 from tigon.runtime.replay import replayed
 from tigon.runtime.sharding import refuse_dtensors

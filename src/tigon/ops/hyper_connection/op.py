@@ -9,7 +9,8 @@ from tigon.ops.hyper_connection import reference
 from tigon.ops.hyper_connection.reference import Connection, Form, coefficient_counts
 from tigon.runtime.checks import check_flag, check_floats, check_integer, check_number, check_shape
 from tigon.runtime.dispatch import runs_kernels
-from tigon.runtime.operator import Values, is_traced, kernel_operator, new_gradient, wanted_dtypes
+from tigon.runtime.modes import is_traced
+from tigon.runtime.operator import Values, kernel_operator, new_gradient, wanted_dtypes
 from tigon.runtime.sharding import refuse_dtensors
 
 # The kernels keep a token's coefficients, and each step of Sinkhorn's, in registers.

@@ -19,15 +19,8 @@ from tigon.runtime import replay
 from tigon.runtime.checkpoints import bundle, checkpoint_pass, unbundle
 from tigon.runtime.device import limits
 from tigon.runtime.dispatch import runs_kernels
-from tigon.runtime.operator import (
-    Values,
-    direct_apply,
-    in_memory,
-    is_traced,
-    keeps_graph,
-    refuse_second_order,
-    saving_hooks,
-)
+from tigon.runtime.modes import is_traced, keeps_graph, saving_hooks
+from tigon.runtime.operator import Values, direct_apply, in_memory, refuse_second_order
 from tigon.runtime.replay import Replay
 
 _FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})

@@ -29,7 +29,7 @@ from tigon.ops.linear.operands import (
 )
 from tigon.ops.linear.reference import Projection
 from tigon.runtime.dispatch import runs_kernels
-from tigon.runtime.operator import is_traced, keeps_graph
+from tigon.runtime.modes import is_traced, keeps_graph
 from tigon.runtime.precision import matmul_dtype
 from tigon.runtime.sizes import ceil_div
 

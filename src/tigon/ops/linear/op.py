@@ -15,7 +15,7 @@ from tigon.ops.linear.operands import Parts, parts_of, projections_of, scales_of
 from tigon.ops.linear.projections import Projections
 from tigon.ops.linear.reference import Projection
 from tigon.ops.norm.op import rms_norm
-from tigon.runtime.operator import is_traced
+from tigon.runtime.modes import is_traced
 
 _NORM = Norm(eps=1e-6, offset=0.0, cast="late")
 _HEADS = View((("view", 4), ("transpose", 2)))

@@ -20,7 +20,7 @@ from tigon.ops.linear.operands import (
     result_dtype,
     tensors_of,
 )
-from tigon.runtime.operator import is_traced
+from tigon.runtime.modes import is_traced
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from tigon.runtime.device import is_capturing, read_later
-from tigon.runtime.operator import saving_hooks
+from tigon.runtime.modes import saving_hooks
 from tigon.runtime.sizes import recurring
 
 # Gathering the scored tokens and scattering their gradients costs about as much as this fraction more tokens.

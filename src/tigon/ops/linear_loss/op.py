@@ -14,7 +14,8 @@ from tigon.ops.linear_loss.lora import with_lora
 from tigon.ops.linear_loss.problem import check_head, make_problem
 from tigon.runtime.checks import check_flag, check_positive
 from tigon.runtime.dispatch import runs_kernels
-from tigon.runtime.operator import Values, is_traced
+from tigon.runtime.modes import is_traced
+from tigon.runtime.operator import Values
 from tigon.runtime.sharding import any_dtensor
 
 

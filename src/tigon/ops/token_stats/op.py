@@ -20,7 +20,8 @@ from tigon.ops.token_stats.sums import Reduced, Request
 from tigon.runtime.checks import check_integers, check_positive
 from tigon.runtime.dispatch import runs_kernels
 from tigon.runtime.indices import safe_indices
-from tigon.runtime.operator import Values, is_traced
+from tigon.runtime.modes import is_traced
+from tigon.runtime.operator import Values
 from tigon.runtime.sharding import any_dtensor, refuse_dtensors
 
 

@@ -30,7 +30,7 @@ from tigon.patching.swap import Fusion
 from tigon.patching.variants import attach_state, note_call, state_of
 from tigon.runtime.checkpoints import checkpoint_pass
 from tigon.runtime.device import is_capturing
-from tigon.runtime.operator import is_symbolic
+from tigon.runtime.modes import is_symbolic
 
 _Result = TypeVar("_Result")
 KEPT = "its padding is kept, because "

@@ -8,7 +8,7 @@ from torch import Tensor
 from tigon.patching.batch.bounds import Bounds
 from tigon.patching.batch.masks import Sequences
 from tigon.runtime.device import is_capturing
-from tigon.runtime.operator import is_symbolic
+from tigon.runtime.modes import is_symbolic
 
 _VARLEN = "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"
 

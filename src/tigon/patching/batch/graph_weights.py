@@ -12,7 +12,7 @@ from tigon.patching import four_bit
 from tigon.patching.guards import Unrecognised
 from tigon.patching.modules.probe import settings
 from tigon.runtime.codegen import Constants
-from tigon.runtime.operator import is_traced
+from tigon.runtime.modes import is_traced
 
 
 class Weights:

@@ -25,7 +25,7 @@ from tigon.patching.guards import Unrecognised
 from tigon.runtime import replay
 from tigon.runtime.device import is_capturing
 from tigon.runtime.graphs import Pool
-from tigon.runtime.operator import inside_autograd_function, is_traced, saving_hooks
+from tigon.runtime.modes import inside_autograd_function, is_traced, saving_hooks
 from tigon.runtime.sizes import power_of_two_above, round_up
 
 NOT_REPLAYED = "it runs without graphs, because "

@@ -26,7 +26,8 @@ from tigon.patching.modules.code_guards import noting_code
 from tigon.patching.modules.rebind import home_of
 from tigon.patching.variants import Variant, noting_variants
 from tigon.runtime.graphs import borrowed
-from tigon.runtime.operator import direct_apply, keeps_graph, refuse_second_order
+from tigon.runtime.modes import keeps_graph
+from tigon.runtime.operator import direct_apply, refuse_second_order
 
 # Their layers keep their settings on modules and configs, where the guards see them.
 _LIBRARIES: tuple[str, ...] = "torch.", "transformers.", "peft.", "bitsandbytes.", "triton.", "numpy.", "packaging."

@@ -32,7 +32,7 @@ from tigon.patching.guards import Guards, class_of
 from tigon.patching.mixers import fusion as mixers
 from tigon.patching.swap import plain_class
 from tigon.patching.variants import Guarded, Variant, current, state_of
-from tigon.runtime.operator import saving_hooks
+from tigon.runtime.modes import saving_hooks
 
 _MOST_KINDS = 64  # kinds of call whose history is kept for one model
 _MOST_KINDS_BY_PARTS = 8  # kinds that are probed. Each length of an encoder's states makes a new one.

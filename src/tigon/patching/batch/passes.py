@@ -18,7 +18,7 @@ from tigon.patching.batch.masks import LazyMask, Sequences
 from tigon.patching.batch.tokenwise import Tokens
 from tigon.patching.batch.unpadded import READ, Unpadded
 from tigon.patching.variants import Variant
-from tigon.runtime.operator import inside_autograd_function, saving_hooks
+from tigon.runtime.modes import inside_autograd_function, saving_hooks
 
 
 class PaddingIsRead(BaseException):

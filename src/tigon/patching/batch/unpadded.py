@@ -18,7 +18,7 @@ from tigon.patching.batch.tokenwise import Tokens, meta, results_of
 from tigon.patching.guards import Unrecognised
 from tigon.patching.recording.objects import is_constant
 from tigon.patching.variants import in_own_thread
-from tigon.runtime.operator import inside_autograd_function
+from tigon.runtime.modes import inside_autograd_function
 
 if TYPE_CHECKING:
     from tigon.patching.batch.passes import Pass

@@ -24,7 +24,7 @@ from tigon.patching.loss.tape import Deferral
 from tigon.patching.modules.rebind import forwards_of, names_read
 from tigon.patching.swap import Fusion
 from tigon.runtime.device import is_capturing, read_later
-from tigon.runtime.operator import is_symbolic, run_while_compiling
+from tigon.runtime.modes import is_symbolic, run_while_compiling
 from tigon.runtime.sharding import any_dtensor
 
 KEYWORD = "return_logprobs"

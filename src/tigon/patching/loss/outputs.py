@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tigon.patching.loss.lazy import LazyLogits
-from tigon.runtime.operator import run_while_compiling
+from tigon.runtime.modes import run_while_compiling
 
 _ROUNDED = torch.bfloat16, torch.float16
 _classes = ModuleType("classes")  # Dynamo can neither make a class, nor guard one that a constant function returns

@@ -37,7 +37,7 @@ from tigon.patching.modules.embedding import with_tied_weights
 from tigon.patching.modules.rebind import forwards_of, globals_read, names_read
 from tigon.patching.swap import Fusion, fuse, fusion_of, unfuse
 from tigon.patching.variants import attach_state, note_call
-from tigon.runtime.operator import run_while_compiling
+from tigon.runtime.modes import run_while_compiling
 
 _ONLY_SHIFTED = (
     "the call has shift_labels but no labels",

@@ -11,7 +11,7 @@ from tigon.patching.adapters import applied_adapters, is_dense, saved_copy
 from tigon.patching.batch.outputs import HeadWatch
 from tigon.patching.guards import hooks_of
 from tigon.patching.loss.warn import warn_of_logits
-from tigon.runtime.operator import inside_autograd_function, saving_hooks
+from tigon.runtime.modes import inside_autograd_function, saving_hooks
 
 Step = Callable[[Tensor], Tensor]
 

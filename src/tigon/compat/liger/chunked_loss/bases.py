@@ -276,7 +276,7 @@ class LigerFusedLinearPPOBase(_Base):
     def _compute_dapo_normalizer(attention_mask: Tensor, num_items_in_batch: float | Tensor | None = None) -> Tensor:
         """A process's share of the batch's tokens, and at least 1. Subclasses' formulas divide by it."""
         items = items_per_process("dapo", num_items_in_batch, attention_mask)
-        items = attention_mask.count_nonzero() if items is None else items
+        items = attention_mask.sum(dtype=torch.float32) if items is None else items
         return torch.as_tensor(items, dtype=torch.float32, device=attention_mask.device).clamp(min=1)
 
 

@@ -14,7 +14,8 @@ from torch.nn.functional import linear
 
 from tigon.runtime.checks import check_integer, check_positive
 from tigon.runtime.matmuls import multiply
-from tigon.runtime.operator import refuse_second_order, saving_hooks
+from tigon.runtime.modes import saving_hooks
+from tigon.runtime.operator import refuse_second_order
 from tigon.runtime.precision import matmul_dtype, widen, without_autocast
 
 Head = tuple[Tensor, Tensor, Tensor | None]  # the hidden states, the weight and the bias

@@ -6,7 +6,13 @@ from tigon.compat.heads import cast_to_hidden
 from tigon.compat.liger.chunked_loss.chunk_loop import Result
 from tigon.compat.liger.chunked_loss.preference import reference_logprobs
 from tigon.compat.liger.losses.base import Loss, keeps_options
-from tigon.compat.liger.losses.grpo import check_completion_length, check_kind, items_per_process, masked_targets
+from tigon.compat.liger.losses.grpo import (
+    check_binary,
+    check_completion_length,
+    check_kind,
+    items_per_process,
+    masked_targets,
+)
 from tigon.losses.policy import Level, PolicyKind, policy_loss
 from tigon.ops.linear_loss.op import linear_logprobs
 
@@ -27,6 +33,7 @@ def liger_fused_linear_grpo(
     check_kind(loss_type, importance_sampling_level)
     check_completion_length(loss_type, max_completion_length)
     target = masked_targets("selected_token_ids", selected_token_ids, "attention_mask", attention_mask)
+    check_binary("attention_mask", attention_mask)
     ref, weight = ref_per_token_logps, cast_to_hidden(weight, _input)
     if beta and use_ref_model and ref is None:
         ref_weight = cast_to_hidden(ref_weight, ref_input)

@@ -37,12 +37,24 @@ def masked_targets(ids_name: str, ids: Tensor, mask_name: str, mask: Tensor | No
     return ids.long().masked_fill(mask == 0, _IGNORED)
 
 
+def check_binary(name: str, mask: Tensor) -> None:
+    """Liger's GRPO would weigh a token by any other value, and `policy_loss` would only select it."""
+    if mask.dtype == torch.bool:
+        return
+    is_binary = ((mask == 0) | (mask == 1)).all()
+    complaint = f"{name} has values other than 0 and 1; weigh tokens by their advantages instead"
+    if not mask.is_cpu or torch.compiler.is_compiling():
+        torch._assert_async(is_binary, complaint)
+    elif not is_binary:
+        raise ValueError(complaint)
+
+
 def items_per_process(loss_type: str, num_items_in_batch: float | Tensor | None, mask: Tensor) -> float | Tensor | None:
     """One process's share of the batch's tokens, which `policy_loss` takes. Liger's count is over all processes."""
     if loss_type not in ("dapo", "cispo", "vespo") or not (dist.is_available() and dist.is_initialized()):
         return num_items_in_batch
     if num_items_in_batch is None:
-        num_items_in_batch = mask.count_nonzero()
+        num_items_in_batch = mask.sum(dtype=torch.float32)
         dist.all_reduce(num_items_in_batch)
     return num_items_in_batch / dist.get_world_size()
 
@@ -111,7 +123,8 @@ def _compute(
     if delta is not None and kind in _UNCLIPPED:
         raise ValueError(f"delta is {delta}; expected None with loss_type {kind!r}, which has no two-sided clip")
     logprobs = _logprobs(logits, masked_targets("completion_ids", ids, "completion_mask", mask), temperature)
-    mask = torch.ones_like(ids) if mask is None else mask
+    mask = torch.ones_like(ids, dtype=torch.bool) if mask is None else mask
+    check_binary("completion_mask", mask)
     options |= {"kind": kind, "epsilon": eps_low, "epsilon_high": eps_high, "delta": delta}
     options |= {"importance_sampling_level": level, "bias_correction_level": level}
     if reduce:

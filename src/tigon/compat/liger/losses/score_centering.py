@@ -60,7 +60,7 @@ def _score_centering(
         stats.logprobs, stats.token_logprobs, advantages, attention_mask, token_ids=sampler_topk_ids,
         sampler_logprobs=sampler_token_logps, sampler_token_logprobs=sampler_topk_logps, entropy=stats.entropy,
         center=bool(score_center), eps=eps,
-        num_items_in_batch=items_per_process("dapo", num_items_in_batch, attention_mask), **options,
+        num_items_in_batch=items_per_process("dapo", num_items_in_batch, attention_mask != 0), **options,
     )  # fmt: skip
     return loss, stats.entropy.detach().sum() / attention_mask.count_nonzero().clamp(min=1), kl, dropped
 
