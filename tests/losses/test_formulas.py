@@ -9,6 +9,7 @@ from calls import assert_same_bits
 from losses.against import Rollout, assert_agree, ids
 from torch.utils._pytree import tree_map_only
 
+import tigon
 from tigon import losses
 from tigon.losses import distillation, policy, preference, reference
 from tigon.losses.spec import SPECS
@@ -356,6 +357,15 @@ def test_top_k_padding_and_a_tail_of_nothing():
         forward = losses.top_k_divergence(student, stored, token_ids, kind="forward_kl")
         assert distance.item() == pytest.approx(0.5, rel=1e-5)
         assert forward.item() == pytest.approx(0.25 * math.log(0.5) + 0.75 * math.log(3), rel=1e-5)
+
+
+def test_top_k_leaves_out_ignored_tokens_with_no_mask():
+    torch.manual_seed(0)
+    hidden, head, target = torch.randn(6, 4, requires_grad=True), torch.randn(9, 4), torch.tensor([1, -100] * 3)
+    teacher, token_ids = torch.randn(6, 9).log_softmax(-1).topk(3)
+    student = tigon.linear_token_stats(hidden, head, target, stats=(), token_ids=token_ids).token_logprobs
+    expected = losses.top_k_divergence(student[::2], teacher[::2], token_ids[::2])
+    torch.testing.assert_close(losses.top_k_divergence(student, teacher, token_ids), expected)
 
 
 BAD = {

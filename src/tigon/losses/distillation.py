@@ -41,7 +41,8 @@ def top_k_divergence(
         token_ids: [..., K], integers: the classes that both belong to. An id of -1 is padding.
         kind: "jsd", "forward_kl", "reverse_kl" or "total_variation".
         beta: The teacher's weight in the JSD's mixture. 0 gives the forward KL, and 1 the reverse KL.
-        mask: [...], any dtype. Tokens count where it is not 0.
+        mask: [...], any dtype. Tokens count where it is not 0. By default all count but those that
+            `linear_token_stats` has ignored, whose zeros show only if K is 2 or more.
         add_tail: If True, all other classes together form one more. If False, both models are renormalised over the K.
         reduction: "mean" over the tokens that count, "sum" or "none".
 
@@ -60,9 +61,11 @@ def top_k_divergence(
         raise ValueError(f"student_logprobs has shape {list(student_logprobs.shape)}; expected one or more ids a token")
 
     given = (token_ids >= 0) & (teacher != -math.inf)
-    if mask is not None:
+    if mask is None:  # two classes cannot both have probability 1, so such zeros mark an ignored token
+        mask = (given & (student_logprobs == 0)).sum(-1) < 2
+    else:
         mask = checked_counts("mask", mask, token_ids[..., 0], "one number a token").bool()
-        given = given & mask[..., None]
+    given = given & mask[..., None]
     student, teacher = (x.where(given, _LOG_ZERO).clamp(min=_LOG_ZERO) for x in (widen(student_logprobs), teacher))
     if add_tail:  # the mixture is GKD's, arXiv 2306.13649
         (student, s_surplus), (teacher, t_surplus) = _with_tail(student), _with_tail(teacher)
