@@ -505,14 +505,23 @@ def test_only_a_bucket_that_keeps_waiting_for_the_host_is_captured(device, pool,
     assert why_not(patched) is None
 
 
-def test_a_step_whose_backward_keeps_the_device_busy_is_not_captured(device, pool, captures):
-    patched, batch = patched_copy(tiny_model().to(device), graphs=True), padded(device=device)
-    for _ in range(UNTIL_CAPTURED + 1):
-        pool.host_is_slow = True
-        loss = patched(**batch).loss
-        pool.host_is_slow = False
-        loss.backward()
+@pytest.mark.parametrize("lengths", [(9,), (9, 9, 9), (9, 100, 150)])
+def test_a_step_whose_backward_keeps_the_device_busy_is_not_captured(lengths, device, pool, captures):
+    """Its backward counts for each of its forwards, such as the three of a triplet loss."""
+    patched = patched_copy(tiny_model().to(device), graphs=True)
+
+    def train(backward_waits):
+        for _ in range(UNTIL_CAPTURED + 1):
+            pool.host_is_slow = True
+            loss = sum(patched(**tiny_batch(2, length, device=device)).loss for length in lengths)
+            pool.host_is_slow = backward_waits
+            loss.backward()
+
+    train(backward_waits=False)
     assert not captures and "have not been waiting for the host" in why_not(patched)
+    train(backward_waits=True)
+    train(backward_waits=True)
+    assert why_not(patched) is None
 
 
 def test_small_batches_among_many_that_keep_the_device_busy_are_not_captured(device, pool, captures):
@@ -538,7 +547,7 @@ def test_the_buckets_are_few_and_the_largest_comes_first_in_their_pool(device, c
 
 def test_without_the_flag_explain_names_it(device, pool, captures):
     patched, batch = patched_copy(tiny_model().to(device)), padded(device=device)
-    accumulate(patched, [batch] * graphs.HINT_AFTER)
+    accumulate(patched, [batch] * (graphs.HINT_AFTER + 1))  # a forward reports on the steps before it
     assert "graphs=True" in tigon.explain(patched).skipped["model"] and not captures
     pool.host_is_slow = False
     step(patched, **batch)

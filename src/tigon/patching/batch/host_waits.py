@@ -20,7 +20,9 @@ class HostWaits:
     def __init__(self) -> None:
         self.in_a_row = collections.Counter[int | None]()  # steps that waited, by bucket and under None for all
         self._recent = collections.deque[bool](maxlen=_RECENT)
-        self._bucket: int | None = None  # of the last forward
+        self._expects_backward = False  # whether the running forward has a hook on its backward
+        self._undecided: list[int] = []  # the buckets of the forwards that have waited since the last backward
+        self._backward_mark: Callable[[], bool] | None = None  # the latest, since a backward may serve several forwards
 
     @property
     def are_usual(self) -> bool:
@@ -36,11 +38,11 @@ class HostWaits:
         has_finished = mark(hidden.device)
 
         def after() -> None:
-            self._bucket = bucket
-            self._recent.append(True)
-            self.in_a_row.update((bucket, None))
-            if not has_finished():
-                self._note_no_wait()
+            expects_backward, self._expects_backward = self._expects_backward, False
+            if (has_waited := has_finished()) and expects_backward:
+                self._undecided = [*self._undecided[-_RECENT:], bucket]
+            else:
+                self._note_step(bucket, has_waited)
 
         return after
 
@@ -50,13 +52,21 @@ class HostWaits:
 
         def before_first_layer(_: object) -> None:
             if not (torch.compiler.is_compiling() or is_capturing(device)):
-                has_finished = mark(device)
-                torch.autograd.Variable._execution_engine.queue_callback(lambda: has_finished() or self._note_no_wait())
+                self._backward_mark = mark(device)
+                torch.autograd.Variable._execution_engine.queue_callback(self._end_backward)
 
+        self._expects_backward = hidden.grad_fn is not None
         if hidden.grad_fn is not None:
             hidden.grad_fn.register_prehook(before_first_layer)
 
-    def _note_no_wait(self) -> None:
-        if self._recent:
-            self._recent[-1] = False
-            self.in_a_row[self._bucket] = self.in_a_row[None] = 0
+    def _end_backward(self) -> None:
+        has_finished, self._backward_mark = self._backward_mark, None
+        if has_finished is not None:
+            has_waited, buckets, self._undecided = has_finished(), self._undecided, []
+            for bucket in buckets:
+                self._note_step(bucket, has_waited)
+
+    def _note_step(self, bucket: int, has_waited: bool) -> None:
+        self._recent.append(has_waited)
+        for key in (bucket, None):
+            self.in_a_row[key] = self.in_a_row[key] + 1 if has_waited else 0
