@@ -11,6 +11,7 @@ from tiny_models import tiny_batch, tiny_model
 from transformers import masking_utils
 
 from tigon.patching.batch import calls
+from tigon.patching.batch.own_positions import OwnPositions
 
 pytestmark = pytest.mark.usefixtures("pytorch_path")
 
@@ -62,3 +63,10 @@ def test_own_positions_that_turn_out_to_be_packed(graphs, device, monkeypatch):
         assert patched.model._tigon_positions.are_consecutive
         for _ in range(2):
             assert_steps_alike(patched, plain, tiny_batch(2, 20, device=device))
+
+
+def test_calls_that_overlap_each_get_their_own_answer(device):
+    own, positions = OwnPositions(), torch.arange(8, device=device)[None]
+    own.ask_now(masking_utils.find_packed_sequence_indices, positions, may_repeat=True)
+    checks = [own.ask_later(x) for x in (positions % 4, positions)]
+    assert [were_packed() for were_packed in checks] == [True, False]

@@ -29,9 +29,9 @@ class OwnPositions:
         count_jumps = read_later((positions.diff() != 1).sum())
 
         def were_packed() -> bool:
-            if count_jumps():
+            if jumps := count_jumps():
                 self.are_consecutive = False
-            return not self.are_consecutive
+            return jumps > 0  # not the attribute, which calls on other threads write too
 
         return were_packed
 
