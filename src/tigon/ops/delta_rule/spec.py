@@ -132,6 +132,9 @@ SPECS = (
             _structural("bounds-across-rows", inputs(2, (3, 9, 2), 1, 16)),
             _structural("odd-widths", inputs(1, 21, 3, 37, 5, state=True)),
             _numeric("wide", inputs(1, 70, 1, 256, 136)),
+            # A scan's last block is all padding: at keys of 256 on Hopper, and in "rows" on other cards. The longer
+            # sequence comes first, so that a stray store into the next one would land after the right store.
+            _structural("block-of-padding", inputs(1, (70, 5), 2, 256, 96, state=True)),
             _numeric("steep-decay", inputs(1, 70, 1, 32, gates=_STEEP, state=True)),
             _numeric("no-decay", inputs(1, 140, 1, 32, gates=_GENTLE, state=True)),
             _numeric("mixed-decay", inputs(1, 70, 1, 32, gates=(1e-4, 1e3))),
