@@ -29,3 +29,8 @@ def test_its_process_has_caches_of_its_own_and_leaves_nothing(monkeypatch):
     cache = cold_start.with_empty_caches(os.getenv, "TRITON_CACHE_DIR")
     assert os.path.isabs(cache) and not os.path.exists(os.path.dirname(cache))
     assert os.environ["TRITON_CACHE_DIR"] == "warm"
+
+
+def test_its_process_does_not_ask_the_hub(monkeypatch):
+    monkeypatch.delenv("HF_HUB_OFFLINE")
+    assert cold_start.with_empty_caches(os.getenv, "HF_HUB_OFFLINE") == "1"

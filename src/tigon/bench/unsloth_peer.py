@@ -26,7 +26,7 @@ from tigon.bench.step import Trial, base_model
 from tigon.bench.unsloth_process import REPLY, REQUEST
 
 _AT_ONCE = 5  # waiting processes. Each holds about a gigabyte of the device.
-OFFLINE = {"HF_HUBOFFLINE": "1", "UNSLOTH_DISABLE_STATISTICS": "1"}
+OFFLINE = {"HF_HUB_OFFLINE": "1", "UNSLOTH_DISABLE_STATISTICS": "1"}
 _SHOWN = 8000  # characters at the end of a process's output
 
 
