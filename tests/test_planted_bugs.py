@@ -189,7 +189,7 @@ BUGS = {
             "counts / _total(counts)", "tl.where(counts > 0, 1.0, 0.0) / parts"),
     ),
     "softmax": (
-        Bug("sum-not-rescaled", "several-blocks", "softmax.kernels:tigon_softmax_forward",
+        Bug("sum-not-rescaled", "several-blocks", "softmax.kernels:_sum_powers",
             "total * exp(peak - higher)", "total"),
     ),
     "sparsemax": (

@@ -150,3 +150,13 @@ def test_a_sure_tokens_softmax_cross_entropy_and_entropy(target, where):
 
     labels = (SURE + NOISE).softmax(0).to(where)
     assert_exact(against_labels, lambda x, p: mpmath.fdot(map(mpmath.log, softmax(x)), p), x, labels)
+
+
+def test_softmaxs_gradient_in_fp16_counts_probabilities_that_underflow(device):
+    """Each of the 199 others has a probability of 2e-8, which rounds to 0."""
+    x = torch.zeros(1, 200, dtype=torch.float16, device=device).index_fill(1, torch.tensor([3], device=device), 17.75)
+    upstream = torch.full_like(x, 1024).masked_fill(x > 0, 0)
+    (found,) = torch.autograd.grad(tigon.softmax(x.requires_grad_()), x, upstream)
+    (expected,) = torch.autograd.grad(x.double().softmax(-1), x, upstream.double())
+    assert expected[0, 3] < -1e-3
+    torch.testing.assert_close(found, expected, rtol=2e-3, atol=1e-7)

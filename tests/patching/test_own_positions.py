@@ -52,7 +52,7 @@ def test_own_positions_that_turn_out_to_be_packed(graphs, device, monkeypatch):
     forward = type(plain.model).forward
 
     def wrapping_around(self, input_ids, **kwargs):
-        kwargs["position_ids"] = (torch.arange(input_ids.shape[1], device=device) % 12)[None]
+        kwargs["position_ids"] = (torch.arange(input_ids.shape[1], device=input_ids.device) % 12)[None]
         return forward(self, input_ids, **kwargs)
 
     monkeypatch.setattr(type(plain.model), "forward", wrapping_around)

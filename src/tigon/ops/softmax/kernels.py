@@ -7,7 +7,8 @@ With s the slope of that curve, which is y or else 1 where y > 0:
     d_x = s * (d_y - sum(s * d_y) / sum(s))
 
 Where one y is nearly 1, the mean is nearly its d_y. To avoid that cancellation, its d_y is first subtracted from
-the whole row's, which leaves d_x unchanged.
+the whole row's, which leaves d_x unchanged. That entry's gradient is then a sum over the other y, which underflow in
+fp16. So there backward reads x, and computes y again.
 
 A row that fits one block is read once. `FORM` says where the rows are:
 
@@ -54,13 +55,17 @@ def forward(x: Tensor, axis: int, sparse: bool, causal: bool, dtype: object, y: 
     _launch(tigon_softmax_forward, (x,), axis, sparse, causal, y)
 
 
-def backward(d_y: Tensor, y: Tensor, axis: int, sparse: bool, causal: bool, dtype: object, d_x: Tensor) -> None:
-    _launch(tigon_softmax_backward, (d_y, y), axis, sparse, causal, d_x)
+def backward(
+    d_y: Tensor, saved: Tensor, axis: int, sparse: bool, causal: bool, dtype: object, from_x: bool, d_x: Tensor
+) -> None:
+    """`saved` is x if `from_x`, and else y."""
+    _launch(tigon_softmax_backward, (d_y, saved), axis, sparse, causal, d_x, from_x)
 
 
 def _launch(
-    function: triton.JITFunction, inputs: tuple[Tensor, ...], axis: int, sparse: bool, causal: bool, output: Tensor
-) -> None:
+    function: triton.JITFunction, inputs: tuple[Tensor, ...], axis: int, sparse: bool, causal: bool, output: Tensor,
+    *constants: object,
+) -> None:  # fmt: skip
     if output.numel() == 0:
         return
     shape = output.shape or (1,)
@@ -71,7 +76,7 @@ def _launch(
         matrices += (x.contiguous(), inner) if inner > 1 else strided_rows(x.reshape(outer, width))
     form = "causal" if causal else "inner" if inner > 1 else "last"
     function[(outer * ceil_div(inner, rows) if inner > 1 else ceil_div(outer, rows),)](
-        *matrices, outer, width, sparse, form, width <= columns, rows, columns, num_warps=warps
+        *matrices, outer, width, sparse, form, width <= columns, rows, columns, *constants, num_warps=warps
     )
 
 
@@ -128,11 +133,11 @@ def _newton_step(x, stride, rows, width, values, peak, level, FORM: tl.constexpr
     return tl.where(count > 0, tl.div_rn(mass - 1, count), float("nan"))
 
 
-@kernel(do_not_specialize=["rows"])
-def tigon_softmax_forward(
-    x, x_stride, y, y_stride, rows, width,
-    SPARSE: tl.constexpr, FORM: tl.constexpr, ONE_BLOCK: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-):  # fmt: skip
+@triton.jit
+def _sum_powers(
+    x, x_stride, rows, width, FORM: tl.constexpr, ONE_BLOCK: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+):
+    """Returns each row's maximum and its sum of exp(x - maximum). Then, for a row of one block, x and those powers."""
     values = _load(x, x_stride, 0, rows, width, ABSENT, FORM, ROWS, COLUMNS)
     peak = tl.maximum(tl.max(values, 1, keep_dims=True), LOWEST)
     powers = exp(values - peak)
@@ -142,7 +147,15 @@ def tigon_softmax_forward(
             values = _load(x, x_stride, start, rows, width, ABSENT, FORM, ROWS, COLUMNS)
             higher = tl.maximum(peak, tl.max(values, 1, keep_dims=True))
             total, peak = total * exp(peak - higher) + _total(exp(values - higher)), higher
+    return peak, total, values, powers
 
+
+@kernel(do_not_specialize=["rows"])
+def tigon_softmax_forward(
+    x, x_stride, y, y_stride, rows, width,
+    SPARSE: tl.constexpr, FORM: tl.constexpr, ONE_BLOCK: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    peak, total, values, powers = _sum_powers(x, x_stride, rows, width, FORM, ONE_BLOCK, ROWS, COLUMNS)
     if SPARSE:
         # Newton's method, from below. The sum of the results is convex and piecewise linear in the level, so each step
         # only drops entries from the support, and the last is exact. A few steps take the place of a sort.
@@ -169,11 +182,14 @@ def tigon_softmax_forward(
 
 @triton.jit
 def _load_terms(
-    d_y, d_y_stride, y, y_stride, start, rows, width,
-    SPARSE: tl.constexpr, FORM: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    d_y, d_y_stride, saved, stride, start, rows, width, peak, total,
+    SPARSE: tl.constexpr, FORM: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, FROM_X: tl.constexpr,
 ):  # fmt: skip
     """Loads the slopes s and the upstream gradient."""
-    slopes = _load(y, y_stride, start, rows, width, 0.0, FORM, ROWS, COLUMNS)
+    if FROM_X:
+        slopes = exp(_load(saved, stride, start, rows, width, ABSENT, FORM, ROWS, COLUMNS) - peak) * (1 / total)
+    else:
+        slopes = _load(saved, stride, start, rows, width, 0.0, FORM, ROWS, COLUMNS)
     upstream = _load(d_y, d_y_stride, start, rows, width, 0.0, FORM, ROWS, COLUMNS)
     if SPARSE:  # outside the support the gradient is 0, even if a later log makes the upstream one infinite
         slopes, upstream = tl.where(slopes > 0, 1.0, slopes), tl.where(slopes == 0, 0.0, upstream)
@@ -188,16 +204,22 @@ def _of_dominant(slopes, upstream):
 
 @kernel(do_not_specialize=["rows"])
 def tigon_softmax_backward(
-    d_y, d_y_stride, y, y_stride, d_x, d_x_stride, rows, width,
+    d_y, d_y_stride, saved, stride, d_x, d_x_stride, rows, width,
     SPARSE: tl.constexpr, FORM: tl.constexpr, ONE_BLOCK: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    FROM_X: tl.constexpr,
 ):  # fmt: skip
-    slopes, upstream = _load_terms(d_y, d_y_stride, y, y_stride, 0, rows, width, SPARSE, FORM, ROWS, COLUMNS)
+    peak, total = 0.0, 1.0
+    if FROM_X:
+        peak, total, _, _ = _sum_powers(saved, stride, rows, width, FORM, ONE_BLOCK, ROWS, COLUMNS)
+    slopes, upstream = _load_terms(
+        d_y, d_y_stride, saved, stride, 0, rows, width, peak, total, SPARSE, FORM, ROWS, COLUMNS, FROM_X
+    )
     pivot = 0.0 if SPARSE else _of_dominant(slopes, upstream)
     mean, weight = _total(slopes * (upstream - pivot)), _total(slopes)
     if not ONE_BLOCK:
         for start in range(COLUMNS, width, COLUMNS):
             slopes, upstream = _load_terms(
-                d_y, d_y_stride, y, y_stride, start, rows, width, SPARSE, FORM, ROWS, COLUMNS
+                d_y, d_y_stride, saved, stride, start, rows, width, peak, total, SPARSE, FORM, ROWS, COLUMNS, FROM_X
             )
             if not SPARSE:
                 found = _of_dominant(slopes, upstream)
@@ -211,7 +233,7 @@ def tigon_softmax_backward(
         start = (blocks - 1 - step) * COLUMNS
         if not ONE_BLOCK:
             slopes, upstream = _load_terms(
-                d_y, d_y_stride, y, y_stride, start, rows, width, SPARSE, FORM, ROWS, COLUMNS
+                d_y, d_y_stride, saved, stride, start, rows, width, peak, total, SPARSE, FORM, ROWS, COLUMNS, FROM_X
             )
         result = slopes * (upstream - pivot - mean)
         if FORM == "causal":  # the mean may be NaN

@@ -21,7 +21,8 @@ def softmax(x: Tensor, dim: int = -1) -> Tensor:
         dim: The axis that sums to 1.
 
     Returns:
-        The shape and dtype of `x`. Under autocast on an accelerator it is fp32, as PyTorch's is.
+        The shape and dtype of `x`. Under autocast on an accelerator it is fp32, as PyTorch's is. Backward keeps the
+        result, or `x` in place of an fp16 result.
     """
     return _to_simplex(x, dim, sparse=False)
 
@@ -60,14 +61,17 @@ def _forward(x: Tensor, axis: int, sparse: bool, causal: bool, dtype: torch.dtyp
 
 
 @kernel_operator("softmax_backward", "tigon.ops.softmax.kernels:backward")
-def _backward(d_y: Tensor, y: Tensor, axis: int, sparse: bool, causal: bool, dtype: torch.dtype) -> Tensor:
-    return y.new_empty(y.shape, dtype=dtype)
+def _backward(
+    d_y: Tensor, saved: Tensor, axis: int, sparse: bool, causal: bool, dtype: torch.dtype, from_x: bool
+) -> Tensor:
+    return saved.new_empty(saved.shape, dtype=dtype)
 
 
 def _save(ctx: Any, inputs: Values, y: Tensor) -> None:
     x, axis, sparse, causal, _ = inputs
-    ctx.options = axis, sparse, causal, x.dtype
-    ctx.save_for_backward(y)
+    from_x = y.dtype == torch.float16 and not (sparse or causal)  # small probabilities underflow in such a y
+    ctx.options = axis, sparse, causal, x.dtype, from_x
+    ctx.save_for_backward(x if from_x else y)
 
 
 def _gradients(ctx: Any, d_y: Tensor) -> Values:
