@@ -1,10 +1,9 @@
-"""Makes Triton's interpreter round bf16 and fp8 as a GPU does, and spares it some repeated work.
+"""Makes Triton's interpreter round bf16 and fp8 as a GPU does.
 
 Left alone it truncates on casts, loses fp8's carries and subnormals, does bf16 arithmetic on the raw bits, and
-mistypes comparisons. This is the only place that touches its private API.
+mistypes comparisons. Only this module and `interpreter_shortcuts.py` touch its private API.
 """
 
-import dataclasses
 import functools
 import warnings
 from typing import Any
@@ -14,15 +13,19 @@ import torch
 import triton.language as tl
 from triton.runtime import interpreter
 
+from tigon.runtime.interpreter_shortcuts import add_shortcuts
+
 # NumPy has none of these, so the interpreter holds their bits as integers.
 _NARROW = {"bf16": torch.bfloat16, "fp8e4nv": torch.float8_e4m3fn, "fp8e4b8": torch.float8_e4m3fnuz}
 
 
-@functools.cache
 def mend_interpreter() -> None:
+    if hasattr(interpreter, "mended_by_tigon"):  # `tigon bench` may load a second copy of this package
+        return
+    interpreter.mended_by_tigon = True
     _mend_arithmetic()
-    _skip_repeated_work()
-    _remember_types()
+    _silence_warnings()
+    add_shortcuts()
 
 
 def _mend_arithmetic() -> None:
@@ -64,60 +67,15 @@ def _mend_arithmetic() -> None:
     interpreter._patch_lang_tensor, interpreter._patch_lang_core = mended_patch_tensor, mended_patch_core
 
 
-def _skip_repeated_work() -> None:
-    """Half its time goes to patching the language anew at each nested call, and to overflow checks that it discards."""
-    function, builder = interpreter.InterpretedFunction, interpreter.interpreter_builder
-    launch, call = function.run, function.__call__
-    patched_modules: set[str] = set()
+def _silence_warnings() -> None:
+    """A GPU makes infinities and NaN in silence, often in lanes that are masked off afterwards."""
+    launch = interpreter.InterpretedFunction.run
 
-    def fresh_launch(self: Any, *args: Any, **kwargs: Any) -> Any:
-        patched_modules.clear()
-        # A GPU makes infinities and NaN in silence, often in lanes that are masked off afterwards.
+    def silent_launch(self: Any, *args: Any, **kwargs: Any) -> Any:
         with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
             return launch(self, *args, **kwargs)
 
-    def quick_call(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if self.fn.__module__ in patched_modules:
-            return self.rewrite()(*args, **kwargs)
-        patched_modules.add(self.fn.__module__)
-        return call(self, *args, **kwargs)
-
-    function.run, function.__call__ = fresh_launch, quick_call
-    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
-
-
-def _remember_types() -> None:
-    """Half of what remains goes to building the same few types and shapes, for every value."""
-    block_type, tensor, semantic = tl.block_type, tl.tensor, interpreter.TritonSemantic
-    make_block, make_tensor, broadcast = block_type.__init__, tensor.__init__, semantic.broadcast_impl_value
-    numpy_dtype = interpreter._get_np_dtype
-    blocks: dict[tuple[Any, ...], dict[str, Any]] = {}
-    tensors: dict[str, dict[str, Any]] = {}
-    numpy_dtypes: dict[str, np.dtype] = {}
-
-    def quick_block(self: Any, element: Any, shape: Any) -> None:
-        if (key := (element.name, *[getattr(size, "value", size) for size in shape])) not in blocks:
-            make_block(self, element, shape)
-            blocks[key] = dict(vars(self))
-        self.__dict__.update(blocks[key])
-
-    def quick_tensor(self: Any, handle: Any, type: Any) -> None:
-        if type.name not in tensors:
-            make_tensor(self, None, type)
-            tensors[type.name] = dict(vars(self))
-        self.__dict__.update(tensors[type.name], handle=handle)
-
-    def quick_broadcast(self: Any, left: Any, right: Any) -> Any:
-        alike = left.type.is_block() and right.type.is_block() and left.type.shape.values == right.type.shape.values
-        return (left, right) if alike else broadcast(self, left, right)
-
-    def quick_numpy_dtype(dtype: Any) -> np.dtype:
-        if dtype.name not in numpy_dtypes:
-            numpy_dtypes[dtype.name] = numpy_dtype(dtype)
-        return numpy_dtypes[dtype.name]
-
-    block_type.__init__, tensor.__init__, semantic.broadcast_impl_value = quick_block, quick_tensor, quick_broadcast
-    interpreter._get_np_dtype = quick_numpy_dtype
+    interpreter.InterpretedFunction.run = silent_launch
 
 
 def _widen(handle: Any) -> Any:
