@@ -1,5 +1,6 @@
 """Tests run the real kernels: on the GPU where there is one, and else under Triton's interpreter."""
 
+import gc
 import os
 
 os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages for large CPU tensors, or page faults take most time
@@ -15,6 +16,7 @@ if not HAS_GPU:
     speed_up_matmuls()
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
+gc.set_threshold(20_000)  # at the usual 700, the collector takes a fifth of the time of importing the tests
 
 
 def pytest_addoption(parser):
@@ -38,6 +40,13 @@ def pytest_runtest_call():
         if _read_limits(default_device()).fp8 is None:  # a real A100, and not the limits that a fixture forces
             pytest.skip("needs fp8")
         raise
+
+
+@pytest.fixture(autouse=True, scope="module")
+def quick_collections():
+    """What outlives a module of tests is mostly imports: millions of objects, which each collection would walk."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
