@@ -1,4 +1,4 @@
-"""bf16 and fp8 under the mended interpreter, or on a GPU, against PyTorch's."""
+"""Arithmetic under the mended interpreter, or on a GPU, against PyTorch's."""
 
 import pytest
 import torch
@@ -98,3 +98,48 @@ def test_a_comparison_of_scalars_broadcasts_as_a_mask(flag, dtype, device):
     out = torch.zeros(4, device=device)
     _store_if_positive[(1,)](torch.tensor([flag], dtype=dtype, device=device), out)
     assert out.tolist() == [flag > 0] * 3 + [0]
+
+
+@triton.jit
+def _every_operator(left, right, out, INTEGERS: tl.constexpr):
+    """Each operand is broadcast along the other's axis, and `out` has a [4, 4] block for each result."""
+    row, column = tl.arange(0, 4)[:, None], tl.arange(0, 4)[None, :]
+    x, y, out = tl.load(left + row), tl.load(right + column), out + (row * 4 + column)
+    tl.store(out, x + y)
+    tl.store(out + 16, x - y)
+    tl.store(out + 32, (3 - x) * y)
+    tl.store(out + 48, x * 0.5 + y / 4)
+    tl.store(out + 64, (x == y) | ((x < y) & (y != 2)))
+    tl.store(out + 80, (x >= 2) & (y <= 2.5) & (x > y))
+    tl.store(out + 112 + tl.full((4, 4), -16, tl.int32), x.to(tl.int32) + y.to(tl.float32))
+    if INTEGERS:
+        tl.store(out + 112, x // y)
+        tl.store(out + 128, x % y)
+
+
+@pytest.mark.parametrize("left", [torch.int32, torch.int64, torch.float32], ids=str)
+@pytest.mark.parametrize("right", [torch.int32, torch.int64, torch.float32], ids=str)
+def test_operators_promote_and_round_as_pytorchs(left, right, device):
+    integers = torch.float32 not in (left, right)
+    for values in ([-7, 0, 2, 2**24 + 1], [5, -1, 2**24, -9]):  # the second launch finds its types known
+        x, y = torch.tensor(values).to(left)[:, None], torch.tensor([-2, 2, 4, 2**24]).to(right)
+        expected = [x + y, x - y, (3 - x) * y, x * 0.5 + y / 4, (x == y) | ((x < y) & (y != 2))]
+        expected += [(x >= 2) & (y <= 2.5) & (x > y), x.int() + y.float()]
+        expected += [x.div(y, rounding_mode="trunc"), x.fmod(y)] if integers else []
+        out = torch.empty(len(expected), 4, 4, dtype=torch.float64, device=device)
+        _every_operator[(1,)](x.to(device), y.to(device), out, integers)
+        assert out.tolist() == [each.double().tolist() for each in expected]
+
+
+@triton.jit
+def _add_to_range(out, NUMBER: tl.constexpr, SIZE: tl.constexpr):
+    tl.store(out + tl.arange(0, 4), tl.arange(0, SIZE) + NUMBER)
+
+
+@pytest.mark.parametrize(("number", "size", "message"), [(2**40, 4, "out of range"), (1, 8, "(?i)cannot")])
+def test_a_type_error_is_raised_at_every_launch(number, size, message, device):
+    out = torch.empty(4, dtype=torch.int32, device=device)
+    for _ in range(2):
+        _add_to_range[(1,)](out, 1, 4)
+        with pytest.raises(triton.TritonError, match=message):
+            _add_to_range[(1,)](out, number, size)
