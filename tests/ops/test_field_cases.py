@@ -170,8 +170,10 @@ def test_loss_scale_arrives_late(few_programs, device):
     def plain(hidden, weight, target):  # an fp16 matmul, in the form that is quick on a CPU
         return plain_loss(F.linear(hidden.float(), weight.float()).to(hidden.dtype), target)
 
-    yardstick = Yardstick(plain, head(Draw(torch.float16, device), 256, 256, 32_000), {}, loss_scale=1024)
+    yardstick = Yardstick(plain, head(Draw(torch.float16, device), 256, 32, 32_000), {}, loss_scale=1024)
     yardstick.check(tigon.linear_cross_entropy).raise_if_failed()
+    with force_limits(logit_tile=(2048, 512)):  # with some logits kept inside the weight's gradient
+        yardstick.check(tigon.linear_cross_entropy).raise_if_failed()
     with force_limits(logit_tile=(512, 512)):  # by token chunks, whose gradients are formed before the scale is known
         yardstick.check(tigon.linear_cross_entropy).raise_if_failed()
 
