@@ -10,7 +10,7 @@ demo: $(INSTALLED)
 	$(BIN)/tigon demo $(ARGS)
 
 test: $(INSTALLED)
-	$(BIN)/pytest -n auto $(ARGS)
+	$(BIN)/pytest -n auto --dist worksteal $(ARGS)
 
 test-oldest:
 	$(MAKE) test VENV=.venv/oldest CONSTRAINTS=.github/oldest.txt
