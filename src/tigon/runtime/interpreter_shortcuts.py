@@ -16,7 +16,7 @@ from triton.runtime import interpreter
 
 _semantic = interpreter.interpreter_semantic
 _numpy_dtype = interpreter._get_np_dtype
-# NumPy computes in these as a GPU does. Arithmetic in any other type takes Triton's own way.
+# In the order of promotion. NumPy computes in these as a GPU does; any other type takes Triton's own code.
 _PLAIN = ("int1", "int32", "int64", "fp32")
 _ARITHMETIC: dict[str, Callable[..., np.ndarray]] = {
     "add": np.add,
@@ -64,8 +64,9 @@ def _patch_the_language_once() -> None:
         return interpreter._LangPatchScope()  # which has nothing to restore
 
     def patch_builtin(owner: Any, name: str, member: Any, builder: Any, scope: Any) -> None:
-        def builtin(*args: Any, _semantic: Any = _semantic, **kwargs: Any) -> Any:
-            return member(*args, _semantic=_semantic or interpreter.interpreter_semantic, **kwargs)
+        def builtin(*args: Any, **kwargs: Any) -> Any:
+            kwargs["_semantic"] = _semantic
+            return member(*args, **kwargs)
 
         scope.set_attr(owner, name, builtin)
 
@@ -107,11 +108,11 @@ def _remember_types() -> None:
 
 def _remember_constants() -> None:
     usual = interpreter.TritonSemantic.scalar_constant
-    remembered = functools.lru_cache(4096, typed=True)(lambda value, name: usual(_semantic, value, tl.dtype(name)))
+    remembered = functools.lru_cache(4096, typed=True)(functools.partial(usual, _semantic))
 
     def constant(self: Any, value: Any, dtype: Any) -> Any:
         is_simple = type(value) in (int, float) and type(dtype) is tl.dtype
-        return remembered(value, dtype.name) if is_simple else usual(self, value, dtype)
+        return remembered(value, dtype) if is_simple else usual(self, value, dtype)
 
     interpreter.TritonSemantic.scalar_constant = constant
 
@@ -165,10 +166,8 @@ def _operator_shortcut(function: Callable[..., Any], left: Any, right: Any, resu
         return lambda addresses, offsets: make(np.add(addresses, size * offsets.astype(np.uint64), order="C"))
     if not all(name in _PLAIN for name in names):
         return None
-    dtype = _numpy_dtype(result.dtype)
-    common = dtype
-    if function in _COMPARISONS.values():
-        common = _numpy_dtype(max(left.dtype, right.dtype, key=lambda each: _PLAIN.index(each.name)))
+    wider = max(left.dtype, right.dtype, key=lambda dtype: _PLAIN.index(dtype.name))
+    common = _numpy_dtype(wider if function in _COMPARISONS.values() else result.dtype)
     return lambda x, y: make(function(x.astype(common, copy=False), y.astype(common, copy=False), order="C"))
 
 
