@@ -1,6 +1,8 @@
 """Tests run the real kernels: on the GPU where there is one, and else under Triton's interpreter."""
 
+import functools
 import gc
+import logging
 import os
 
 os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages for large CPU tensors, or page faults take most time
@@ -16,7 +18,19 @@ if not HAS_GPU:
     speed_up_matmuls()
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
-gc.set_threshold(20_000)  # at the usual 700, the collector takes a fifth of the time of importing the tests
+gc.set_threshold(20_000)  # at the usual 700, the collector slows the imports and the interpreter
+# pytest adds a handler to each logger that does not propagate, and then torch.compile writes out every graph and guard.
+logging.getLogger("torch.__trace").propagate = True
+
+
+def with_a_large_stack(function):
+    """CPython keeps frames in 16 KB chunks, and maps and unmaps one whenever a call crosses into it, as Dynamo's do."""
+    __tracebackhide__ = True
+    function()
+
+
+# A frame of just over 1 MB gets a chunk of 2 MB, and its callees use the rest.
+with_a_large_stack.__code__ = with_a_large_stack.__code__.replace(co_stacksize=2**17)
 
 
 def pytest_addoption(parser):
@@ -27,6 +41,7 @@ def pytest_addoption(parser):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs a GPU")
+    item.runtest = functools.partial(with_a_large_stack, item.runtest)
 
 
 @pytest.hookimpl(wrapper=True)
