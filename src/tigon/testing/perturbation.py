@@ -1,5 +1,6 @@
 """Small random changes to a computation, which show how far rounding alone can move its result."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -93,6 +94,7 @@ class NoisyFloat64(Float64):
         return tree_map_only(Tensor, lambda x: self._perturber.add_noise(x, gain), result)
 
 
+@functools.cache
 def _makes_values(op: Any) -> bool:
     return not op.is_view and not op._schema.is_mutable
 
