@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from tigon.runtime.compile_cache import tagging_the_cache
 from tigon.runtime.modes import is_traced
 from tigon.runtime.replay import replayed
 
@@ -83,7 +84,7 @@ class Operator:
         self.name, self.run = name, run
         schema = schema or _schema_of(fake)
         self._definition = torch.library.custom_op(f"tigon::{name}", run, mutates_args=(), schema=schema)
-        self._definition.register_fake(fake)
+        self._definition.register_fake(tagging_the_cache(fake))
         self.registered = getattr(torch.ops.tigon, name).default
         self._apply: Callable[..., Any] | None = None
 
