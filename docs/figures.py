@@ -1,17 +1,17 @@
-"""Fills the marked regions of the README and the docs, and draws the README's chart, from a stored result.
+"""Fills the marked regions of the README and the docs, and draws the README's chart, from stored results.
 
 A region runs from a line `<!-- generated: KIND NAME... -->` to a line `<!-- end -->`. A name is an op, a scenario,
-`steps` for all scenarios, `ops` for all ops, or `-NAME` to take one out again. A region that ends in `from=FILE` shows
-another result of the same folder. The kinds are:
+`steps` for all scenarios, `ops` for all ops, or `-NAME` to take one out again. Of several results, each workload
+is shown from the first that has it. The kinds are:
 
-    source      the device, the versions, and a link to the result
+    source      for each result, a link, the device and the versions
     table       each implementation's time and memory
     first-pass  the same, on lengths that a step has not met
     cold-start  the seconds to the end of the first step, with empty caches
     peer-wins   the workloads on which a peer is faster
     chart       docs/steps.svg
-    verify      a summary of `tigon verify --json`, which lies gzipped beside the result as `.verify.json.gz`
-    loops       the output of `benchmarks/training_loops.py`, which lies beside the result as `.loops.jsonl`
+    verify      a summary of `tigon verify --json`, which lies gzipped beside the first result as `.verify.json.gz`
+    loops       the output of `benchmarks/training_loops.py`, which lies beside it as `.loops.jsonl`
 """
 
 import argparse
@@ -25,7 +25,7 @@ import os
 import re
 import statistics
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from urllib.parse import quote, unquote
 
@@ -56,50 +56,61 @@ class Line:
     rows: dict[str, Row]
 
 
-def generate(root: Path, path: Path) -> dict[Path, str]:
-    """What each page that has a region, and the chart, should hold. Every op of the result must be in some table."""
-    whole, files, shown = load(path), {}, set()
+def generate(root: Path, *paths: Path) -> dict[Path, str]:
+    """What each page that has a region, and the chart, should hold. Every op of the results must be in some table."""
+    results, files, shown = _without_repeats(map(load, paths)), {}, set()
+    places = {(job.op, job.workload): at for at, job in enumerate(choose_jobs(known_names()))}
+    rows, first = [row for result in results for row in result.by_series()], results[0]
+    rows.sort(key=lambda row: places.get((row.op, row.workload), len(places)))
     for page in pages(root):
         text = page.read_text(encoding="utf-8")
         regions = list(_REGION.finditer(text))
         if len(regions) != len(_OPENING.findall(text)):
             raise ResultsError(f"{page}: a region needs a line `<!-- generated: KIND -->` and a line `<!-- end -->`")
         for region in reversed(regions):
-            words, _, other = region[2].partition(" from=")
-            (kind, *names), result = words.split(), load(path.with_name(other)) if other else whole
+            kind, *names = region[2].split()
             if kind == "source":
-                body = _source(result, _link(result.path, page))
+                body = "\n\n".join(_source(result, page, result is first) for result in results)
             elif kind == "verify":
-                body = _verified(_beside(path, ".verify.json.gz", page), page)
+                body = _verified(_beside(first.path, ".verify.json.gz", page), page)
             elif kind == "loops":
-                body = _loops(_beside(path, ".loops.jsonl", page))
+                body = _loops(_beside(first.path, ".loops.jsonl", page))
             elif kind == "chart" and root / CHART not in files:
-                files[root / CHART] = _chart(_lines(result, _ops(result, names, page)), result.device)
+                files[root / CHART] = _chart(_lines(rows, _ops(rows, names, page), first.device), first.device)
                 body = f"![Time and peak memory of Tigon and its peers]({_link(root / CHART, page)})"
             elif kind in _TABLES:
-                (draw, setting), ops = _TABLES[kind], _ops(result, names, page)
+                (draw, setting), ops = _TABLES[kind], _ops(rows, names, page)
                 shown.update(ops if kind == "table" else ())
-                body = draw(_lines(result, ops, setting))
+                body = draw(_lines(rows, ops, first.device, setting))
             else:
                 kinds = ", ".join(["source", *_TABLES, "verify", "loops"])
                 raise ResultsError(f"{page}: a region's kind is {kind!r}; expected {kinds} or one chart")
             files[page] = text = f"{text[: region.start(3)]}\n{body}\n\n{text[region.end(3) :]}"
-    if hidden := sorted({row.op for row in whole.rows} - shown):
+    if hidden := sorted({row.op for row in rows} - shown):
         raise ResultsError(f"no table shows {', '.join(hidden)}; name each in a `<!-- generated: table NAME -->`")
     if not any(_sources(page, text) for page, text in files.items()):
         raise ResultsError("no page says which result it shows; add a `<!-- generated: source -->` region")
     return files
 
 
+def _without_repeats(results: Iterable[Result]) -> list[Result]:
+    """Each keeps only the workloads that no earlier one has, since only rows of one run can be compared."""
+    kept, seen = [], set()
+    for result in results:
+        kept.append(dataclasses.replace(result, rows=[r for r in result.rows if (r.op, r.workload) not in seen]))
+        seen |= {(row.op, row.workload) for row in result.rows}
+    return kept
+
+
 def pages(root: Path) -> list[Path]:
     return [root / "README.md", *sorted((root / "docs").glob("*.md"))]
 
 
-def shown_result(root: Path) -> Path:
-    """The result that the docs link to. A newer one in the same folder changes nothing until it is named."""
+def shown_results(root: Path) -> list[Path]:
+    """The results that the docs link to. A newer one in the same folder changes nothing until it is named."""
     for page in pages(root):
-        for path in _sources(page, page.read_text(encoding="utf-8")):
-            return path
+        if paths := _sources(page, page.read_text(encoding="utf-8")):
+            return paths
     raise ResultsError("the docs name no result yet; give one")
 
 
@@ -117,9 +128,11 @@ def _plain(text: str) -> str:
     return re.sub(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split()))
 
 
-def _source(result: Result, link: str) -> str:
+def _source(result: Result, page: Path, is_first: bool) -> str:
     versions = _plain(", ".join(f"{name} {version}" for name, version in result.versions.items()))
-    return f"Measured at [{result.label}]({link}) on one {_plain(result.device)}{versions and ', with '}{versions}."
+    where = f"[{result.label}]({_link(result.path, page)}) on one {_plain(result.device)}"
+    ops = "" if is_first else ": " + ", ".join(f"`{op}`" for op in dict.fromkeys(row.op for row in result.rows))
+    return f"Measured at {where}{versions and ', with '}{versions}{ops}."
 
 
 def _beside(result: Path, suffix: str, page: Path) -> Path:
@@ -153,19 +166,19 @@ def _verified(path: Path, page: Path) -> str:
     return f"{_markdown(grid)}\n\nFrom [the report]({_link(path, page)}) on one {device}. {left_out} left out for size."
 
 
-def _ops(result: Result, names: list[str], page: Path) -> list[str]:
+def _ops(rows: list[Row], names: list[str], page: Path) -> list[str]:
     """`steps` stands for all scenarios and `ops` for all the rest. `-NAME` takes one out again."""
-    known = list(dict.fromkeys(row.op for row in result.rows))
+    known = list(dict.fromkeys(row.op for row in rows))
     groups = {op: [op] for op in known}
     groups |= {"steps": [op for op in known if op in SCENARIOS], "ops": [op for op in known if op not in SCENARIOS]}
     chosen: list[str] = []
     for name in names:
         if (group := groups.get(name.removeprefix("-"))) is None:
-            raise ResultsError(f"{page}: {result.path.name} has no rows for {name.removeprefix('-')!r}")
+            raise ResultsError(f"{page}: the results have no rows for {name.removeprefix('-')!r}")
         rest = [op for op in chosen if op not in group]
         chosen = rest if name.startswith("-") else rest + group
     if not chosen:
-        raise ResultsError(f"{page}: {result.path.name} has no rows for {' '.join(names)!r}")
+        raise ResultsError(f"{page}: the results have no rows for {' '.join(names)!r}")
     return chosen
 
 
@@ -175,12 +188,13 @@ def _series_only() -> set[tuple[str, str]]:
     return every - own
 
 
-def _lines(result: Result, ops: list[str], setting: str | None = None) -> list[Line]:
+def _lines(every: list[Row], ops: list[str], device: str, setting: str | None = None) -> list[Line]:
     """Forward plus backward, or the one pass that a workload has. The sizes that only fill a series are left out.
 
-    `setting` chooses the rows of first passes or of cold starts, in place of the ordinary ones.
+    `setting` chooses the rows of first passes or of cold starts, in place of the ordinary ones. A line that was not
+    measured on `device` names its own.
     """
-    shown = [row for row in result.by_series() if row.op in ops and (row.op, row.workload) not in _series_only()]
+    shown = [row for row in every if row.op in ops and (row.op, row.workload) not in _series_only()]
     workloads: dict[tuple[str, str, str], list[Row]] = {}
     for row in sorted(shown, key=lambda row: ops.index(row.op)):
         workloads.setdefault((row.op, row.workload, row.dtype), []).append(row)
@@ -195,6 +209,7 @@ def _lines(result: Result, ops: list[str], setting: str | None = None) -> list[L
             _SAID_IN_THE_TEXT.sub("", workload) if is_step else workload: True,
             dtype: other_dtype,
             pass_: mixed_passes and pass_ is not Pass.BOTH,
+            f"on one {rows[0].device}": rows[0].device != device,
         }
         label = ", ".join(part for part, wanted in parts.items() if wanted)
         chosen = [row for row in rows if row.pass_ is pass_ and _setting_of(row) == setting]
@@ -220,8 +235,10 @@ def _table(lines: list[Line], cells_of: Callable[[Line], dict[str, str]]) -> str
         if implementation in _COLOURS or 3 * counts[implementation] > len(lines)
     ]
     grid = [["", "Floor, ms", *map(_title, columns), "Others"]]
-    for line in lines:
-        floor = next((row.floor_ms for row in line.rows.values() if row.floor_ms), None)
+    floors = [next((row.floor_ms for row in line.rows.values() if row.floor_ms), None) for line in lines]
+    if 3 * sum(map(bool, floors)) <= len(lines):
+        floors = [None] * len(lines)
+    for line, floor in zip(lines, floors, strict=True):
         cells = cells_of(line)
         others = "; ".join(
             f"{_title(implementation)}: {cell}"
@@ -309,24 +326,34 @@ def _chart(lines: list[Line], device: str) -> str:
 
     # Text stays text, and a rerun changes nothing.
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "tigon", "text.parse_math": False}):
-        panels = math.ceil(len(lines) / 2)
-        figure = Figure(figsize=(10, 0.4 + 1.65 * panels), layout="constrained")
+        panels, most = math.ceil(len(lines) / 2), max(len(_charted(line)) for line in lines)
+        figure = Figure(figsize=(10, 0.4 + 1.85 * panels), layout="constrained")
         for place, line in enumerate(lines, 1):
             axes = figure.add_subplot(panels, 2, place)
-            rows = sorted(line.rows.values(), key=lambda row: row.gpu_ms or math.inf)
+            rows = _charted(line)
             names = [_title(row.rival).strip("`") for row in rows]
             colours = [_COLOURS.get(family(row.rival), _OTHER_COLOUR) for row in rows]
             bars = axes.barh(names, [row.gpu_ms or 0 for row in rows], 0.8, color=colours)
             axes.bar_label(bars, [*map(_bar_label, rows)], padding=3, size=9)
-            axes.set_title(line.label, size=10, weight="bold", loc="right")
+            axes.set_title(line.label.replace(", ", "\n", 1), size=10, loc="left")
             axes.set_xticks([])
             axes.tick_params(length=0, labelsize=9)
             axes.margins(x=0.42)
-            axes.invert_yaxis()
+            axes.set_ylim(most - 0.5, -0.5)
             axes.spines[["top", "right", "bottom"]].set_visible(False)
-        figure.suptitle(f"A training step on one {device}: time and peak memory")
+        figure.suptitle(f"A training step on one {device}: time and peak memory", weight="bold")
         figure.savefig(svg := io.StringIO(), format="svg", metadata={"Date": None, "Creator": None})
     return svg.getvalue()
+
+
+def _charted(line: Line) -> list[Row]:
+    """The fastest first. A setting of Tigon's that barely changes its time is left to the table."""
+    plain = line.rows[TIGON]
+
+    def is_like_plain(row: Row) -> bool:
+        return row.is_tigon and row is not plain and math.isclose(row.gpu_ms or 0, plain.gpu_ms or 0, rel_tol=0.05)
+
+    return sorted((row for row in line.rows.values() if not is_like_plain(row)), key=lambda row: row.gpu_ms or math.inf)
 
 
 def _bar_label(row: Row) -> str:
@@ -335,9 +362,9 @@ def _bar_label(row: Row) -> str:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("result", nargs="?", type=Path, help="by default, the one that the docs show now")
+    parser.add_argument("results", nargs="*", type=Path, help="by default, those that the docs show now")
     try:
-        for file, content in generate(ROOT, parser.parse_args().result or shown_result(ROOT)).items():
+        for file, content in generate(ROOT, *parser.parse_args().results or shown_results(ROOT)).items():
             file.write_text(content, encoding="utf-8", newline="\n")
     except ResultsError as error:
         parser.exit(2, f"{error}\n")

@@ -49,18 +49,19 @@ def result(tmp_path):
 
 
 def test_the_docs_match_the_result_that_they_name():
-    for path, content in figures.generate(ROOT, figures.shown_result(ROOT)).items():
+    for path, content in figures.generate(ROOT, *figures.shown_results(ROOT)).items():
         view = labels if path.suffix == ".svg" else str
         assert view(path.read_text(encoding="utf-8")) == view(content), f"{path} is stale: run docs/figures.py"
 
 
-def test_a_region_may_show_a_later_result(tmp_path, result):
+def test_a_workload_is_shown_from_the_first_result_that_has_it(tmp_path, result):
     step = {"op": "Qwen3-0.6B", "workload": "Qwen3-0.6B, 512 tokens", "peak_bytes": 10**10}
-    later = store(tmp_path / "later", row(77.0, **step)).rename(result.with_name("later.csv"))
-    regions = "source", "table ops", f"source from={later.name}", f"table steps from={later.name}"
-    (page := tmp_path / "README.md").write_text("".join(map(region, regions)))
-    text = figures.generate(tmp_path, result)[page]
-    assert "77.0" in text and "100.0" not in text and "(results/later.csv)" in text
+    later = store(tmp_path / "later", row(77.0, **step))
+    (page := tmp_path / "README.md").write_text(region("source") + region("table steps ops"))
+    page.write_text(text := figures.generate(tmp_path, later, result)[page])
+    assert "77.0" in text and "100.0" not in text and "80.0" not in text
+    assert ": `rms_norm`, `rope`, `skinny_linear`." in text
+    assert figures.shown_results(tmp_path) == [later, result]
 
 
 def test_tables_show_every_peer_and_who_wins(tmp_path, result):
@@ -93,7 +94,7 @@ After
 """
     assert figures.generate(tmp_path, result) == {page: expected}
     page.write_text(expected)
-    assert figures.generate(tmp_path, figures.shown_result(tmp_path)) == {page: expected}
+    assert figures.generate(tmp_path, *figures.shown_results(tmp_path)) == {page: expected}
 
 
 def test_a_table_leaves_out_what_only_the_charts_need_and_what_all_its_rows_share(tmp_path, result):
@@ -168,7 +169,7 @@ def test_the_chart(tmp_path, result):
     assert labels(files[tmp_path / "docs" / "steps.svg"]) == [
         *("torch.compile", "Tigon", "Liger"),
         *("80 ms, 20.0 GB", "100 ms, 10.0 GB", "out of memory"),
-        "Qwen3-0.6B, 512 tokens",
+        *("Qwen3-0.6B", "512 tokens"),
         "A training step on one Made-up GPU: time and peak memory",
     ]
 
@@ -178,7 +179,7 @@ def test_the_chart(tmp_path, result):
     [
         (region("source") + region("table steps ops -rope"), "no table shows rope"),
         (region("table steps ops"), "no page says which result"),
-        (region("table moe"), "has no rows for 'moe'"),
+        (region("table moe"), "have no rows for 'moe'"),
         (region("verify"), "verify.json.gz is missing"),
         (region("tabel ops"), "kind is 'tabel'"),
         ("<!-- generated: source -->\nProse that must not be lost.\n" + region("table ops"), "<!-- end -->"),
