@@ -3,7 +3,7 @@
 import dataclasses
 import io
 import subprocess
-import tarfile
+import zipfile
 from datetime import datetime
 from pathlib import Path
 
@@ -53,10 +53,9 @@ def export_package(folder: Path, commit: str, destination: Path) -> None:
     root = Path(_git(folder, "rev-parse", "--show-toplevel").decode(errors="surrogateescape").rstrip("\n"))
     if not _git(root, "ls-tree", commit, "--", PACKAGE.as_posix()):
         raise GitError(f"commit {commit[:12]} of the repository at {root} has no {PACKAGE}")
-    with tarfile.open(
-        fileobj=io.BytesIO(_git(root, "archive", "--format=tar", f"{commit}:{PACKAGE.as_posix()}"))
-    ) as tar:
-        tar.extractall(destination, filter="data")
+    packed = _git(root, "archive", "--format=zip", f"{commit}:{PACKAGE.as_posix()}")
+    with zipfile.ZipFile(io.BytesIO(packed)) as archive:
+        archive.extractall(destination)
 
 
 def _git(folder: Path, *words: str) -> bytes:
