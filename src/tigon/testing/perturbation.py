@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._decomp import get_decompositions
+from torch.fx.node import map_aggregate
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map, tree_map_only
 
 JITTER = 2.0**-6  # the largest relative change that `jitter` makes to an input, unless its dtype is coarser
 NOISE = 2.0**-19  # the rms relative error of a short fp32 computation
@@ -71,8 +71,8 @@ class Float64(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not _makes_values(op):
             return op(*args, **(kwargs or {}))
-        args, kwargs = tree_map(_widen, (args, kwargs or {}))
-        return tree_map(_widen, op(*args, **kwargs))
+        args, kwargs = map_aggregate((args, kwargs or {}), _widen)  # `tree_map` takes longer than most operators
+        return map_aggregate(op(*args, **kwargs), _widen)
 
 
 class NoisyFloat64(Float64):
@@ -91,7 +91,7 @@ class NoisyFloat64(Float64):
             return result
         k_size = args[-2].shape[-1] if op.overloadpacket in _MATMULS else 1
         gain = math.sqrt(max(1, k_size / PLAIN_K))
-        return tree_map_only(Tensor, lambda x: self._perturber.add_noise(x, gain), result)
+        return map_aggregate(result, lambda x: self._perturber.add_noise(x, gain) if isinstance(x, Tensor) else x)
 
 
 @functools.cache
