@@ -73,6 +73,15 @@ def no_replays():
 
 
 @pytest.fixture(autouse=True)
+def trl_gets_its_functions_back():
+    """Liger's adapters replace them too, but only if an earlier test has imported TRL."""
+    from tigon.compat import trl
+
+    yield
+    trl.uninstall()
+
+
+@pytest.fixture(autouse=True)
 def guards_hold_at_once():
     from patching.guard_check import checking_guards
 

@@ -14,7 +14,6 @@ def restored():
     with mock.patch.dict(os.environ):
         yield
         tigon.compat.liger.uninstall()
-        tigon.compat.trl.uninstall()
 
 
 @pytest.fixture

@@ -44,12 +44,6 @@ def folder(tmp_path_factory):
     return save_model(tmp_path_factory.mktemp("model"), tie_word_embeddings=True)
 
 
-@pytest.fixture(autouse=True)
-def _uninstall():
-    yield
-    tigon.compat.trl.uninstall()
-
-
 @functools.cache
 def plain_run(name, folder, device):
     return run(name, folder, device, **FP32[name])

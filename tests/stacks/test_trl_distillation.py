@@ -37,12 +37,6 @@ NAME = "_chunked_divergence_loss"
 LOSS = getattr(distillation_trainer, NAME)
 
 
-@pytest.fixture(autouse=True)
-def _uninstall():
-    yield
-    tigon.compat.trl.uninstall()
-
-
 def teacher(model_type="llama", seed=1):
     """Wider than the student."""
     return tiny_model(model_type, seed=seed, num_hidden_layers=1, hidden_size=48)
