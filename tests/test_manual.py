@@ -77,10 +77,7 @@ def a_trainer():
 
     model = transformers.AutoModelForCausalLM.from_pretrained(save_model(Path("model")))
     with own_accelerate_state(), engine_calls() as calls, mock.patch("gc.collect"):
-        try:
-            yield {"trainer": trainer_for("GRPO", model, "output", max_steps=1, bf16=False)}
-        finally:
-            tigon.compat.trl.uninstall()
+        yield {"trainer": trainer_for("GRPO", model, "output", max_steps=1, bf16=False)}
     assert calls.tigon.called and not calls.trl.called
 
 
@@ -181,12 +178,9 @@ def test_the_fine_tuning_page_trains_an_adapter_and_loads_it(four_bit, with_trl,
     left_out = ["Seq2Seq" if with_trl else "SFTTrainer", *([] if four_bit else ["BitsAndBytesConfig"])]
     names = {}
     with own_accelerate_state(), no_telemetry(), engine_calls() as calls, mock.patch("gc.collect"):
-        try:
-            for block in blocks("fine-tuning.md", "python"):
-                if not any(word in block.content for word in left_out):
-                    run("fine-tuning.md", block, names)
-        finally:
-            tigon.compat.trl.uninstall()
+        for block in blocks("fine-tuning.md", "python"):
+            if not any(word in block.content for word in left_out):
+                run("fine-tuning.md", block, names)
 
     model = names["model"]
     fused = tigon.explain(model).fused
