@@ -52,9 +52,11 @@ def run(cls, model, folder, lora=None, **arguments):
         ("llama", {}),
         ("llama", {"lora": ["q_proj", "down_proj", "lm_head"]}),
         ("granite", {"beta": 0.0}),  # it scales its logits
+        ("gemma2", {}),
+        ("gemma2", {"lora": ["q_proj", "lm_head"]}),
         ("qwen3_moe", {}),  # with the router's loss
     ],
-    ids=["full", "LoRA", "scaled", "experts"],
+    ids=["full", "LoRA", "scaled", "softcap", "softcap and LoRA", "experts"],
 )
 def test_it_trains_as_trls_own(family, options, folder, device, pytorch_path):
     ours, plain = (
@@ -65,12 +67,21 @@ def test_it_trains_as_trls_own(family, options, folder, device, pytorch_path):
     assert (ours[2], plain[2]) == ([False] * 4, [True] * 4)
 
 
-def test_a_patched_model_drops_its_padding_and_trains_alike(folder, device, pytorch_path):
-    model = tiny_model().to(device)
+class WithRealTokensLogits(orpo.ORPOTrainer):
+    def concatenated_forward(self, model, batch):
+        found = list(super().concatenated_forward(model, batch))
+        masks = self.concatenated_inputs(batch, device=self.accelerator.device)["concatenated_attention_mask"]
+        assert not masks.all()
+        found[2:4] = (logits[mask[:, :-1] == 1] for logits, mask in zip(found[2:4], masks.chunk(2), strict=True))
+        return found
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_a_patched_model_drops_its_padding_and_trains_alike(family, folder, device, pytorch_path):
+    model = tiny_model(family).to(device)
     tigon.patch(model)
-    ours, plain = run(LigerORPOTrainer, model, folder), run(orpo.ORPOTrainer, tiny_model().to(device), folder)
-    logs = [{key: x for key, x in found[0].items() if "logits/" not in key} for found in (ours, plain)]
-    assert logs[0] == pytest.approx(logs[1], rel=1e-5, abs=1e-6)
+    ours, plain = run(LigerORPOTrainer, model, folder), run(WithRealTokensLogits, tiny_model(family).to(device), folder)
+    assert ours[0] == pytest.approx(plain[0], rel=1e-5, abs=1e-6)
     torch.testing.assert_close(ours[1], plain[1])
     assert ours[2] == [False] * 4
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from tigon.compat.heads import gathered
 from tigon.losses.preference import orpo_loss
+from tigon.ops.token_stats.op import linear_token_stats
 from tigon.patching import Owner, find_owners, fuse, fusion_of, head_layer
 
 __all__ = ["LigerORPOTrainer"]
@@ -35,25 +36,43 @@ class _MeanLogits:
     """Records the mean chosen and rejected logits, which TRL logs.
 
     The fused head calls this in place of its loss, which is not needed, and only then is a sharded weight gathered.
-    A mean of logits is the mean hidden state times the head's mean row. A softcap is left out.
+    Dropped padding reaches the head as zeros, and does not count.
     """
 
     def __init__(self, sequences: int, positions: int) -> None:
         self.sequences, self.positions = sequences, positions
         self.found = torch.full((2,), math.nan)  # of the chosen and the rejected
 
-    def __call__(self, hidden: Tensor, head: Tensor, *, linear_bias: Tensor | None, **options: Any) -> Tensor:
+    @torch.no_grad()
+    def __call__(self, hidden: Tensor, head: Tensor, **options: Any) -> Tensor:
         if len(hidden) % self.sequences == 0:  # else the model has picked tokens by itself
-            with torch.no_grad():
-                found = self._product(hidden, head) + (0 if linear_bias is None else _mean_row(linear_bias))
-                if "lora_hidden" in options:
-                    found = found + self._product(options["lora_hidden"], options["lora_weight"])
-                self.found = found * options["logit_scale"]
+            means = self._of_tokens(hidden, head, **options)
+            is_computed = self._by_side(hidden.any(-1))
+            self.found = self._by_side(means).where(is_computed, 0).sum(-1) / is_computed.sum(-1)
         return hidden.new_zeros((), dtype=torch.float32)
 
-    def _product(self, x: Tensor, weight: Tensor) -> Tensor:
-        x = x.unflatten(0, (2, self.sequences // 2, -1))[:, :, : self.positions]
-        return (x.mean((1, 2), dtype=torch.float32) * _mean_row(weight)).sum(-1)
+    @staticmethod
+    def _of_tokens(
+        hidden: Tensor, head: Tensor, *, linear_bias: Tensor | None, logit_scale: float, softcap: float | None,
+        lora_hidden: Tensor | None = None, lora_weight: Tensor | None = None, **_: Any,
+    ) -> Tensor:  # fmt: skip
+        """Each token's mean logit. Without a softcap that is linear in the head, so its mean row stands for it."""
+        adapters = [] if lora_hidden is None or lora_weight is None else [(lora_hidden, lora_weight)]
+        if softcap is None:
+            means = sum(((x * _mean_row(weight)).sum(-1) for x, weight in adapters), (hidden * _mean_row(head)).sum(-1))
+            return logit_scale * (means if linear_bias is None else means + _mean_row(linear_bias))
+        for x, weight in adapters:
+            hidden, head = torch.cat((hidden, x.to(hidden.dtype)), -1), torch.cat((head, weight.to(head.dtype)), -1)
+        any_target = hidden.new_zeros(len(hidden), dtype=torch.long)
+        stats = linear_token_stats(
+            hidden, head, any_target, stats=("mean_logit",), linear_bias=linear_bias, logit_scale=logit_scale,
+            softcap=softcap,
+        )  # fmt: skip
+        return gathered(stats.mean_logit)
+
+    def _by_side(self, x: Tensor) -> Tensor:
+        """[tokens] as [2, the positions that TRL averages], for the chosen and the rejected."""
+        return x.view(2, self.sequences // 2, -1)[:, :, : self.positions].flatten(1)
 
 
 def _mean_row(x: Tensor) -> Tensor:
