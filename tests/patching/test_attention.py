@@ -276,6 +276,12 @@ def test_cudnn_gets_the_first_shape_and_one_that_recurs(cudnn):
     assert found == [True] * kernel_choice.RECURRENCES + [False] * 2
 
 
+def test_cudnn_gets_a_large_shape_at_once(cudnn, monkeypatch):
+    config = cudnn.config
+    monkeypatch.setattr(kernel_choice, "LARGE", config.num_attention_heads * config.head_dim * 6 * 6)
+    assert [goes_by_bounds(cudnn, length) for length in (7, 4, 5, 6, 8)] == [False, False, True, False, False]
+
+
 def test_a_policys_two_passes_have_the_same_bits_across_the_switch(cudnn):
     optimizer, other = torch.optim.SGD(cudnn.parameters(), 1e-3), torch.optim.SGD([torch.zeros(1)], 1.0)
     ids, kernels = tiny_batch(1, 6, device=cudnn.device)["input_ids"], set()

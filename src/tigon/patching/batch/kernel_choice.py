@@ -1,11 +1,11 @@
 """Chooses between cuDNN and attention by bounds, for rows that need no mask.
 
 cuDNN is the fastest on a shape that it has met, and takes tenths of a second to plan for a new one. So it gets a
-module's first shape, and any that goes on recurring. The two round differently, and a checkpoint's second pass or a
-policy's pass without gradients must match its partner. So a shape moves to cuDNN only during an optimizer step.
+module's first shape, any that goes on recurring, and any so large that one step repays the plan. The two round
+differently, and a checkpoint's second pass or a policy's pass without gradients must match its partner. So a shape
+moves to cuDNN only during an optimizer step.
 """
 
-from collections.abc import Hashable
 from typing import Any
 from weakref import WeakSet
 
@@ -14,18 +14,23 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 RECURRENCES = 8  # training calls in a row, after which a shape is worth a plan
+# Multiply-adds in q @ k.T. From here on, cuDNN saves a model of 32 layers more in one step than a plan costs.
+LARGE = 2**41
 
 
 class KernelChoice:
     """The shapes that one attention module gives to cuDNN, and how often its last shape has recurred."""
 
     def __init__(self) -> None:
-        self.planned: set[Hashable] = set()
-        self.shape: Hashable = None
+        self.planned: set[torch.Size] = set()
+        self.shape = torch.Size()
         self.count = 0
         self.weights: set[int] = set()
 
-    def prefers_cudnn(self, module: nn.Module, shape: Hashable) -> bool:
+    def prefers_cudnn(self, module: nn.Module, shape: torch.Size) -> bool:
+        """`shape` is that of q: [rows, heads, length, width]."""
+        if shape.numel() * shape[2] >= LARGE:
+            return True
         if not self.planned:
             self.planned.add(shape)
         if torch.is_grad_enabled():
