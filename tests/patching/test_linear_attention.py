@@ -101,6 +101,24 @@ def test_the_kernels(family, device):
     assert outcome(patched) == (True, "")
 
 
+def test_a_long_run_of_one_token_in_bf16(device):
+    """Its keys are equal, which is the worst case for the bf16 kernels. transformers' own recurrence is in fp32."""
+    plain = tiny_hybrid(use_cache=False).to(device, torch.bfloat16)
+    nn.init.constant_(mixer_of(plain)[1].A_log, -6.0)  # almost no decay
+    patched, wide, ids = patched_copy(plain), copy.deepcopy(plain).double(), tiny_batch(1, 200)["input_ids"].to(device)
+    ids[:, 20:180] = ids[0, 20]
+
+    def whole_gradient(model):
+        step(model, input_ids=ids, labels=ids)
+        return {"whole": torch.cat([x.flatten() for x in gradients(model).values()]).cpu()}
+
+    with Float64():
+        exact = whole_gradient(wide)
+    with kernels_on_cpu(True):
+        assert_as_close(whole_gradient(patched), whole_gradient(plain), exact, torch.bfloat16)
+    assert outcome(patched) == (True, "")
+
+
 @pytest.mark.parametrize(("recompute", "copies"), [(True, 1), (False, 2)])
 def test_the_convolutions_result_is_saved_only_without_recompute(recompute, copies, device):
     patched = patched_copy(tiny_hybrid(linear_value_head_dim=24, use_cache=False).to(device), recompute=recompute)
