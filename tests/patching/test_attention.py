@@ -276,10 +276,14 @@ def test_cudnn_gets_the_first_shape_and_one_that_recurs(cudnn):
     assert found == [True] * kernel_choice.RECURRENCES + [False] * 2
 
 
-def test_cudnn_gets_a_large_shape_at_once(cudnn, monkeypatch):
+@pytest.mark.parametrize(
+    ("is_narrow", "expected"), [(False, [False, False, True, False, False]), (True, [False, True, True, True, True])]
+)
+def test_cudnn_gets_a_large_shape_of_wide_heads_at_once(cudnn, monkeypatch, is_narrow, expected):
     config = cudnn.config
     monkeypatch.setattr(kernel_choice, "LARGE", config.num_attention_heads * config.head_dim * 6 * 6)
-    assert [goes_by_bounds(cudnn, length) for length in (7, 4, 5, 6, 8)] == [False, False, True, False, False]
+    monkeypatch.setattr(kernel_choice, "NARROW", config.head_dim if is_narrow else config.head_dim - 1)
+    assert [goes_by_bounds(cudnn, length) for length in (7, 4, 5, 6, 8)] == expected
 
 
 def test_a_policys_two_passes_have_the_same_bits_across_the_switch(cudnn):

@@ -14,8 +14,9 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 RECURRENCES = 8  # training calls in a row, after which a shape is worth a plan
-# Multiply-adds in q @ k.T. From here on, cuDNN saves a model of 32 layers more in one step than a plan costs.
+# Multiply-adds in q @ k.T. From here on, cuDNN saves a model of 16 layers more in one step than a plan costs.
 LARGE = 2**41
+NARROW = 64  # up to this width, long rows take about as long by bounds as in cuDNN
 
 
 class KernelChoice:
@@ -29,7 +30,7 @@ class KernelChoice:
 
     def prefers_cudnn(self, module: nn.Module, shape: torch.Size) -> bool:
         """`shape` is that of q: [rows, heads, length, width]."""
-        if shape.numel() * shape[2] >= LARGE:
+        if shape[3] > NARROW and shape.numel() * shape[2] >= LARGE:
             return True
         if not self.planned:
             self.planned.add(shape)
