@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import itertools
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -12,6 +14,7 @@ from tigon.bench import measure, oracle
 from tigon.bench.calls import DTYPE, Upstream
 from tigon.bench.comparison import Comparison
 from tigon.bench.results import TIGON, Pass, Spread, Status
+from tigon.ops.linear_loss.spec import bare_matmuls
 from tigon.ops.spec import Draw, all_specs
 
 
@@ -166,6 +169,28 @@ def test_passes_percentiles_and_peaks_come_from_one_turn():
     expected = {Pass.FORWARD: Spread(2, 3.5, 5), Pass.BACKWARD: Spread(10, 10, 10), Pass.BOTH: Spread(12, 13.5, 15)}
     assert figures.gpu == {part: pytest.approx(spread) for part, spread in expected.items()}
     assert figures.peak_bytes == {Pass.FORWARD: 70, Pass.BACKWARD: 30, Pass.BOTH: 70}
+
+
+def test_a_peer_that_compiles_again_at_its_second_call_is_timed_after_that(rig, monkeypatch):
+    reference, calls, clock = rig.specs["swiglu"].reference, itertools.count(1), [0.0]
+
+    def peer(gate, up):
+        clock[0] += 5.0 if next(calls) <= 2 else 0.002
+        return reference(gate, up)
+
+    monkeypatch.setattr(measure, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
+    monkeypatch.setattr(rig.meter, "stamp", lambda: clock[0])
+    rig.change("swiglu", peers={"peer": lambda: peer})
+    rig.bench("swiglu", "--peer", "peer", "--rounds", 6)
+    (row,) = rig.rows(rival="peer", pass_=Pass.BOTH)
+    assert (row.host_ms, row.rounds) == (pytest.approx(2), 6)
+
+
+def test_the_floor_of_a_linear_loss_has_aligned_rows():
+    given = {"hidden": torch.randn(5, 13), "linear_weight": torch.randn(17, 13, requires_grad=True)}
+    with mock.patch.object(torch, "mm", wraps=torch.mm) as mm:
+        bare_matmuls(given)()
+    assert [call.kwargs["out"].shape for call in mm.call_args_list] == [(5, 24), (5, 16), (24, 16)]
 
 
 def test_slow_implementations_get_few_turns_spread_over_shuffled_rounds():

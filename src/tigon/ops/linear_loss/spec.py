@@ -98,9 +98,13 @@ def _in_fp16(*shape: int) -> Callable[[Draw], Arguments]:
 
 
 def bare_matmuls(given: Arguments) -> Callable[[], object]:
-    """Returns the benchmark's floor: cuBLAS's matmuls for the logits and the wanted gradients, on realistic values."""
-    hidden = given["hidden"].detach()
-    weight = given["linear_weight"].detach().to(hidden.dtype)
+    """Returns the benchmark's floor: cuBLAS's matmuls for the logits and the wanted gradients, on realistic values.
+
+    The width and the classes are padded to multiples of 8. At other sizes cuBLAS is several times slower.
+    """
+    classes, width = given["linear_weight"].shape
+    hidden = F.pad(given["hidden"].detach(), (0, -width % 8))
+    weight = F.pad(given["linear_weight"].detach().to(hidden.dtype), (0, -width % 8, 0, -classes % 8))
     logits, d_hidden, d_weight = hidden @ weight.T, torch.empty_like(hidden), torch.empty_like(weight)
     d_logits = logits.softmax(-1)
 
