@@ -16,6 +16,7 @@ from tiny_models import tiny_model
 import tigon
 
 orpo = pytest.importorskip("trl.experimental.orpo")
+orpo_trainer = importlib.import_module("tigon.compat.liger.orpo_trainer")
 LigerORPOTrainer = importlib.import_module("tigon.compat.liger.transformers.trainer").LigerORPOTrainer
 
 
@@ -84,6 +85,20 @@ def test_a_patched_model_drops_its_padding_and_trains_alike(family, folder, devi
     assert ours[0] == pytest.approx(plain[0], rel=1e-5, abs=1e-6)
     torch.testing.assert_close(ours[1], plain[1])
     assert ours[2] == [False] * 4
+
+
+@pytest.mark.parametrize("softcap", [None, 2.0])
+def test_mean_logits_with_an_adapter_copy_only_part_of_the_head(softcap, device, monkeypatch):
+    shapes = {"hidden": (6, 16), "head": (70, 16), "linear_bias": (70,), "lora_hidden": (6, 3), "lora_weight": (70, 3)}
+    x = {name: torch.randn(shape, device=device) for name, shape in shapes.items()}
+    logits = 0.5 * (x["hidden"] @ x["head"].T + x["lora_hidden"] @ x["lora_weight"].T + x["linear_bias"])
+    expected = (logits if softcap is None else softcap * torch.tanh(logits / softcap)).mean(-1)
+    monkeypatch.setattr(orpo_trainer, "_COPIED_CLASSES", 32)
+    monkeypatch.setattr(orpo_trainer, "linear_token_stats", stats := mock.Mock(wraps=tigon.linear_token_stats))
+    found = orpo_trainer._mean_logits(**x, logit_scale=0.5, softcap=softcap, memory_budget=0)
+    torch.testing.assert_close(found, expected)
+    calls = [(len(call.args[1]), call.kwargs["memory_budget"]) for call in stats.call_args_list]
+    assert calls == ([(32, 0), (32, 0), (6, 0)] if softcap else [])
 
 
 def test_with_no_trainer_in_trl_it_imports_and_says_so_when_used():

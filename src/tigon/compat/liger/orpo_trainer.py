@@ -9,12 +9,14 @@ from torch import Tensor, nn
 
 from tigon.compat.heads import gathered
 from tigon.losses.preference import orpo_loss
+from tigon.ops.linear_loss.lora import with_lora
 from tigon.ops.token_stats.op import linear_token_stats
 from tigon.patching import Owner, find_owners, fuse, fusion_of, head_layer
 
 __all__ = ["LigerORPOTrainer"]
 
 _IGNORED = -100
+_COPIED_CLASSES = 2**14  # of the head at a time, to join them with an adapter's
 
 
 def _base_trainer() -> Any:
@@ -46,33 +48,42 @@ class _MeanLogits:
     @torch.no_grad()
     def __call__(self, hidden: Tensor, head: Tensor, **options: Any) -> Tensor:
         if len(hidden) % self.sequences == 0:  # else the model has picked tokens by itself
-            means = self._of_tokens(hidden, head, **options)
+            means = _mean_logits(hidden, head, **options)
             is_computed = self._by_side(hidden.any(-1))
             self.found = self._by_side(means).where(is_computed, 0).sum(-1) / is_computed.sum(-1)
         return hidden.new_zeros((), dtype=torch.float32)
 
-    @staticmethod
-    def _of_tokens(
-        hidden: Tensor, head: Tensor, *, linear_bias: Tensor | None, logit_scale: float, softcap: float | None,
-        lora_hidden: Tensor | None = None, lora_weight: Tensor | None = None, **_: Any,
-    ) -> Tensor:  # fmt: skip
-        """Each token's mean logit. Without a softcap that is linear in the head, so its mean row stands for it."""
-        adapters = [] if lora_hidden is None or lora_weight is None else [(lora_hidden, lora_weight)]
-        if softcap is None:
-            means = sum(((x * _mean_row(weight)).sum(-1) for x, weight in adapters), (hidden * _mean_row(head)).sum(-1))
-            return logit_scale * (means if linear_bias is None else means + _mean_row(linear_bias))
-        for x, weight in adapters:
-            hidden, head = torch.cat((hidden, x.to(hidden.dtype)), -1), torch.cat((head, weight.to(head.dtype)), -1)
-        any_target = hidden.new_zeros(len(hidden), dtype=torch.long)
-        stats = linear_token_stats(
-            hidden, head, any_target, stats=("mean_logit",), linear_bias=linear_bias, logit_scale=logit_scale,
-            softcap=softcap,
-        )  # fmt: skip
-        return gathered(stats.mean_logit)
-
     def _by_side(self, x: Tensor) -> Tensor:
         """[tokens] as [2, the positions that TRL averages], for the chosen and the rejected."""
         return x.view(2, self.sequences // 2, -1)[:, :, : self.positions].flatten(1)
+
+
+def _mean_logits(
+    hidden: Tensor, head: Tensor, *, linear_bias: Tensor | None, logit_scale: float, softcap: float | None,
+    lora_hidden: Tensor | None = None, lora_weight: Tensor | None = None, memory_budget: int | None = None, **_: Any,
+) -> Tensor:  # fmt: skip
+    """Each token's mean logit. Without a softcap that is linear in the head, so its mean row stands for it."""
+    adapters = [] if lora_hidden is None or lora_weight is None else [(lora_hidden, lora_weight)]
+    if softcap is None:
+        means = torch.stack([x @ _mean_row(w).to(x.dtype) for x, w in [(hidden, head), *adapters]]).float().sum(0)
+        return logit_scale * (means if linear_bias is None else means + _mean_row(linear_bias))
+
+    def capped(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        any_target = x.new_zeros(len(x), dtype=torch.long)
+        stats = linear_token_stats(
+            x, weight, any_target, stats=("mean_logit",), linear_bias=bias, logit_scale=logit_scale, softcap=softcap,
+            memory_budget=memory_budget,
+        )  # fmt: skip
+        return gathered(stats.mean_logit)
+
+    if lora_weight is None:
+        return capped(hidden, head, linear_bias)
+    total = hidden.new_zeros(len(hidden), dtype=torch.float32)
+    for first in range(0, len(head), _COPIED_CLASSES):
+        part = slice(first, first + _COPIED_CLASSES)
+        x, weight, _frozen = with_lora(hidden, head[part], lora_hidden, lora_weight[part], copy=True)
+        total += len(weight) * capped(x, weight, None if linear_bias is None else linear_bias[part])
+    return total / len(head)
 
 
 def _mean_row(x: Tensor) -> Tensor:
