@@ -108,14 +108,14 @@ def test_a_long_run_of_one_token_in_bf16(device):
     patched, wide, ids = patched_copy(plain), copy.deepcopy(plain).double(), tiny_batch(1, 200)["input_ids"].to(device)
     ids[:, 20:180] = ids[0, 20]
 
-    def whole_gradient(model):
+    def gradients_of(model):
         step(model, input_ids=ids, labels=ids)
-        return {"whole": torch.cat([x.flatten() for x in gradients(model).values()]).cpu()}
+        return {name: x.cpu() for name, x in gradients(model).items()}
 
     with Float64():
-        exact = whole_gradient(wide)
+        exact = gradients_of(wide)
     with kernels_on_cpu(True):
-        assert_as_close(whole_gradient(patched), whole_gradient(plain), exact, torch.bfloat16)
+        assert_as_close(gradients_of(patched), gradients_of(plain), exact, torch.bfloat16)
     assert outcome(patched) == (True, "")
 
 

@@ -8,7 +8,7 @@ With s the slope of that curve, which is y or else 1 where y > 0:
 
 Where one y is nearly 1, the mean is nearly its d_y. To avoid that cancellation, its d_y is first subtracted from
 the whole row's, which leaves d_x unchanged. That entry's gradient is then a sum over the other y, which underflow in
-fp16. So there backward reads x, and computes y again.
+fp16. So there backward reads x, and computes y again. The causal form keeps y, as PyTorch does.
 
 A row that fits one block is read once. `FORM` says where the rows are:
 
