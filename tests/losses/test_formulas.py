@@ -14,6 +14,7 @@ from tigon import losses
 from tigon.losses import distillation, policy, preference, reference
 from tigon.losses.spec import SPECS
 from tigon.ops.spec import Draw
+from tigon.runtime.dispatch import kernels_on_cpu
 from tigon.testing import assert_accurate
 
 SMOOTHING = {"exo_pair": {"label_smoothing": 0.01}, "robust": {"label_smoothing": 0.2}}
@@ -359,13 +360,36 @@ def test_top_k_padding_and_a_tail_of_nothing():
         assert forward.item() == pytest.approx(0.25 * math.log(0.5) + 0.75 * math.log(3), rel=1e-5)
 
 
-def test_top_k_leaves_out_ignored_tokens_with_no_mask():
+@pytest.mark.parametrize("padding", ["id", "-inf"])
+@pytest.mark.parametrize("kept", range(4))
+def test_top_k_leaves_out_ignored_tokens_with_no_mask(kept, padding):
+    """The ignored tokens have `kept` of the 3 classes."""
     torch.manual_seed(0)
     hidden, head, target = torch.randn(6, 4, requires_grad=True), torch.randn(9, 4), torch.tensor([1, -100] * 3)
     teacher, token_ids = torch.randn(6, 9).log_softmax(-1).topk(3)
+    stored, filler = (token_ids, -1) if padding == "id" else (teacher, -math.inf)
+    stored[1::2, kept:] = filler
     student = tigon.linear_token_stats(hidden, head, target, stats=(), token_ids=token_ids).token_logprobs
-    expected = losses.top_k_divergence(student[::2], teacher[::2], token_ids[::2])
+    expected = losses.top_k_divergence(student[::2], teacher[::2], token_ids[::2], mask=torch.ones(3))
     torch.testing.assert_close(losses.top_k_divergence(student, teacher, token_ids), expected)
+
+
+@pytest.mark.parametrize("kernels", [False, True])
+def test_top_k_counts_a_confident_token_with_one_id(kernels, device):
+    hidden, head = torch.ones(1, 1, device=device), torch.tensor([[60.0], [0.0], [0.0]], device=device)
+    token_ids, teacher = torch.tensor([[0, -1]], device=device), torch.tensor([[0.5, 0.0]], device=device).log()
+    with kernels_on_cpu(kernels):
+        stats = tigon.linear_token_stats(hidden, head, token_ids[:, 0], stats=(), token_ids=token_ids)
+    distance = losses.top_k_divergence(stats.token_logprobs, teacher, token_ids, kind="total_variation")
+    assert distance.item() == pytest.approx(0.5, rel=1e-5)
+
+
+def test_top_1_needs_a_mask():
+    student, teacher, token_ids = torch.zeros(2, 1), torch.full((2, 1), 0.75).log(), torch.ones(2, 1, dtype=torch.long)
+    with pytest.raises(ValueError, match="mask is None; expected the tokens to score"):
+        losses.top_k_divergence(student, teacher, token_ids)
+    distance = losses.top_k_divergence(student, teacher, token_ids, kind="total_variation", mask=torch.tensor([1, 0]))
+    assert distance.item() == pytest.approx(0.25, rel=1e-5)
 
 
 BAD = {

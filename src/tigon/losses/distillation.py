@@ -41,8 +41,8 @@ def top_k_divergence(
         token_ids: [..., K], integers: the classes that both belong to. An id of -1 is padding.
         kind: "jsd", "forward_kl", "reverse_kl" or "total_variation".
         beta: The teacher's weight in the JSD's mixture. 0 gives the forward KL, and 1 the reverse KL.
-        mask: [...], any dtype. Tokens count where it is not 0. By default all count but those that
-            `linear_token_stats` has ignored, whose zeros show only if K is 2 or more.
+        mask: [...], any dtype. Tokens count where it is not 0. By default all count but those with only padding, and
+            those that `linear_token_stats` has ignored. It is required if K is 1.
         add_tail: If True, all other classes together form one more. If False, both models are renormalised over the K.
         reduction: "mean" over the tokens that count, "sum" or "none".
 
@@ -61,8 +61,13 @@ def top_k_divergence(
         raise ValueError(f"student_logprobs has shape {list(student_logprobs.shape)}; expected one or more ids a token")
 
     given = (token_ids >= 0) & (teacher != -math.inf)
-    if mask is None:  # two classes cannot both have probability 1, so such zeros mark an ignored token
-        mask = (given & (student_logprobs == 0)).sum(-1) < 2
+    if mask is None:
+        if student_logprobs.shape[-1] == 1:
+            raise ValueError(
+                "mask is None; expected the tokens to score, such as target != -100, since with one id a token, "
+                "an ignored token looks like one of probability 1"
+            )
+        mask = given.any(-1) & student_logprobs.any(-1)  # an ignored token has only zeros
     else:
         mask = checked_counts("mask", mask, token_ids[..., 0], "one number a token").bool()
     given = given & mask[..., None]
