@@ -158,6 +158,24 @@ def test_a_peer_that_changed_by_itself_neither_accuses_nor_excuses():
     assert len(regressions(run(2.0, 4.0), run(2.2, 5.0))) == 1
 
 
+@pytest.mark.parametrize("op", ["padded", "packed", "qlora-8b", "short"])
+def test_a_step_that_cannot_be_judged_finely_fails_if_it_doubles(op):
+    before = stored.find_pair("c930cd4", "c930cd4", RESULTS)[0]
+    assert op in {key.op for key in compare(before, before).unjudged}
+    assert {key.op for key in regressions(before, slowed(before, lambda each: each.op == op, 2))} == {op}
+
+
+def test_a_slower_host_excuses_a_row_that_waits_for_it():
+    def run(ours, host, peer=4.0):
+        others = (steady(op=f"op {n}", rival="eager", host_ms=0.1 * host) for n in range(3))
+        return result([*others, steady(ours, host_ms=ours, spread=0.05), steady(peer, rival="eager", host_ms=None)])
+
+    assert regressions(run(2.0, 1), run(4.0, 1))
+    assert regressions(run(2.0, 1), run(4.0, 1.8)) == []
+    assert regressions(run(2.0, 1), run(4.0, 1, peer=7.0)) == []
+    assert regressions(run(2.0, 1), run(2.8, 0.5, peer=2.0)) == []
+
+
 def test_which_rows_waited_for_the_host():
     waiting = {"host_ms": 3.0, "spread": 0.05}
     # The host was slow, but the rounds agree too closely to have depended on it.

@@ -29,6 +29,7 @@ _MOST_CARD_BIAS = 0.02  # by which a card may favour or slow all of Tigon's kern
 _THROTTLED_MS = 10
 _BUSY_HOST = 0.75  # host time over GPU time. A pass that waits from start to end has about 1.
 _HOST_JITTER_MS = 0.02  # Python is never this punctual, so rounds that agree so closely did not wait for it
+_GROSS = 0.5  # a row that cannot be judged finely still fails if it is this much slower than its controls explain
 
 
 class Pair(NamedTuple):
@@ -101,7 +102,25 @@ def judge_times(pairs: Sequence[Pair], threshold: float) -> tuple[list[TimeChang
         found = _beyond_noise(test, limit, threshold)
         if found and not any((pair.new.key, found.change > 0) in reported for pair in test.pairs):
             changes.append(found)
+    for found in _gross_slowdowns(pairs, doubts):
+        changes.append(found)
+        del doubts[found.pairs[0].new.key]
     return changes, {key: doubts[key] for key in tests if key in doubts}
+
+
+def _gross_slowdowns(pairs: Sequence[Pair], doubts: dict[Key, str]) -> list[TimeChange]:
+    """A row in doubt may be bound by the host or by the card, so it is allowed the peers' worst change in either."""
+    peers = [pair for pair in pairs if _is_unchanged_peer(pair)]
+    hosts = [pair.new.host_ms / pair.old.host_ms for pair in peers if pair.old.host_ms and pair.new.host_ms]
+    beside, found = _grouped(peers, lambda pair: (pair.workload, pair.new.pass_)), []
+    for pair in (pair for pair in pairs if pair.new.is_tigon and pair.new.key in doubts):
+        controls = [math.exp(peer.change().value) for peer in beside.get((pair.workload, pair.new.pass_), [])]
+        if not controls:
+            continue
+        excused = max(1, *controls, statistics.median(hosts or [1]))
+        if (change := math.exp(pair.change().value) / excused - 1) > _GROSS:
+            found.append(TimeChange([pair], change, _GROSS))
+    return found
 
 
 def _waiting(rows: Sequence[Row]) -> set[Key]:
