@@ -39,7 +39,7 @@ CHART = Path("docs/steps.svg")
 
 _OPENING = re.compile(r"^<!-- generated\b", re.MULTILINE)
 _REGION = re.compile(r"^(<!-- generated: (.+) -->\n)((?:(?!<!-- generated\b).*\n)*?)(<!-- end -->)$", re.MULTILINE)
-_TITLES = {"eager": "Eager", "compile": "`torch.compile`"}
+_TITLES = {"eager": "Eager", "compile": "`torch.compile`", "Tigon, with a cache": "Tigon, use_cache=True"}
 _SAID_IN_THE_TEXT = re.compile(r" of up to 2048 tokens| of rank 16")  # of every scenario that has them
 _TIE = 1.02  # a peer that is faster by less has not won
 _TELLING_BYTES = 2 * 10**6  # below this, whole megabytes compare nothing

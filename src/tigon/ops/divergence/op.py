@@ -102,7 +102,7 @@ def linear_divergence(
     teacher_softcap: float | None = None,
     memory_budget: int | None = None,
 ) -> Tensor:
-    """`divergence` of each model's `softcap(logit_scale * (hidden @ weight.T + bias))`, without holding all logits.
+    """`divergence` of each model's `softcap(logit_scale * (hidden @ weight.T + bias))`, within a memory budget.
 
     The models share their classes, and may differ in hidden size and in dtype. The teacher's tensors must not require a
     gradient. The heads may be DTensors that are sharded by class.

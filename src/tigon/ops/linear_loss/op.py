@@ -37,7 +37,7 @@ def linear_cross_entropy(
     z_loss: float = 0.0,
     softcap: float | None = None,
 ) -> Tensor:
-    """`cross_entropy` of `logit_scale * (hidden @ linear_weight.T + linear_bias)`, without holding all those logits.
+    """`cross_entropy` of `logit_scale * (hidden @ linear_weight.T + linear_bias)`, within a memory budget.
 
     Args:
         hidden: [..., hidden_size], floats.
@@ -119,7 +119,7 @@ def linear_logprobs(
     temperature: float = 1.0,
     memory_budget: int | None = None,
 ) -> Tensor:
-    """Each target's log-probability under a linear head, without holding all the logits.
+    """Each target's log-probability under a linear head, within a memory budget.
 
     The logits are `softcap(logit_scale * (hidden @ linear_weight.T + linear_bias)) / temperature`. The result has the
     same bits with and without gradients, and with a frozen or a trained head.

@@ -77,7 +77,7 @@ def linear_token_stats(
     temperature: float = 1.0,
     memory_budget: int | None = None,
 ) -> TokenStats:
-    """`token_stats` of `logit_scale * (hidden @ linear_weight.T + linear_bias)`, without holding all those logits.
+    """`token_stats` of `logit_scale * (hidden @ linear_weight.T + linear_bias)`, within a memory budget.
 
     Without `support`, `logprobs` has the bits of `linear_logprobs`, whatever else is asked for.
 
