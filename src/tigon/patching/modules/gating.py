@@ -76,7 +76,12 @@ def find_gating(projected: Sequence[Tensor], product: Tensor, ops: GatingOps) ->
         raise Unrecognised("it is not gated")
     # The nearest, and not the first to agree: a clamp at 10 before SiLU differs from one after it by only 5e-5.
     layouts = (False,) if len(projected) == 2 else (False, True)
-    nearest = min(itertools.product(ops.activations(), (True, False), layouts), key=distance)
+    distances = {}
+    for candidate in itertools.product(ops.activations(), (True, False), layouts):
+        distances[candidate] = distance(candidate)
+        if distances[candidate] == 0:  # none can be nearer, and a GELU is slow to start in a new thread
+            break
+    nearest = min(distances, key=distances.__getitem__)
     if not agree(product, compute(*nearest), projected):
         raise Unrecognised("its gating is not a SwiGLU or GeGLU that the kernel has")
     return nearest
