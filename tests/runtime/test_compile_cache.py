@@ -5,6 +5,7 @@ from torch._dynamo.utils import counters
 
 import tigon
 from tigon.runtime import compile_cache
+from tigon.testing.memory import poisoned_allocations
 
 
 def test_a_changed_source_is_traced_again(device, monkeypatch, tmp_path):
@@ -22,3 +23,10 @@ def test_a_changed_source_is_traced_again(device, monkeypatch, tmp_path):
         return counters["aot_autograd"]["autograd_cache_hit"]
 
     assert [cache_hits(tag) for tag in ("+old", "+old", "+new")] == [0, 1, 0]
+
+
+def test_compiling_with_poisoned_allocations_leaves_inductors_settings():
+    """They are part of the cache's key."""
+    with poisoned_allocations():
+        torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
+    assert not torch._inductor.config.deterministic

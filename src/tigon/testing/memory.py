@@ -35,7 +35,8 @@ def poisoned_allocations() -> Iterator[None]:
             warnings.filterwarnings("ignore", message="(?s).*deterministic")
             yield
     finally:
-        torch.set_deterministic_debug_mode(mode)
+        # Unlike the call above, this also resets Inductor's copy of the mode, which any compilation sets.
+        torch.use_deterministic_algorithms(mode > 0, warn_only=mode == 1)
         settings.fill_uninitialized_memory = fill  # type: ignore[attr-defined]
 
 
