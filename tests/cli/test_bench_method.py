@@ -159,7 +159,8 @@ class Scripted(HostMeter):
 def test_passes_percentiles_and_peaks_come_from_one_turn():
     meter = Scripted()
     meter.hold(1000)
-    comparison, forward = Comparison(meter, rounds=6), iter([9, 9, 1, 2, 3, 4, 5, 100])  # two calls precede the rounds
+    comparison = Comparison(meter, rounds=6)
+    forward = iter([9, 9, 9, 1, 2, 3, 4, 5, 100])  # three calls precede the rounds
 
     def lead_in():
         meter.now += 500

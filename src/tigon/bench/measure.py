@@ -107,6 +107,8 @@ def time_implementations(
         lead_in()
         return Lap(meter, run, calls)
 
+    # An untimed call allocates what stays, such as the optimizer's state. `torch.compile` may also compile again in it.
+    comparison.each(runs, from_idle)
     probes = comparison.each(runs, probe)
     counts = {
         name: turns_for(calls * lap.gpu_ms()[Pass.BOTH], turn_ms, comparison.rounds) for name, lap in probes.items()

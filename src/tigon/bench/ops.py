@@ -78,7 +78,6 @@ class _Trial:
         timer = functools.partial(
             time_implementations, comparison, turn_ms=_TURN_MS, restore=self._restore, lead_in=keep_busy
         )
-        comparison.each(self.calls, self._run_again)
         floor_run = comparison.attempt([], lambda: self._floor(copy))  # its buffers may not fit
         runs: dict[str, Run] = {**self.calls} if floor_run is None else {FLOOR: floor_run, **self.calls}
         timer(runs)
@@ -86,11 +85,6 @@ class _Trial:
             self._time_in_graphs(timer, runs, self._workload.rotated)
         if (floor := comparison.figures.pop(FLOOR, None)) and floor.gpu:
             comparison.floors = self._floors(floor.gpu[Pass.BOTH])
-
-    def _run_again(self, name: str, call: Run) -> None:
-        """`torch.compile` may compile once more at the second call, which must not be a timed one."""
-        self._restore(name)
-        call(unmarked)
 
     def _floor(self, copy: Callable[[], object]) -> Run:
         run = in_one_piece(copy if self._workload.matmuls is None else self._workload.matmuls(self._given))

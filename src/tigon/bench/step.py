@@ -210,15 +210,11 @@ def _time_one_batch(comparison: Comparison, scenario: Scenario, steps: Mapping[s
     if scenario.graph:
         _time_graphs(comparison, runs)
     else:
-        _time_full_rows(comparison, runs, calls=1 if scenario.long else max(1, _BATCHES // scenario.accumulation))
+        calls = 1 if scenario.long else max(1, _BATCHES // scenario.accumulation)
+        time_implementations(comparison, runs, turn_ms=_TURN_MS, calls=calls, count_resident=True)
         # Or eager's attention, or its recurrence, does work that others avoid.
         if not (has_windows(scenario.architecture) or has_recurrences(scenario.architecture)):
             _find_floor(comparison, runs)
-
-
-def _time_full_rows(comparison: Comparison, runs: Mapping[str, Callable[..., object]], calls: int) -> None:
-    comparison.each(runs, lambda name, run: run())  # allocates what stays: workspaces, the optimizer's state
-    time_implementations(comparison, runs, turn_ms=_TURN_MS, calls=calls, count_resident=True)
 
 
 def _find_floor(comparison: Comparison, runs: Mapping[str, Callable[..., object]]) -> None:
