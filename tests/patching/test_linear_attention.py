@@ -107,15 +107,11 @@ def test_a_long_run_of_one_token_in_bf16(device):
     nn.init.constant_(mixer_of(plain)[1].A_log, -6.0)  # almost no decay
     patched, wide, ids = patched_copy(plain), copy.deepcopy(plain).double(), tiny_batch(1, 200)["input_ids"].to(device)
     ids[:, 20:180] = ids[0, 20]
-
-    def gradients_of(model):
-        step(model, input_ids=ids, labels=ids)
-        return {name: x.cpu() for name, x in gradients(model).items()}
-
+    batch = {"input_ids": ids, "labels": ids}
     with Float64():
-        exact = gradients_of(wide)
+        exact = {name: x.cpu() for name, x in step(wide, **batch).items()}
     with kernels_on_cpu(True):
-        assert_as_close(gradients_of(patched), gradients_of(plain), exact, torch.bfloat16)
+        assert_as_close(step(patched, **batch), step(plain, **batch), exact, torch.bfloat16)
     assert outcome(patched) == (True, "")
 
 

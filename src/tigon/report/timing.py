@@ -112,13 +112,13 @@ def _gross_slowdowns(pairs: Sequence[Pair], doubts: dict[Key, str]) -> list[Time
     """A row in doubt may be bound by the host or by the card, so it is allowed the peers' worst change in either."""
     peers = [pair for pair in pairs if _is_unchanged_peer(pair)]
     hosts = [pair.new.host_ms / pair.old.host_ms for pair in peers if pair.old.host_ms and pair.new.host_ms]
+    host = statistics.median(hosts or [1])
     beside, found = _grouped(peers, lambda pair: (pair.workload, pair.new.pass_)), []
     for pair in (pair for pair in pairs if pair.new.is_tigon and pair.new.key in doubts):
         controls = [math.exp(peer.change().value) for peer in beside.get((pair.workload, pair.new.pass_), [])]
         if not controls:
             continue
-        excused = max(1, *controls, statistics.median(hosts or [1]))
-        if (change := math.exp(pair.change().value) / excused - 1) > _GROSS:
+        if (change := math.exp(pair.change().value) / max(1, host, *controls) - 1) > _GROSS:
             found.append(TimeChange([pair], change, _GROSS))
     return found
 
